@@ -1,0 +1,3 @@
+from layoutc.cli.main import main
+
+main()

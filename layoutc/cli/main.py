@@ -1,0 +1,60 @@
+"""The `layoutc` command. Each subcommand is imported only when it is asked for."""
+
+import importlib
+import sys
+
+import click
+
+from layoutc import __version__
+from layoutc.errors import LayoutcError, printable
+
+# Each name is a module of this package that defines `command`.
+COMMANDS = (
+    "rewrite",
+    "run",
+    "report",
+    "restore",
+    "verify",
+    "inspect",
+    "bridge",
+    "compile",
+    "explain",
+    "bench",
+    "tune",
+    "devices",
+    "doctor",
+)
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"layoutc.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="layoutc")
+def cli() -> None:
+    """Interleave a GGUF model's weights once, and run it faster in an unmodified llama.cpp.
+
+    \b
+    Examples:
+      layoutc report model.gguf --device rpi5
+      layoutc rewrite model.gguf
+      layoutc run -- llama-server -m model.layoutc.gguf
+      layoutc compile q4k_x4.layout
+    """
+
+
+def main() -> None:
+    try:
+        cli(prog_name="layoutc")
+    except (LayoutcError, OSError) as error:
+        lines = (printable(line) for line in str(error).split("\n"))
+        click.echo("layoutc: " + "\n".join(lines), err=True)
+        sys.exit(1)

@@ -1,0 +1,38 @@
+#ifndef LAYOUTC_KERNEL_ABI
+#define LAYOUTC_KERNEL_ABI 1
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The wide door to a generated kernel, for callers that own threads, such as the llama.cpp bridge.
+   It may change between releases: check `abi` first.
+
+   Activations are independent groups of `token_group` tokens. If `first` is a multiple of that, the tokens from
+   `first` on start at `act + act_size(first, k)`, a multiple of 64 bytes, and are an `act` in their own right.
+   So any range of whole groups, or one that ends with the last token, is quantised and multiplied alone.
+   Any range of whole tiles of rows is multiplied alone too. Strides count floats; an index may be NULL. */
+struct layoutc_kernel {
+    int32_t abi;
+    int32_t tile_rows;   /* `rows` is a multiple of this */
+    int32_t block_size;  /* `k` is a multiple of this */
+    int32_t block_bytes; /* of one row */
+    int32_t token_group;
+    int32_t row_step;    /* ranges of rows are fastest in multiples of this, itself a multiple of tile_rows */
+    int32_t token_step;  /* likewise for tokens, a multiple of token_group */
+    uint64_t act_format; /* kernels with the same value read each other's activations */
+    const char *layout;
+    const char *digest;
+    const char *target;
+    void (*pack)(void *dst, const void *src, int64_t rows, int64_t k);
+    void (*unpack)(void *dst, const void *src, int64_t rows, int64_t k);
+    size_t (*act_size)(int64_t tokens, int64_t k);
+    /* Token t is read from x + (x_index ? x_index[t] : t) * x_stride. */
+    void (*quantize)(void *act, const float *x, int64_t x_stride, const int64_t *x_index, int64_t tokens, int64_t k);
+    /* Token t is written to y + (y_index ? y_index[t] : t) * y_stride. */
+    void (*matmul)(float *y, int64_t y_stride, const int64_t *y_index, const void *w, const void *act, int64_t rows,
+                   int64_t tokens, int64_t k);
+    /* Writes the k weights of one row of the matrix that starts at w. */
+    void (*dequantize_row)(float *y, const void *w, int64_t row, int64_t k);
+};
+
+#endif

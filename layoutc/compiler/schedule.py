@@ -1,0 +1,14 @@
+"""The choices that change a kernel's speed and never its meaning."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Rows are counted in vectors of 32-bit sums: 4 rows on NEON, 8 on AVX2, 16 on AVX-512."""
+
+    gemv_vectors: int  # rows that one token meets at a time
+    gemm_vectors: int  # rows of the register tile
+    gemm_tokens: int  # tokens of the register tile
+    panel_bytes: int  # unpacked weights that gemm keeps in the L1 cache
+    prefetch: int  # bytes ahead of the weights being read; 0 for none

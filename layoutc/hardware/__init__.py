@@ -1,0 +1,1 @@
+"""Facts about machines: CPU features, known devices, default layouts and kernel costs."""
