@@ -1,0 +1,47 @@
+"""Finds the llama.cpp builds and the real models that scripts/ keeps in $LAYOUTC_DEV_CACHE."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from scripts import make_model
+
+CACHE = make_model.CACHE
+SOURCE = CACHE / "llama.cpp"
+BUILDS = ("native", "conda")  # f5e6915 and b9222, both for this host
+
+
+def build_dir(build):
+    """CI must have built `native` and `aarch64`. conda-forge has no build for some hosts."""
+    folder = CACHE / build
+    if not (folder / "ready").exists():
+        stop = pytest.skip if build == "conda" else pytest.fail
+        stop(f"the {build} build of llama.cpp is missing: run scripts/setup_llama_cpp.sh {build}")
+    return folder
+
+
+def program(name, build="native"):
+    return build_dir(build) / "bin" / name
+
+
+def library_dir(build="native"):
+    return build_dir(build) / ("lib" if build == "conda" else "bin")
+
+
+def include_dirs(build="native"):
+    """Where llama.h and ggml.h are."""
+    folder = build_dir(build)
+    return [folder / "include"] if build == "conda" else [SOURCE / "include", SOURCE / "ggml/include"]
+
+
+def model(name, quant="Q4_K_M") -> Path:
+    """A real model, made on first use. It is shared between tests: never write to it or beside it."""
+    path = CACHE / "models" / f"{name}-{quant}.gguf"
+    if not path.exists():
+        build_dir("native")
+        with FileLock(CACHE / "models.lock"):
+            subprocess.run([sys.executable, make_model.__file__, name, "--quant", quant], check=True)
+    return path
