@@ -1,0 +1,107 @@
+"""From a layout and a target to a C file and its header."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+from string import Template
+
+from layoutc.compiler import scalar
+from layoutc.compiler.canonical import digest
+from layoutc.compiler.model import Layout
+from layoutc.compiler.schedule import Schedule
+from layoutc.compiler.targets import Target, target_named
+from layoutc.compiler.vector import describe
+from layoutc.compiler.vector.emit import emit_vector, lower_plan
+from layoutc.compiler.vector.plan import NotVectorisable, make_plan
+
+
+@dataclass(frozen=True)
+class Generated:
+    source: str
+    header: str
+    warnings: tuple[str, ...]
+    plan: str
+    operations: Mapping[str, Mapping[str, float]]  # for "gemv" and "gemm", per 256 multiply-adds
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    """The part of a file that depends on the target: `act_size`, `quantize` and `matmul`."""
+
+    prelude: str
+    code: str
+    token_group: int
+    row_step: int
+    token_step: int
+    act_format: str
+    plan: str
+    operations: Mapping[str, Mapping[str, float]]
+    warning: str | None
+
+
+def generate(layout: Layout, target_name: str, schedule: Schedule | None = None) -> Generated:
+    target = target_named(target_name)
+    try:
+        kernels = _kernels(layout, target, schedule or target.schedule)
+    except NotVectorisable as advice:
+        kernels = _scalar_kernels(layout, f"no dot instruction fits its format, so it runs as portable C; {advice}")
+    fields = {
+        "name": layout.name,
+        "digest": digest(layout),
+        "target": target.name,
+        "flags": " ".join(target.flags) or "no flags",
+        "tile_rows": layout.rows,
+        "block_size": layout.format.block_size,
+        "block_bytes": layout.format.block_bytes,
+    }
+    source = Template(_text("source.c")).substitute(
+        fields,
+        abi=_text("kernel.h"),
+        prelude=kernels.prelude,
+        code="\n".join([scalar.HELPERS, scalar.emit_repack(layout), scalar.emit_dequantize(layout), kernels.code]),
+        token_group=kernels.token_group,
+        row_step=kernels.row_step,
+        token_step=kernels.token_step,
+        act_format=hashlib.sha256(kernels.act_format.encode()).hexdigest()[:16],
+    )
+    warnings = (f"{layout.name} on {target.name}: {kernels.warning}",) if kernels.warning else ()
+    return Generated(source, Template(_text("header.h")).substitute(fields), warnings, kernels.plan, kernels.operations)
+
+
+def _text(name: str) -> str:
+    return files(__package__).joinpath(name).read_text()
+
+
+def _kernels(layout: Layout, target: Target, schedule: Schedule) -> _Kernels:
+    if target.isa is None:
+        return _scalar_kernels(layout, None)
+    plan = make_plan(layout, target.isa, schedule)
+    lowered = lower_plan(plan)
+    return _Kernels(
+        prelude=target.isa.prelude,
+        code=emit_vector(lowered),
+        token_group=plan.activations.group,
+        row_step=max(plan.tile.vectors, plan.streams[0].vectors) * target.isa.lanes,
+        token_step=plan.tile.tokens,
+        act_format=repr(plan.activations),
+        plan=describe.plan_text(lowered),
+        operations=describe.operation_counts(lowered),
+        warning=describe.mismatch(plan),
+    )
+
+
+def _scalar_kernels(layout: Layout, warning: str | None) -> _Kernels:
+    multiply_adds = {"scalar_multiply_add": float(describe.MULTIPLY_ADDS)}
+    decoding = {"scalar_decode": float(describe.MULTIPLY_ADDS)}
+    return _Kernels(
+        prelude="",
+        code=scalar.emit_portable(layout),
+        token_group=1,
+        row_step=layout.rows,
+        token_step=1,
+        act_format=f"scalar {layout.format.block_size}",
+        plan="plain C: each tile is decoded once, then multiplied with exact integer sums",
+        operations={"gemv": multiply_adds | decoding, "gemm": multiply_adds},
+        warning=warning,
+    )

@@ -1,0 +1,20 @@
+"""One table per instruction set."""
+
+from layoutc.compiler.schedule import Schedule
+from layoutc.compiler.targets.neon import NEON, NEON_DOTPROD, NEON_I8MM
+from layoutc.compiler.targets.target import Target
+from layoutc.compiler.targets.x86 import AVX2, AVX512_VNNI
+from layoutc.errors import LayoutcError
+
+__all__ = ["TARGET_NAMES", "Target", "target_named"]
+
+_PORTABLE = Target("portable", None, frozenset(), (), Schedule(1, 1, 1, 0, 0), None)
+_TARGETS = {target.name: target for target in (NEON_I8MM, NEON_DOTPROD, NEON, AVX512_VNNI, AVX2, _PORTABLE)}
+
+TARGET_NAMES = tuple(_TARGETS)  # the best first
+
+
+def target_named(name: str) -> Target:
+    if name not in _TARGETS:
+        raise LayoutcError(f"there is no target {name!r}; choose from {', '.join(TARGET_NAMES)}")
+    return _TARGETS[name]

@@ -1,0 +1,1 @@
+"""The vector back end: plan, lower to the IR, render as C."""

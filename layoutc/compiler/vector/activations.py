@@ -1,0 +1,115 @@
+"""The layout of quantised activations, which the plan asks for, and the quantiser that writes it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from layoutc.compiler.vector.digits import Digits, positions, without
+
+PLANE_SHIFT = 7  # a sum is 128 * high + low, and both fit a signed byte
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Sums of a block's activations, one for each position of `outer` and, within it, of `inner`.
+
+    words: int32, times `multiplier`. floats: f32. shorts: int16. planes: high bytes, then low ones, for each `outer`.
+    """
+
+    encoding: Literal["words", "floats", "shorts", "planes"]
+    outer: Digits
+    inner: Digits
+    multiplier: int = 1
+
+    @property
+    def size(self) -> int:
+        return (4 if self.encoding in ("words", "floats") else 2) << len(self.outer + self.inner)
+
+    def number(self, outer_k: int, inner_k: int) -> int:
+        return positions(self.outer).index(outer_k) << len(self.inner) | positions(self.inner).index(inner_k)
+
+    def plane(self, outer_k: int, low: bool) -> int:
+        """The index of a plane's first byte."""
+        return 2 * self.number(outer_k, 0) + (low << len(self.inner))
+
+
+@dataclass(frozen=True)
+class Activations:
+    """A group of tokens is stored block by block: int8 values, then sums, then the f32 scale.
+
+    The tokens of a group alternate every eight bytes in values and planes, and every word elsewhere.
+    """
+
+    block_size: int
+    group: int
+    sums: tuple[Sums, ...]
+
+    @staticmethod
+    def holding(block_size: int, group: int, sums: Iterable[Sums]) -> "Activations":
+        # Planes are loaded like the values, in aligned vectors, so they come first.
+        return Activations(block_size, group, tuple(sorted(dict.fromkeys(sums), key=lambda s: s.encoding != "planes")))
+
+    def offset(self, sums: Sums | None) -> int:
+        """Where these sums start in a block; for None, the scale."""
+        earlier = self.sums if sums is None else self.sums[: self.sums.index(sums)]
+        return self.group * (self.block_size + sum(max(s.size, 16 * (s.encoding == "planes")) for s in earlier))
+
+    @property
+    def block_bytes(self) -> int:
+        return self.offset(None) + 4 * self.group
+
+    def byte(self, index: int) -> int:
+        """Where the first token's byte `index` stands in values or planes."""
+        return index // 8 * 8 * self.group + index % 8
+
+    def word(self, sums: Sums, number: int) -> int:
+        return self.offset(sums) + 4 * self.group * number
+
+
+def emit_quantize_block(activations: Activations) -> str:
+    """C that quantises one block of one token of a group."""
+    granule = 1 << min([4, *(digit for sums in activations.sums for digit in sums.outer + sums.inner)])
+    lines = [
+        "const float largest = largest_magnitude(x, BLOCK_SIZE);",
+        "const int negligible = largest < 0x1p-120f; /* 127 / largest could overflow */",
+        "const float factor = negligible ? 0 : 127 / largest;",
+        f"write_float(block + {activations.offset(None)} + 4 * token, negligible ? 0 : largest / 127);",
+    ]
+    if activations.sums:
+        lines.append(f"int32_t sums[BLOCK_SIZE / {granule}]{'' if granule == 16 else ' = {0}'};")
+    lines += ["for (int k = 0; k < BLOCK_SIZE; k += 16) {", "    const bytes16 q = round16(x + k, factor);"]
+    if activations.group == 1:
+        lines.append("    memcpy(block + k, &q, 16);")
+    else:
+        lines += [
+            "    memcpy(block + 2 * k + 8 * token, &q, 8);",
+            "    memcpy(block + 2 * k + 8 * token + 16, (const char *)&q + 8, 8);",
+        ]
+    if activations.sums and granule == 16:
+        lines.append("    sums[k / 16] = sum16(q);")
+    elif activations.sums:
+        lines.append(f"    for (int i = 0; i < 16; i++) sums[(k + i) / {granule}] += ((const int8_t *)&q)[i];")
+    lines.append("}")
+    for sums in activations.sums:
+        lines += _write_sums(activations, sums, granule)
+    body = "".join(f"    {line}\n" for line in lines)
+    return f"static inline void quantize_block(uint8_t *block, int token, const float *x) {{\n{body}}}\n"
+
+
+def _write_sums(activations: Activations, sums: Sums, granule: int) -> Iterator[str]:
+    summed = without(range(granule.bit_length() - 1, activations.block_size.bit_length() - 1), sums.outer, sums.inner)
+    start = activations.offset(sums)
+    for outer_k in positions(sums.outer):
+        for index, inner_k in enumerate(positions(sums.inner)):
+            total = " + ".join(f"sums[{(outer_k | inner_k | k) // granule}]" for k in positions(summed))
+            number = sums.number(outer_k, inner_k)
+            word = f"block + {activations.word(sums, number)} + 4 * token"
+            if sums.encoding == "words":
+                yield f"write32({word}, {sums.multiplier} * ({total}));"
+            elif sums.encoding == "floats":
+                yield f"write_float({word}, (float)({total}));"
+            elif sums.encoding == "shorts":
+                yield f"write16(block + {start + 2 * number}, (int16_t)({total}));"
+            else:
+                high, low = (start + activations.byte(sums.plane(outer_k, low) + index) for low in (False, True))
+                yield f"write_planes(block + 8 * token, {high}, {low}, {total});"

@@ -1,0 +1,119 @@
+"""The factors of a formula as registers: operands for the dot instruction, and scales with one row a lane."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from layoutc.compiler.model import Factor
+from layoutc.compiler.vector.digits import positions
+from layoutc.compiler.vector.gather import PART, ZERO, Element, Gatherer
+from layoutc.compiler.vector.ir import Value
+
+SMALLEST_E8M0 = 0x00400000  # 2 ** -127 is subnormal, so it is not just an exponent field
+
+
+def fits_byte(factor: Factor) -> bool:
+    if factor.array.is_float or factor.array.bits > 8:
+        return False
+    low, high = factor.bounds
+    return (low >= 0 and high <= 255) or (low >= -128 and high <= 127)
+
+
+class Factors(Gatherer):
+    """`vector` numbers the groups of rows that fill the 32-bit lanes of one register."""
+
+    def operand(self, factor: Factor, bias: int, vector: int, ks: Sequence[int]) -> Value:
+        """Lane r holds the bytes of `factor - bias` for row r at four values of k."""
+        return self._bytes(factor, bias, [Element(row, k) for row in self._rows(vector) for k in ks])
+
+    def operand_halves(self, factor: Factor, bias: int, vector: int, ks: Sequence[int]) -> list[Value]:
+        """Two rows at eight values of k in each part: rows 0 and 1 of every four, then rows 2 and 3."""
+        return [
+            self._bytes(factor, bias, [Element(row, k) for row in self._rows(vector) if row & 2 == half for k in ks])
+            for half in (0, 2)
+        ]
+
+    def scale(self, factor: Factor, vector: int, ks: Sequence[int]) -> Value:
+        """A factor that fits a byte, widened: at one k to 32 bits, or at two neighbouring ones to 16 bits each."""
+        lowest = factor.array.digits[:2]
+        mask = sum(1 << digit for digit in lowest)
+        four = [ks[0] & ~mask | low for low in (positions(lowest) * 4)[:4]]
+        picks = [positions(lowest).index(k & mask) for k in ks]
+        signed = factor.bounds[0] < 0
+        width = 4 // len(ks)
+        padding = [ZERO] * (width - 1)
+        index = [
+            byte
+            for lane in range(self.isa.lanes)
+            for pick in picks
+            for byte in ([*padding, 4 * lane % PART + pick] if signed else [4 * lane % PART + pick, *padding])
+        ]
+        value = self.build("shuffle", self.operand(factor, 0, vector, four), self.build.constant(index))
+        return self.build(f"shift_signed{8 * width}", value, 8 * width - 8) if signed else value
+
+    def product(self, coefficient: float, factors: Sequence[Factor], vector: int, k: int) -> Value:
+        """`coefficient` times the factors, as floats. The coarsest come first, so that their product is shared."""
+        values = [self.build("splat_float", float(coefficient))] if coefficient != 1 or not factors else []
+        values += [self._floats(factor, vector, k) for factor in sorted(factors, key=lambda f: len(f.array.digits))]
+        return reduce(lambda a, b: self.build("float_multiply", a, b), values)
+
+    def _rows(self, vector: int) -> range:
+        return range(vector * self.isa.lanes, (vector + 1) * self.isa.lanes)
+
+    def _bytes(self, factor: Factor, bias: int, elements: Sequence[Element]) -> Value:
+        if factor.table is not None:
+            return self._look_up(
+                [entry + factor.offset - bias for entry in factor.table], self.bits(factor.array, elements)
+            )
+        # With its sign bit flipped, a signed number is an unsigned one less a constant.
+        flip = 1 << factor.array.bits - 1 if factor.array.kind == "i" else 0
+        addend = (factor.bounds[0] - bias) % 256
+        if addend == 128:
+            flip, addend = flip ^ 128, 0
+        value = self.bits(factor.array, elements, flip)
+        return self._add_to_bytes(value, addend)
+
+    def _add_to_bytes(self, value: Value, addend: int) -> Value:
+        return self.build("add8", value, self.build.constant([addend] * self.isa.vector_bytes)) if addend else value
+
+    def _look_up(self, table: Sequence[int], index: Value) -> Value:
+        def part(first: int) -> Value:
+            entries = [*table[first : first + PART], *[0] * PART][:PART]
+            return self.build.constant(entries * (self.isa.vector_bytes // PART))
+
+        if len(table) <= PART:
+            return self.build("shuffle", part(0), index)
+        found = (self.build("look_up", part(i), self._add_to_bytes(index, -i)) for i in range(0, len(table), PART))
+        return reduce(lambda a, b: self.build("or", a, b), found)
+
+    def _floats(self, factor: Factor, vector: int, k: int) -> Value:
+        array, build = factor.array, self.build
+        if array.kind == "f16":
+            return self.halves(array, self._rows(vector), k)
+        if fits_byte(factor):
+            return build("to_floats", self.scale(factor, vector, [k]))
+        if factor.table is not None:
+            return build("to_floats", self._wide_entries(factor, factor.table, vector, k))
+        lanes = [Element(row, k, b) if 8 * b < array.bits else None for row in self._rows(vector) for b in range(4)]
+        words = self.bits(array, lanes)
+        if array.kind == "f32":
+            return build("as_floats", words)
+        if array.kind == "e8m0":
+            return build("as_floats", build("max", build("shift_left32", words, 23), build("splat", SMALLEST_E8M0)))
+        if array.kind == "i" and array.bits < 32:
+            words = build("shift_signed32", build("shift_left32", words, 32 - array.bits), 32 - array.bits)
+        return build(
+            "to_floats", build("add", words, build("splat", factor.offset % 2**32)) if factor.offset else words
+        )
+
+    def _wide_entries(self, factor: Factor, table: Sequence[int], vector: int, k: int) -> Value:
+        """Looks up 32-bit entries a byte at a time."""
+        index = self.bits(factor.array, [Element(row, k) for row in self._rows(vector) for _ in range(4)])
+        found = (
+            self.build(
+                "and",
+                self._look_up([entry + factor.offset >> shift for entry in table], index),
+                self.build("splat", 0xFF << shift),
+            )
+            for shift in range(0, 32, 8)
+        )
+        return reduce(lambda a, b: self.build("or", a, b), found)

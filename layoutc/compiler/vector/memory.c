@@ -1,0 +1,21 @@
+static inline int32_t read32(const uint8_t *p) {
+    int32_t word;
+    memcpy(&word, p, sizeof word);
+    return word;
+}
+static inline int64_t read64(const uint8_t *p) {
+    int64_t word;
+    memcpy(&word, p, sizeof word);
+    return word;
+}
+static inline void write16(uint8_t *p, int16_t value) { memcpy(p, &value, sizeof value); }
+static inline void write32(uint8_t *p, int32_t value) { memcpy(p, &value, sizeof value); }
+static inline void write_float(uint8_t *p, float value) { memcpy(p, &value, sizeof value); }
+static inline void write_planes(uint8_t *p, int high, int low, int32_t sum) {
+    p[high] = (uint8_t)(sum >> 7);
+    p[low] = (uint8_t)(sum & 127);
+}
+
+/* A prefetch reads nothing and cannot fault, so its address may lie past the weights. */
+#define prefetch_near(p, offset) __builtin_prefetch((const void *)((uintptr_t)(p) + (uintptr_t)(offset)), 0, 3)
+#define prefetch_far(p, offset) __builtin_prefetch((const void *)((uintptr_t)(p) + (uintptr_t)(offset)), 0, 2)

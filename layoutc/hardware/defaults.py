@@ -1,0 +1,51 @@
+"""The checked-in choice of layout and schedule for each target."""
+
+import tomllib
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+from layoutc.compiler.schedule import Schedule
+from layoutc.compiler.targets import target_named
+
+if TYPE_CHECKING:
+    from layoutc.compiler.model import Layout
+
+
+@cache
+def _table(target: str) -> dict[str, Any]:
+    text = files(__package__).joinpath("defaults.toml").read_text()
+    table: dict[str, Any] = tomllib.loads(text)[target_named(target).name]
+    return table
+
+
+def _choice(source: "Layout", target: str) -> dict[str, Any]:
+    table = _table(target)
+    return {**table, **table.get("formats", {}).get(source.format.name, {})}
+
+
+@cache
+def default_layout(source: "Layout", target: str) -> "Layout":
+    """The interleave of a built-in one-row layout for this target."""
+    from layoutc.compiler.language import interleave
+
+    choice = _choice(source, target)
+    rows, chunk = choice["rows"], choice["chunk"]
+    return interleave(source, rows, chunk, f"{source.format.name.lower()}_r{rows}c{chunk}")
+
+
+def reason_to_stay_plain(source: "Layout", target: str) -> str | None:
+    """Why llama.cpp's own kernel is the better one for this format, if it is."""
+    reason: str | None = _choice(source, target).get("plain")
+    return reason
+
+
+def default_layouts(target: str) -> tuple["Layout", ...]:
+    from layoutc.compiler.language.builtin import source_layouts
+
+    return tuple(default_layout(source, target) for source in source_layouts().values())
+
+
+def default_schedule(target: str, core: str | None = None) -> Schedule:
+    return replace(target_named(target).schedule, **_table(target).get("cores", {}).get(core, {}))
