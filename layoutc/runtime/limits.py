@@ -1,0 +1,106 @@
+"""What this machine can do at best: read memory, and multiply-add bytes. Measured once, then cached."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutc.compiler.targets import target_named
+from layoutc.hardware.cpu import host_name, runnable_targets
+from layoutc.runtime.cache import cached
+from layoutc.runtime.results import cached_json
+from layoutc.runtime.timing import seconds, together
+from layoutc.runtime.toolchain import NoCompilerError, find_compiler
+
+_PROBES = Path(__file__).with_suffix(".c")
+_DECLARATIONS = "uint64_t probe_read(const void *, size_t); int64_t probe_clock(int64_t); int64_t probe_dot(int64_t);"
+_TRIES = 3  # a limit is the best of these: other work only ever lowers a reading
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    bandwidth: Mapping[int, float]  # GB/s read, by thread count
+    ghz: float | None  # None with no C compiler
+    dot_peak: Mapping[str, float]  # 10^9 multiply-adds a second on one core, by target; empty with no C compiler
+
+    @property
+    def threads(self) -> int:
+        return max(self.bandwidth)
+
+    def read_bandwidth(self, threads: int | None = None) -> float:
+        """GB/s with that many threads, or with the best number."""
+        if threads is None:
+            return max(self.bandwidth.values())
+        return float(np.interp(threads, list(self.bandwidth), list(self.bandwidth.values())))
+
+
+def host_limits(refresh: bool = False) -> Limits:
+    """`refresh` measures again, and replaces the cached figures."""
+    key = ["limits", _PROBES.read_text(), host_name(), usable_cpus(), _has_compiler()]
+    saved = cached_json(key, lambda: asdict(measure()), refresh)
+    return Limits({int(threads): rate for threads, rate in saved["bandwidth"].items()}, saved["ghz"], saved["dot_peak"])
+
+
+def measure() -> Limits:
+    if not _has_compiler():
+        return Limits(_bandwidth(lambda data: data.max), None, {})
+    ffi, probes = _probes(runnable_targets()[0])
+    bandwidth = _bandwidth(lambda data: functools.partial(probes.probe_read, ffi.from_buffer(data), data.nbytes))
+    peaks = {name: _billions_a_second(_probes(name)[1].probe_dot) for name in runnable_targets()}
+    return Limits(bandwidth, _billions_a_second(probes.probe_clock), {name: peak for name, peak in peaks.items() if peak})
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def uncached_bytes(threads: int = 1) -> int:
+    """Many times the caches that so many threads reach, yet small enough for a small board."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min((512 + 16 * threads) * _MIB, memory // 8)
+
+
+def _bandwidth(reader: Callable[[NDArray[np.uint8]], Callable[[], object]]) -> dict[int, float]:
+    cpus = usable_cpus()
+    data = np.empty(uncached_bytes(cpus), np.uint8)
+    with ThreadPoolExecutor(cpus) as pool:  # under NUMA, pages go to the node of the thread that first writes them
+        list(pool.map(lambda part: part.fill(1), np.array_split(data, cpus)))
+    rates = {}
+    for threads in sorted({cpus, *(1 << power for power in range(cpus.bit_length()))}):
+        share = len(data) // threads // 4096 * 4096
+        jobs = [reader(data[index * share : (index + 1) * share]) for index in range(threads)]
+        rates[threads] = max(together(jobs, 0.05) for _ in range(_TRIES)) * share / 1e9
+    return rates
+
+
+def _billions_a_second(probe: Callable[[int], int]) -> float:
+    steps = 100_000
+    return probe(steps) / min(seconds(lambda: probe(steps)) for _ in range(10 * _TRIES)) / 1e9
+
+
+def _has_compiler() -> bool:
+    try:
+        find_compiler()
+    except NoCompilerError:
+        return False
+    return True
+
+
+def _probes(target: str) -> tuple[Any, Any]:
+    import cffi
+
+    compiler, flags = find_compiler(), ["-O2", "-shared", "-fPIC", *target_named(target).flags]
+
+    def build(path: Path) -> None:
+        compiler.run([*flags, str(_PROBES), "-o", str(path)])
+
+    ffi = cffi.FFI()
+    ffi.cdef(_DECLARATIONS)
+    return ffi, ffi.dlopen(str(cached(["probes", _PROBES.read_text(), compiler.identity, *flags], ".so", build)))
