@@ -1,0 +1,179 @@
+"""Evaluates the formula for one row of a tile, as far as it can be without activations, and dequantize_row.
+
+Each term becomes `scale[k] * whole[k]`: the product of its floats and the exact product of its integers, each
+stored only as often as it changes.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from math import prod
+
+from layoutc.compiler.model import Factor, Format, Layout, Term
+from layoutc.compiler.scalar.fields import emit_fields, field_name
+from layoutc.compiler.scalar.text import braces, loop, paragraphs
+
+SUM_DIGITS = 4  # activations come with a sum for every 2 ** SUM_DIGITS of them
+
+_Index = Callable[[Sequence[int]], str]  # from an array's digits to the C index of the element in hand
+
+
+@dataclass(frozen=True)
+class Product:
+    """One term, as it is held in `struct terms`."""
+
+    number: int
+    term: Term
+    whole_digits: range  # the digits of k that select an element of `whole`
+    scale_digits: range
+
+    @property
+    def integers(self) -> list[Factor]:
+        return [factor for factor in self.term.factors if not factor.array.is_float]
+
+    @property
+    def floats(self) -> list[Factor]:
+        return [factor for factor in self.term.factors if factor.array.is_float]
+
+    @property
+    def magnitude(self) -> int:
+        return prod(max(1, *map(abs, factor.bounds)) for factor in self.integers)
+
+
+def products_of(format: Format) -> list[Product]:
+    top = format.k_digits
+    summed = min(SUM_DIGITS, top)
+
+    def lowest_digit(factors: Iterable[Factor]) -> int:
+        return min((digit for factor in factors for digit in factor.array.digits), default=top)
+
+    return [
+        Product(
+            number,
+            term,
+            range(summed if lowest_digit(term.factors) >= summed else 0, top),
+            range(lowest_digit(factor for factor in term.factors if factor.array.is_float), top),
+        )
+        for number, term in enumerate(format.terms)
+    ]
+
+
+def integer_type(magnitude: int, least: int = 16) -> str:
+    """Past 64 bits nothing is exact, and a double is as close as the result's float can tell."""
+    return next((f"int{bits}_t" for bits in (16, 32, 64) if bits >= least and magnitude < 1 << bits - 1), "double")
+
+
+def emit_dequantize(layout: Layout) -> str:
+    format = layout.format
+    products = products_of(format)
+    factors = (factor for term in format.terms for factor in term.factors)
+    tables = list(dict.fromkeys(factor.table for factor in factors if factor.table is not None))
+    members = [
+        f"{integer_type(each.magnitude)} whole{each.number}[{1 << len(each.whole_digits)}]; "
+        f"float scale{each.number}[{1 << len(each.scale_digits)}];"
+        for each in products
+    ]
+    body = ["struct fields f;", "read_fields(&f, tile, row);"]
+    body += [line for each in products for line in _evaluate(format, each, tables)]
+    return paragraphs(
+        emit_fields(layout),
+        [line for number, table in enumerate(tables) for line in _table(number, table)],
+        ["/* A weight is the sum of scale * whole over the terms. */", *braces("struct terms", members, ";")],
+        braces("static void read_terms(struct terms *restrict t, const uint8_t *restrict tile, int row)", body),
+        _dequantize_row(layout, products),
+    )
+
+
+def _table(number: int, table: tuple[int, ...]) -> list[str]:
+    rows = [", ".join(map(str, table[start : start + 16])) + "," for start in range(0, len(table), 16)]
+    return braces(f"static const {integer_type(max(map(abs, table)))} code_book{number}[] =", rows, ";")
+
+
+def _evaluate(format: Format, product: Product, tables: list[tuple[int, ...]]) -> list[str]:
+    kind = integer_type(product.magnitude)
+
+    def value(factor: Factor, index: _Index) -> str:
+        array = factor.array
+        stored = f"f.{field_name(format, array)}[{index(array.digits)}]"
+        if array.is_float:
+            return f"{array.kind}_value({stored})"
+        offset = factor.offset
+        if factor.table is not None:
+            stored = f"code_book{tables.index(factor.table)}[{stored}]"
+        elif array.kind == "i":
+            sign = 1 << array.bits - 1
+            stored, offset = f"({stored} ^ {sign:#x})", offset - sign
+        # Before its offset, a number may be larger than the product.
+        wide = integer_type(max(product.magnitude + abs(offset), 1 << array.bits), least=32)
+        stored = stored if wide == "int32_t" and array.bits <= 16 else f"({wide}){stored}"
+        return f"({stored} {'-' if offset < 0 else '+'} {abs(offset)})" if offset else stored
+
+    def whole(index: _Index) -> str:
+        values = " * ".join(value(factor, index) for factor in product.integers) or "1"
+        return f"t->whole{product.number}[{index(product.whole_digits)}] = ({kind})({values});"
+
+    def scale(index: _Index) -> str:
+        values = " * ".join([repr(float(product.term.coefficient)), *(value(each, index) for each in product.floats)])
+        return f"t->scale{product.number}[{index(product.scale_digits)}] = (float)({values});"
+
+    return [
+        *_sweep(product.whole_digits, [factor.array.digits for factor in product.integers], whole),
+        *_sweep(product.scale_digits, [factor.array.digits for factor in product.floats], scale),
+    ]
+
+
+def _dequantize_row(layout: Layout, products: list[Product]) -> list[str]:
+    format = layout.format
+
+    def weight(index: _Index) -> str:
+        terms = (
+            f"t.scale{each.number}[{index(each.scale_digits)}] * (float)t.whole{each.number}[{index(each.whole_digits)}]"
+            for each in products
+        )
+        return f"y[{index(range(format.k_digits))}] = {' + '.join(terms)};"
+
+    read = [digits for each in products for digits in (each.scale_digits, each.whole_digits)]
+    per_block = [
+        "struct terms t;",
+        f"read_terms(&t, tile, (int)(row % {layout.rows}));",
+        *_sweep(range(format.k_digits), read, weight),
+        f"y += {format.block_size}, tile += {layout.tile_bytes};",
+    ]
+    body = [
+        f"const int64_t blocks = k / {format.block_size};",
+        f"const uint8_t *tile = (const uint8_t *)w + row / {layout.rows} * blocks * {layout.tile_bytes};",
+        *braces("for (int64_t block = 0; block < blocks; block++)", per_block),
+    ]
+    return braces("static void dequantize_row(float *y, const void *w, int64_t row, int64_t k)", body)
+
+
+def _sweep(digits: range, read: Sequence[Sequence[int]], statement: Callable[[_Index], str]) -> list[str]:
+    """Runs a statement for every value of some top digits of k.
+
+    Along the inner loop each array that it reads is either constant or contiguous, so that it vectorises.
+    """
+    split = digits.start
+    while split < digits.stop and all((split in each) == (digits.start in each) for each in read):
+        split += 1
+    has_outer = split < digits.stop
+
+    def index(own: Sequence[int]) -> str:
+        parts = _gather_digits(own, split) + (["j"] if digits.start in own else [])
+        return " + ".join(parts) or "0"
+
+    lines = [statement(index)]
+    if split > digits.start:
+        lines = loop("j", 1 << split - digits.start, lines)
+    return loop("i", 1 << digits.stop - split, lines) if has_outer else lines
+
+
+def _gather_digits(own: Sequence[int], split: int) -> list[str]:
+    """The parts of an element's index that come from `i`, which holds the digits of k from `split` up."""
+    parts = []
+    outer = [(digit - split, position) for position, digit in enumerate(own) if digit >= split]
+    for _, neighbours in groupby(outer, lambda pair: pair[0] - pair[1]):
+        run = list(neighbours)
+        digit, position = run[0]
+        field = f"({f'i >> {digit}' if digit else 'i'} & {(1 << len(run)) - 1})"
+        parts.append(f"{1 << position} * {field}" if position else field)
+    return parts

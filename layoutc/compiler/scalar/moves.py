@@ -1,0 +1,105 @@
+"""Writes a move of bits as C: words that are made alike, at evenly spaced places, become one loop."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from layoutc.compiler.scalar.text import linear, loop
+from layoutc.compiler.scalar.words import Move, Piece, Recipe, words_of
+
+_Vector = tuple[int, ...]  # row and byte of each of a word's places
+_LINE = 100
+
+
+class _Loop(NamedTuple):
+    trips: int
+    step: _Vector
+
+
+class _Nest(NamedTuple):
+    start: _Vector
+    recipe: Recipe
+    loops: tuple[_Loop, ...]  # outermost first
+
+
+def emit_move(move: Move, destination: str, source: str) -> list[str]:
+    """Statements over two byte pointers. On a side with several rows, they lie `stride` bytes apart."""
+    nests = [_Nest(sum(word.places, ()), word.recipe, ()) for word in words_of(move)]
+    while len(rolled := _roll(nests)) < len(nests):
+        nests = rolled
+    return _render(nests, destination, source)
+
+
+def _roll(nests: list[_Nest]) -> list[_Nest]:
+    """Adds one level of loops."""
+    alike: dict[tuple[Recipe, tuple[_Loop, ...]], list[_Vector]] = defaultdict(list)
+    for nest in nests:
+        alike[nest.recipe, nest.loops].append(nest.start)
+    return sorted(
+        _Nest(start, recipe, (outer, *loops) if outer.trips > 1 else loops)
+        for (recipe, loops), starts in alike.items()
+        for start, outer in _progressions(starts)
+    )
+
+
+def _progressions(starts: list[_Vector]) -> Iterator[tuple[_Vector, _Loop]]:
+    """Covers the vectors with runs that share one step: that between the first two."""
+    step = tuple(b - a for a, b in zip(starts[0], starts[min(1, len(starts) - 1)], strict=True))
+    left = set(starts)
+    for start in starts:
+        trips, at = 0, start
+        while at in left:
+            left.remove(at)
+            trips, at = trips + 1, tuple(a + b for a, b in zip(at, step, strict=True))
+        if trips:
+            yield start, _Loop(trips, step)
+
+
+def _render(nests: list[_Nest], destination: str, source: str, depth: int = 0) -> list[str]:
+    """Nests with equal trip counts share their loops: no statement reads what another writes."""
+    lines = []
+    by_trips: dict[int, list[_Nest]] = defaultdict(list)
+    for nest in nests:
+        if len(nest.loops) == depth:
+            lines += _statement(nest, destination, source)
+        else:
+            by_trips[nest.loops[depth].trips].append(nest)
+    for trips, inner in by_trips.items():
+        lines += loop(f"i{depth}", trips, _render(inner, destination, source, depth + 1))
+    return lines
+
+
+def _statement(nest: _Nest, destination: str, source: str) -> list[str]:
+    size, pieces, flip = nest.recipe
+    values = [_value(piece, _pointer(nest, place, source)) for place, piece in enumerate(pieces, 1)] or ["0"]
+    head = f"put{8 * size}({_pointer(nest, 0, destination)},"
+    before, after = ("(", f") ^ {flip:#x}u);") if flip else ("", ");")
+    line = f"{head} {before}{' | '.join(values)}{after}"
+    if len(line) <= _LINE:
+        return [line]
+    return [head, *("    " + before + " |\n    ".join(values) + after).split("\n")]
+
+
+def _pointer(nest: _Nest, place: int, base: str) -> str:
+    row, byte = (
+        linear([(nest.start[axis], ""), *((each.step[axis], f"i{depth}") for depth, each in enumerate(nest.loops))])
+        for axis in (2 * place, 2 * place + 1)
+    )
+    row = f"({row})" if " " in row else row
+    byte = f"({byte})" if "-" in byte else byte  # a pointer may not leave its buffer, even on the way
+    return base + ("" if row == "0" else f" + {row} * stride") + ("" if byte == "0" else f" + {byte}")
+
+
+def _value(piece: Piece, pointer: str) -> str:
+    value = f"get{8 * piece.size}({pointer})"
+    least = piece.shifts[0]
+    if piece.keep != (1 << 8 * piece.size) - 1:
+        value = f"({value} & {piece.keep:#x}u)"
+    if len(piece.shifts) == 1:
+        return f"({value}{_shift(least)})" if least else value
+    multiplier = sum(1 << shift - least for shift in piece.shifts)
+    return f"(({value} * {multiplier:#x}u{_shift(least)}) & {piece.mask:#x}u)"
+
+
+def _shift(left: int) -> str:
+    return f" << {left}" if left > 0 else f" >> {-left}" if left else ""

@@ -1,0 +1,39 @@
+"""Makes generated C run: in Python through `load`, and in llama-cpp-python through `preload`."""
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from layoutc.runtime.bridge import preload
+    from layoutc.runtime.kernels import Kernels, LayoutWarning
+
+__all__ = ["Kernels", "LayoutWarning", "load", "preload"]
+
+_HOMES = {"Kernels": "kernels", "LayoutWarning": "kernels", "preload": "bridge"}
+
+
+def load(path: str | os.PathLike[str], target: str | None = None, name: str | None = None) -> "Kernels":
+    """The kernels of a layout file, or of the built-in file of that name, compiled on first use.
+
+    `target` defaults to the best that this CPU runs. `name` picks a layout if the file holds several.
+    A layout that suits the target badly gives a LayoutWarning.
+    """
+    import warnings
+    from pathlib import Path
+
+    from layoutc.runtime.kernels import LayoutWarning, build
+    from layoutc.runtime.sources import read_layout
+
+    kernels = build(read_layout(Path(path), name), target)
+    for message in kernels.warnings:
+        warnings.warn(message, LayoutWarning, stacklevel=2)
+    return kernels
+
+
+def __getattr__(name: str) -> object:
+    """Imports on demand, so that commands which need no numpy start without it."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

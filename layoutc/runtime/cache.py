@@ -1,0 +1,96 @@
+"""Files that are costly to make, kept under a digest of all that went into them. Any of them may be deleted."""
+
+import atexit
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import cache
+from pathlib import Path
+
+import layoutc
+
+
+def cache_dir() -> Path:
+    """$LAYOUTC_CACHE, else the user's cache folder; a private temporary folder if that cannot be written."""
+    if chosen := os.environ.get("LAYOUTC_CACHE"):
+        folder = Path(chosen).absolute()
+    else:
+        from platformdirs import user_cache_path
+
+        folder = user_cache_path("layoutc")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK | os.X_OK):
+            return folder
+    return _temporary_dir()
+
+
+def cached(key_parts: Iterable[object], suffix: str, build: Callable[[Path], object]) -> Path:
+    """The file for this key. If it is missing or damaged, `build` writes it at the path that it is given.
+
+    Parts are compared by their repr. `build` may leave other files beside its path; they are removed.
+    """
+    name = hashlib.sha256(repr((*key_parts, suffix)).encode(errors="backslashreplace")).hexdigest()[:32]
+    folder = cache_dir()
+    entry, seal = folder / f"{name}{suffix}", folder / f"{name}.sum"
+    if _intact(entry, seal):
+        return entry
+    with _lock(folder / f"{name}.lock"):
+        if not _intact(entry, seal):
+            with tempfile.TemporaryDirectory(prefix="building-", dir=folder) as scratch:
+                fresh, fresh_seal = Path(scratch, entry.name), Path(scratch, seal.name)
+                build(fresh)
+                fresh_seal.write_bytes(_checksum(fresh))
+                # Renamed, never written in place: another process may have the old file mapped.
+                fresh.replace(entry)
+                fresh_seal.replace(seal)
+    return entry
+
+
+@cache
+def generator_version() -> str:
+    """Changes with any source file of the compiler, so that no edit or upgrade meets stale kernels."""
+    root = Path(layoutc.__file__).parent / "compiler"
+    digest = hashlib.sha256(layoutc.__version__.encode())
+    for path in sorted(path for path in root.rglob("*") if path.suffix in (".py", ".h", ".c", ".toml")):
+        digest.update(path.relative_to(root).as_posix().encode() + _checksum(path))
+    return digest.hexdigest()[:16]
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _intact(entry: Path, seal: Path) -> bool:
+    try:
+        return seal.read_bytes() == _checksum(entry)
+    except OSError:
+        return False
+
+
+def _lock(path: Path) -> AbstractContextManager[object]:
+    """Only saves work, so a file system without locks does without."""
+    from filelock import FileLock
+
+    held = ExitStack()
+    with suppress(OSError, NotImplementedError):
+        held.enter_context(FileLock(path))
+    return held
+
+
+@cache
+def _temporary_dir() -> Path:
+    """Code is loaded from here, so a folder that someone else owns or may write is never used."""
+    folder = Path(tempfile.gettempdir(), f"layoutc-{os.getuid()}")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077:
+            return folder
+    folder = Path(tempfile.mkdtemp(prefix="layoutc-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
