@@ -1,0 +1,35 @@
+"""`layoutc restore`."""
+
+from typing import Any
+
+import click
+
+from layoutc.cli.streaming import check_output_options, model_argument, name_set, output_options, say, streaming
+
+
+@click.command("restore")
+@model_argument
+@output_options
+def command(model: tuple[str, ...], **options: Any) -> None:
+    """Give back the original of a rewritten model, byte for byte.
+
+    It also rescues files that llama.cpp refuses: ik_llama.cpp's Q4_K_R4, Q5_K_R4 and Q6_K_R4, and the retired
+    Q4_0_4_4, Q4_0_4_8 and Q4_0_8_8.
+
+    \b
+    Examples:
+      layoutc restore model.layoutc.gguf
+      layoutc restore old-Q4_0_4_4.gguf -o old-Q4_0.gguf
+      layoutc restore big-00001-of-00009.gguf --replace
+    """
+    from layoutc.rewriter import restore
+
+    check_output_options(options)
+    with streaming("Restoring") as progress:
+        result = restore(model, progress=progress, **options)
+    if not result.written:
+        say(f"Nothing to do: already restored as {name_set(result.paths)}.")
+    elif result.rescued:
+        say(f"Wrote {name_set(result.written)}, with standard types. The input had no checksums to check it by.")
+    else:
+        say(f"Wrote {name_set(result.written)}: the original, byte for byte.")

@@ -1,0 +1,125 @@
+"""`layoutc rewrite`."""
+
+import json
+import math
+import shlex
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from layoutc.cli import tensors
+from layoutc.cli.streaming import check_output_options, model_argument, name_set, output_options, say, streaming
+from layoutc.compiler.targets import TARGET_NAMES
+from layoutc.errors import printable
+
+if TYPE_CHECKING:
+    from layoutc.rewriter import Rewritten
+
+_LIBRARY = "liblayoutc.so"
+
+
+@click.command("rewrite")
+@model_argument
+@click.option("--device", metavar="NAME", help="Choose layouts for this device; see `layoutc devices`.")
+@click.option(
+    "--target", type=click.Choice(TARGET_NAMES), help="Choose layouts for this target.  [default: the host's]"
+)
+@click.option("--layout", "layouts", metavar="FILE", multiple=True, help="Use this file's layouts for their formats.")
+@click.option("--include", metavar="REGEX", multiple=True, help="Interleave only the tensors that match.")
+@click.option("--exclude", metavar="REGEX", multiple=True, help="Leave the tensors that match plain.")
+@click.option("--for", "program", type=click.Choice(["ik_llama"]), help="Write ik_llama.cpp's own R4 types.")
+@output_options
+@click.option("--dry-run", is_flag=True, help="Show the plan and the gain, and write nothing.")
+@click.option("--bandwidth", type=float, metavar="GB/S", help="Memory bandwidth for the gain report.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(
+    model: tuple[str, ...],
+    device: str | None,
+    target: str | None,
+    program: str | None,
+    bandwidth: float | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Interleave a model's weights, reversibly, and say what that gains.
+
+    MODEL is a GGUF file, or any shard of a set. The output is model.layoutc.gguf, beside model.gguf.
+
+    \b
+    Examples:
+      layoutc rewrite model.gguf
+      layoutc rewrite model.gguf --device rpi5 -o for-pi.gguf
+      layoutc rewrite model.gguf --layout q4k_x4.layout --target neon-i8mm
+      layoutc rewrite big-00001-of-00009.gguf --replace
+    """
+    from layoutc.hardware.devices import device_named
+    from layoutc.report import after_rewrite
+    from layoutc.rewriter import rewrite
+
+    check_output_options(options)
+    if program and options["layouts"]:
+        raise click.UsageError("ik_llama.cpp runs only its own layouts, so --for cannot be used with --layout.")
+    if bandwidth is not None and not 0 < bandwidth < math.inf:
+        raise click.BadParameter("it must be a positive number.", param_hint="--bandwidth")
+    device_target = None if device is None else device_named(device).target
+    with streaming("Rewriting") as progress:
+        result = rewrite(
+            model, target=target or device_target, for_ik_llama=bool(program), progress=progress, **options
+        )
+    for warning in result.warnings:
+        say(f"warning: {warning}", err=True)
+    commands = _commands(result, device)
+    if as_json:
+        report = after_rewrite(result.plan, device, bandwidth).as_json()
+        click.echo(json.dumps(_as_json(result, commands) | {"report": report}, indent=2))
+        return
+    say(f"{_outcome(result, options['dry_run'], options['shard'])}\n\n{tensors.summary(result.plan.choices)}\n")
+    if program:
+        say("This forecast is for layoutc's kernels. ik_llama.cpp's differ, but have the same bandwidth ceiling.")
+    say(after_rewrite(result.plan, device, bandwidth).text().rstrip())
+    say(_how_to_run(commands, device, bool(program)))
+
+
+def _outcome(result: "Rewritten", dry_run: bool, shard: int | None) -> str:
+    purpose = "ik_llama.cpp" if result.plan.options.for_ik_llama else result.plan.target
+    paths = result.paths if shard is None else (result.paths[shard - 1],)
+    if dry_run and not result.unchanged:
+        return f"Would write {name_set(paths)}, for {purpose}."
+    if not result.written:
+        return f"{name_set(paths)}: already rewritten with these layouts, so there is nothing to do."
+    skipped = len(paths) - len(result.written)
+    return f"Wrote {name_set(result.written)}, for {purpose}." + (f" {skipped} were already finished." * bool(skipped))
+
+
+def _commands(result: "Rewritten", device: str | None) -> dict[str, str]:
+    path = str(result.paths[0])
+    path = f"./{path}" if path.startswith("-") else path
+    server = shlex.join(["llama-server", "-m", path])
+    if result.plan.options.for_ik_llama:
+        return {"run": server}
+    commands = {"run": f"layoutc run -- {server}"}
+    if device is not None:
+        commands["bridge"] = shlex.join(["layoutc", "bridge", path, "--device", device, "-o", _LIBRARY])
+        commands["run_on_device"] = f"LD_PRELOAD=./{_LIBRARY} llama-server -m {shlex.quote(result.paths[0].name)}"
+    return commands
+
+
+def _how_to_run(commands: dict[str, str], device: str | None, for_ik_llama: bool) -> str:
+    headings = {
+        "run": "Run it with ik_llama.cpp's" if for_ik_llama else "Run it with",
+        "bridge": f"For {device} without layoutc installed, build its library here",
+        "run_on_device": "Then copy the library and the model over, and run",
+    }
+    return "".join(f"\n{headings[name]}:\n  {printable(line)}" for name, line in commands.items())
+
+
+def _as_json(result: "Rewritten", commands: dict[str, str]) -> dict[str, object]:
+    return {
+        "outputs": [str(path) for path in result.paths],
+        "written": [str(path) for path in result.written],
+        "target": result.plan.target,
+        "layouts": [layout.name for layout in result.plan.layouts],
+        "tensors": tensors.as_json(result.plan.choices),
+        "commands": commands,
+        "warnings": list(result.warnings),
+    }

@@ -1,0 +1,26 @@
+"""`layoutc verify`."""
+
+import click
+
+from layoutc.cli.streaming import jobs_option, model_argument, name_set, say, streaming
+
+
+@click.command("verify")
+@model_argument
+@click.option("--against", metavar="ORIGINAL", help="Compare with the original model too.")
+@jobs_option
+def command(model: tuple[str, ...], against: str | None, jobs: int) -> None:
+    """Check every byte of a rewritten model against its stored checksums.
+
+    \b
+    Examples:
+      layoutc verify model.layoutc.gguf
+      layoutc verify model.layoutc.gguf --against model.gguf
+    """
+    from layoutc.rewriter import verify
+
+    with streaming("Verifying") as progress:
+        result = verify(model, against, jobs=jobs, progress=progress)
+    if result.unchecked:
+        say(f"warning: not checked, because not rewritten: {name_set(result.unchecked)}", err=True)
+    say(f"{name_set((result.path,))}: OK. {result.tensors} tensors match {against or 'their stored checksums'}.")

@@ -1,0 +1,173 @@
+"""`rewrite` and `restore`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from dataclasses import replace as changed
+from itertools import islice
+from pathlib import Path
+
+from layoutc.compiler.model import Layout
+from layoutc.errors import LayoutcError, printable
+from layoutc.rewriter import limits
+from layoutc.rewriter.conversion import Conversion, to_interleaved, to_standard
+from layoutc.rewriter.foreign import describe_foreign
+from layoutc.rewriter.jobs import Progress
+from layoutc.rewriter.model import Model, PathLike, Paths, open_model
+from layoutc.rewriter.names import is_ollama_blob, output_paths, restored_stem, rewritten_stem
+from layoutc.rewriter.plan import Options, Plan, plan_model
+from layoutc.rewriter.roles import Role, role_of
+from layoutc.rewriter.stamp import describe, parse_stored
+from layoutc.rewriter.tensors import TYPES
+from layoutc.rewriter.writing import Writer
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    plan: Plan
+    paths: tuple[Path, ...]  # of the whole rewritten set; give llama.cpp the first
+    written: tuple[Path, ...]  # by this call
+    unchanged: bool  # the input already has these layouts, so `paths` are its own
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Restored:
+    paths: tuple[Path, ...]
+    written: tuple[Path, ...]
+    rescued: bool  # another program interleaved it, so there were no checksums to hold it to
+
+
+def rewrite(
+    model: Paths,
+    output: PathLike | None = None,
+    *,
+    target: str | None = None,
+    layouts: Sequence[PathLike] = (),
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    for_ik_llama: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    replace: bool = False,
+    jobs: int = 1,
+    shard: int | None = None,
+    progress: Progress | None = None,
+) -> Rewritten:
+    """Interleaves a model, as `layoutc rewrite` does. `target` defaults to this host's; `shard` counts from 1."""
+    if for_ik_llama and layouts:
+        raise LayoutcError("ik_llama.cpp runs only its own layouts: leave out either --layout or --for ik_llama.")
+    source = open_model(model)
+    _refuse_foreign(source)
+    given = tuple(layout for path in layouts for layout in _read_layouts(path))
+    plan = plan_model(source, Options(resolve_target(target), given, tuple(include), tuple(exclude), for_ik_llama))
+    limits.LAYOUTS.check(source.path, len(plan.layouts))
+    if not (plan.layouts or dry_run or force):
+        raise _nothing_to_interleave(plan)
+    choices = iter(plan.choices)
+    conversions = [to_interleaved(s, list(islice(choices, len(s.tensors))), for_ik_llama) for s in source.shards]
+    stem = rewritten_stem(source.path, "ik_llama" if for_ik_llama else plan.target)
+    paths = _destinations(source, output, replace, stem)
+    part = _part(source, shard)
+    if all(conversion.changes_nothing for conversion in conversions):
+        return Rewritten(plan, tuple(s.path for s in source.shards), (), True, ())
+    written = () if dry_run else Writer(force, replace, jobs, progress).write(source, conversions[part], paths[part])
+    return Rewritten(plan, paths, written, False, _warnings(plan))
+
+
+def restore(
+    model: Paths,
+    output: PathLike | None = None,
+    *,
+    force: bool = False,
+    replace: bool = False,
+    jobs: int = 1,
+    shard: int | None = None,
+    progress: Progress | None = None,
+) -> Restored:
+    """Gives back the original of a rewritten model, or standard types for one that another program interleaved."""
+    source = open_model(model)
+    conversions: list[Conversion] = [to_standard(each) for each in source.shards]
+    if not replace and all(conversion.changes_nothing for conversion in conversions):
+        raise LayoutcError(f"{source.path}: this is a plain model, not a rewritten one: there is nothing to restore.")
+    paths = _destinations(source, output, replace, restored_stem(source.path))
+    part = _part(source, shard)
+    written = Writer(force, replace, jobs, progress).write(source, conversions[part], paths[part])
+    return Restored(paths, written, any(not (each.stamp or each.is_plain) for each in source.shards))
+
+
+def resolve_target(target: str | None) -> str:
+    from layoutc.compiler.targets import target_named
+    from layoutc.hardware.cpu import host_target
+
+    return host_target() if target is None else target_named(target).name
+
+
+def _destinations(model: Model, output: PathLike | None, replace: bool, stem: str) -> tuple[Path, ...]:
+    if not replace:
+        return output_paths(model.path, len(model.shards), None if output is None else Path(output), stem)
+    if output is not None:
+        raise LayoutcError(f"{model.path}: --replace keeps the model's own name, so leave out -o.")
+    return tuple(shard.path for shard in model.shards)
+
+
+def _part(model: Model, shard: int | None) -> slice:
+    if shard is None:
+        return slice(None)
+    if not 1 <= shard <= len(model.shards):
+        raise LayoutcError(f"{model.path}: there is no shard {shard}. Give a number from 1 to {len(model.shards)}.")
+    return slice(shard - 1, shard)
+
+
+def _refuse_foreign(model: Model) -> None:
+    for shard in model.shards:
+        for record, tensor in zip(shard.header.records, shard.tensors, strict=True):
+            if tensor.layout and not shard.stamp:
+                raise LayoutcError(
+                    f"{shard.path}: tensor {printable(tensor.name)} has {describe_foreign(record.type_id)}. "
+                    "Run `layoutc restore` on the model first, which gives it standard types."
+                )
+
+
+def _read_layouts(path: PathLike) -> list[Layout]:
+    """Each as a reader of the rewritten file will get it back, so that one it could not read fails now."""
+    from layoutc.compiler.language.builtin import source_type_id
+    from layoutc.runtime.sources import read_layouts
+
+    layouts = []
+    for layout in read_layouts(path):
+        type_id = source_type_id(layout)
+        if type_id is None or layout.source is None:
+            raise LayoutcError(
+                f"{path}: the format of {layout.name} is none of the GGUF types that layoutc knows, so no tensor can "
+                "take it. Check its formula and its one-row layout."
+            )
+        digest, text = describe(changed(layout, source=changed(layout.source, type_id=type_id), type_id=None))
+        layouts.append(parse_stored(text, digest, TYPES[type_id]))
+    return layouts
+
+
+def _nothing_to_interleave(plan: Plan) -> LayoutcError:
+    sizes: Counter[str | None] = Counter()
+    for choice in plan.choices:
+        sizes[choice.reason] += choice.tensor.size
+    cause = f"the main reason: {sizes.most_common(1)[0][0]}" if sizes else "it holds no tensors"
+    way_out = "--dry-run gives every reason, and --force writes the file all the same"
+    if sizes and not any(choice.tensor.type.is_quantized for choice in plan.choices):
+        way_out = "Quantise it first, with llama-quantize"
+    return LayoutcError(f"{plan.model.path}: nothing to interleave ({cause}). {way_out}.")
+
+
+def _warnings(plan: Plan) -> tuple[str, ...]:
+    warnings = []
+    if is_ollama_blob(plan.model.path):
+        warnings.append("Ollama cannot load a rewritten file. Run it with llama.cpp; Ollama's own copy is untouched.")
+    if unused := [layout.name for layout in plan.options.layouts if layout not in plan.layouts]:
+        warnings.append(f"no tensor takes the layout {', '.join(unused)}.")
+    forced = [c.tensor.name for c in plan.choices if c.layout and role_of(c.tensor.name) is Role.UNKNOWN]
+    if forced:
+        warnings.append(
+            f"--include took in {len(forced)} tensor(s) not known to be matmul weights, such as "
+            f"{printable(forced[0])}. If llama.cpp uses one in another way, it will refuse to run the model."
+        )
+    return tuple(warnings)

@@ -1,0 +1,157 @@
+"""Which tensor gets which layout, and why the others stay plain."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+
+from layoutc.compiler.model import Layout
+from layoutc.errors import LayoutcError
+from layoutc.rewriter import limits
+from layoutc.rewriter.foreign import IK_LLAMA_ROWS, IK_LLAMA_TYPES, foreign_layout
+from layoutc.rewriter.model import Model, distinct, is_tied
+from layoutc.rewriter.roles import Role, role_of
+from layoutc.rewriter.tensors import Tensor, TensorType
+from layoutc.rewriter.values import Value
+
+_FEWEST_ROWS = 4
+_NEVER = {
+    Role.PER_HEAD: "an MLA weight, which llama.cpp multiplies head by head",
+    Role.VIEWED: "llama.cpp reshapes it or reads parts of it directly",
+}
+_UNLESS_INCLUDED = {
+    Role.LOOKUP: "a table that is only looked up, never multiplied",
+    Role.DOUBTFUL: "an MLA weight, which some versions of llama.cpp take views of",
+    Role.UNKNOWN: "not a known matmul weight",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str
+    layouts: tuple[Layout, ...] = ()  # in place of the target's defaults for their types; the first that fits wins
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    for_ik_llama: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    tensor: Tensor
+    layout: Layout | None
+    reason: str | None  # why it stays plain
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    options: Options
+    choices: tuple[Choice, ...]  # in the order of model.tensors
+
+    @property
+    def target(self) -> str:
+        return self.options.target
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        return distinct(choice.layout for choice in self.choices)
+
+
+def plan_model(model: Model, options: Options) -> Plan:
+    return Plan(model, options, choose(model.tensors, model.metadata, options))
+
+
+def choose(tensors: Sequence[Tensor], metadata: Mapping[str, Value], options: Options) -> tuple[Choice, ...]:
+    """Needs the tensors of the whole set, and no file."""
+    for pattern in options.include + options.exclude:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise LayoutcError(f"{pattern} is not a regular expression: {error}.") from error
+    tied = is_tied(tensors)
+    folded = any(key.startswith("prism.hadamard.") for key in metadata)
+    choices = []
+    for tensor in tensors:
+        outcome = _objection(tensor, role_of(tensor.name, tied), folded, options) or _fit(tensor, options)
+        choices.append(Choice(tensor, None, outcome) if isinstance(outcome, str) else Choice(tensor, outcome, None))
+    return tuple(choices)
+
+
+def _objection(tensor: Tensor, role: Role, folded: bool, options: Options) -> str | None:
+    """A reason to leave it plain, whatever layouts there are."""
+    if not tensor.type.is_quantized:
+        return f"{tensor.type.name} is not a quantised block format"
+    if not tensor.size:
+        return "it is empty"
+    if folded:
+        return "the model is Hadamard-folded, and llama.cpp could no longer check its graph"
+    if role in _NEVER:
+        return _NEVER[role]
+    if options.for_ik_llama and (role is Role.LOOKUP or tensor.name == "token_embd.weight"):
+        return "ik_llama.cpp cannot look up rows of an interleaved table"
+    if any(re.search(pattern, tensor.name) for pattern in options.exclude):
+        return "--exclude matches it"
+    if options.include and not any(re.search(pattern, tensor.name) for pattern in options.include):
+        return "--include does not match it"
+    if role in _UNLESS_INCLUDED and not options.include:
+        return _UNLESS_INCLUDED[role]
+    if prod(tensor.shape[3 if role is Role.EXPERTS else 2 :]) > 1:
+        return "it has more dimensions than a matmul weight of its name"
+    return None
+
+
+def _fit(tensor: Tensor, options: Options) -> Layout | str:
+    layout = _for_ik_llama(tensor) if options.for_ik_llama else _for_target(tensor, options)
+    if isinstance(layout, Layout) and tensor.row_bytes * layout.rows > limits.ROW_GROUP_BYTES.most:
+        return f"its rows are too long: {layout.rows} of them take over {limits.ROW_GROUP_BYTES.most:,} bytes"
+    return layout
+
+
+def _for_ik_llama(tensor: Tensor) -> Layout | str:
+    for layout in map(foreign_layout, IK_LLAMA_TYPES):
+        if layout and layout.source and layout.source.type_id == tensor.type.id:
+            return _ragged(tensor, IK_LLAMA_ROWS) if tensor.rows % IK_LLAMA_ROWS else layout
+    return f"--for ik_llama has no layout for {tensor.type.name}"
+
+
+def _for_target(tensor: Tensor, options: Options) -> Layout | str:
+    given = [layout for layout in options.layouts if layout.source and layout.source.type_id == tensor.type.id]
+    if not given:
+        default = _default(tensor.type, options.target)
+        if isinstance(default, str):
+            return default
+        rows = min(default.rows, max(tensor.rows & -tensor.rows, _FEWEST_ROWS))
+        given = [default if rows == default.rows else _with_fewer_rows(default, rows)]
+    fitting = (layout for layout in given if tensor.rows % layout.rows == 0)
+    return next(fitting, None) or _ragged(tensor, min(layout.rows for layout in given))
+
+
+def _ragged(tensor: Tensor, group: int) -> str:
+    each = " per expert" if prod(tensor.shape[2:]) > 1 else ""
+    return f"its row count{each}, {tensor.rows}, is not a multiple of {group}"
+
+
+@cache
+def _default(kind: TensorType, target: str) -> Layout | str:
+    from layoutc.compiler.language.builtin import source_layouts
+    from layoutc.hardware.defaults import default_layout, reason_to_stay_plain
+
+    source = source_layouts().get(kind.id)
+    if source is None:
+        return f"no layout describes {kind.name}"
+    return reason_to_stay_plain(source, target) or default_layout(source, target)
+
+
+@cache
+def _with_fewer_rows(default: Layout, rows: int) -> Layout:
+    """The same interleave in a lower tile."""
+    from layoutc.compiler.language import interleave
+
+    source = default.source
+    assert source is not None
+    chunks = (1 << digit for digit in range(source.format.k_digits + 1))
+    chunk = next(
+        chunk for chunk in chunks if interleave(source, default.rows, chunk, default.name).body == default.body
+    )
+    return interleave(source, rows, chunk, f"{source.format.name.lower()}_r{rows}c{chunk}")

@@ -1,0 +1,92 @@
+"""One GGUF file with its tensors resolved: their source types, layouts and places."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from layoutc.errors import LayoutcError, printable
+from layoutc.rewriter import limits
+from layoutc.rewriter.container import Header, Record, read_header, round_up
+from layoutc.rewriter.files import cut_off, damaged, open_input
+from layoutc.rewriter.foreign import foreign_layout
+from layoutc.rewriter.identify import require_gguf, require_model
+from layoutc.rewriter.stamp import Stamp, read_stamp
+from layoutc.rewriter.tensors import RECENT_TYPES, TYPES, Tensor
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A model in a single file is one shard."""
+
+    header: Header
+    stamp: Stamp | None  # None unless layoutc wrote the file
+    tensors: tuple[Tensor, ...]  # in the order of header.records
+
+    @property
+    def path(self) -> Path:
+        return self.header.path
+
+    @property
+    def size(self) -> int:
+        return self.header.state.size
+
+    @property
+    def is_plain(self) -> bool:
+        return self.stamp is None and not any(tensor.layout for tensor in self.tensors)
+
+
+def open_shard(path: Path) -> Shard:
+    with open_input(path) as file:
+        require_gguf(file)
+        header = read_header(file)
+        require_model(header)
+        stamp = read_stamp(header, file)
+    shard = Shard(header, stamp, tuple(_resolve(header, stamp, record) for record in header.records))
+    _check_places(shard)
+    return shard
+
+
+def _resolve(header: Header, stamp: Stamp | None, record: Record) -> Tensor:
+    if stamp and (stored := stamp.layouts.get(record.type_id)):
+        return Tensor(record.name, record.shape, stored.source_type, stored.layout)
+    if record.type_id in TYPES:
+        return Tensor(record.name, record.shape, TYPES[record.type_id])
+    layout = None if stamp else foreign_layout(record.type_id)
+    if layout is None or layout.source is None or layout.source.type_id is None:
+        raise _unknown_type(header, record)
+    return Tensor(record.name, record.shape, TYPES[layout.source.type_id], layout)
+
+
+def _check_places(shard: Shard) -> None:
+    header = shard.header
+    offset = 0
+    ends = [record.offset for record in header.records[1:]] + [shard.size - header.data_start]
+    for record, tensor, end in zip(header.records, shard.tensors, ends, strict=False):
+        if record.offset != offset:
+            where = f"starts at offset {record.offset}, not {offset}, so it leaves a gap or overlaps another"
+            raise damaged(shard.path, f"tensor {printable(record.name)} {where}")
+        offset += round_up(tensor.size, header.alignment)
+        if record.type_id in RECENT_TYPES and not record.offset + tensor.size <= end <= offset:
+            raise _unknown_type(header, record)
+        _check_shape(shard.path, record, tensor)
+    if shard.tensors:
+        needed = header.data_start + header.records[-1].offset + shard.tensors[-1].size
+        if needed > shard.size:
+            raise cut_off(shard.path, f"in its tensor data: it has {shard.size:,} of {needed:,} bytes")
+
+
+def _check_shape(path: Path, record: Record, tensor: Tensor) -> None:
+    if tensor.k % tensor.type.block_size:
+        cause = f"its rows of {tensor.k} weights are not whole blocks of {tensor.type.block_size}"
+    elif tensor.layout and tensor.rows % tensor.layout.rows:
+        cause = f"its {tensor.rows} rows are not whole groups of {tensor.layout.rows}"
+    else:
+        limits.ROW_GROUP_BYTES.check(path, tensor.row_bytes * tensor.layout.rows if tensor.layout else 0)
+        return
+    raise damaged(path, f"tensor {printable(tensor.name)} has type {record.type_id}, but {cause}")
+
+
+def _unknown_type(header: Header, record: Record) -> LayoutcError:
+    return LayoutcError(
+        f"{header.path}: tensor {printable(record.name)} has the unknown type {record.type_id}. If the file is sound, "
+        "a fork or a newer llama.cpp wrote it: use a standard quantisation, or upgrade layoutc."
+    )

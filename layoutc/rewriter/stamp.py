@@ -1,0 +1,180 @@
+"""The `layoutc.*` keys, by which a rewritten file describes itself. docs/file-format.md is their specification."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeVar, cast
+
+from gguf.constants import GGUFValueType as ValueType
+from xxhash import xxh3_128
+
+from layoutc.compiler.model import Layout
+from layoutc.errors import LayoutcError, printable
+from layoutc.rewriter import limits
+from layoutc.rewriter.container import OWN_PREFIX, PADDING_KEY, Header, round_up
+from layoutc.rewriter.files import Input, damaged
+from layoutc.rewriter.foreign import IK_LLAMA_TYPES
+from layoutc.rewriter.tensors import TYPES, TensorType
+from layoutc.rewriter.values import encode_key
+
+VERSION = 1
+FIRST_PRIVATE_TYPE = 1_000_000
+ALGORITHM = "xxh3-128"
+BLANK_CHECKSUM = "0" * 32
+_DATA_ALIGNMENT = 64  # a cache line
+
+_VERSION = "layoutc.version"
+_TYPES = "layoutc.layout.types"
+_SOURCE_TYPES = "layoutc.layout.source_types"
+_DIGESTS = "layoutc.layout.digests"
+_TEXTS = "layoutc.layout.texts"
+_REASONS = "layoutc.reasons"
+_FILE_TYPE = "layoutc.original.file_type"
+_ALGORITHM = "layoutc.checksum.algorithm"
+_TENSORS = "layoutc.checksum.tensors"
+_REST = "layoutc.checksum.rest"
+_KEYS = "layoutc.checksum.keys"
+
+Item = TypeVar("Item", int, str)
+
+
+@dataclass(frozen=True)
+class Checksums:
+    """Of the original's bytes."""
+
+    tensors: tuple[str, ...]
+    rest: str
+
+
+@dataclass(frozen=True)
+class StoredLayout:
+    source_type: TensorType
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Stamp:
+    layouts: Mapping[int, StoredLayout]  # by the type id that tensors carry
+    reasons: tuple[str, ...]  # why each tensor is plain; empty if it is not
+    original_file_type: int | None
+    checksums: Checksums
+
+    @property
+    def key_count(self) -> int:
+        return 11 if self.original_file_type is None else 12
+
+    def encode(self, original_header_size: int, alignment: int) -> bytes:
+        """Its length does not depend on the checksums' values."""
+        described = [describe(stored.layout) for stored in self.layouts.values()]
+        number, string = ValueType.UINT32, ValueType.STRING
+        entries = [
+            encode_key(_VERSION, number, VERSION),
+            encode_key(_TYPES, number, list(self.layouts)),
+            encode_key(_SOURCE_TYPES, number, [stored.source_type.id for stored in self.layouts.values()]),
+            encode_key(_DIGESTS, string, [digest for digest, _ in described]),
+            encode_key(_TEXTS, string, [text for _, text in described]),
+            encode_key(_REASONS, string, self.reasons),
+            b"" if self.original_file_type is None else encode_key(_FILE_TYPE, number, self.original_file_type),
+            encode_key(_ALGORITHM, string, ALGORITHM),
+            encode_key(_TENSORS, string, self.checksums.tensors),
+            encode_key(_REST, string, self.checksums.rest),
+        ]
+        closing = encode_key(PADDING_KEY, string, "") + encode_key(_KEYS, string, BLANK_CHECKSUM)
+        unpadded = round_up(original_header_size, alignment) + sum(map(len, entries)) + len(closing)
+        spaces = -unpadded % max(alignment, _DATA_ALIGNMENT)
+        body = b"".join([*entries, encode_key(PADDING_KEY, string, " " * spaces)])
+        return body + encode_key(_KEYS, string, xxh3_128(body).hexdigest())
+
+
+def own_keys(header: Header) -> list[str]:
+    return [name for name in header.keys if name.startswith(OWN_PREFIX)]
+
+
+def read_stamp(header: Header, file: Input) -> Stamp | None:
+    """Checks the keys against their checksum, and each layout against its digest."""
+    if not own_keys(header):
+        return None
+    _check_keys(header, file)
+    checksums = Checksums(_array(header, _TENSORS, str), _scalar(header, _REST, str))
+    reasons = _array(header, _REASONS, str)
+    if not len(checksums.tensors) == len(reasons) == len(header.records):
+        raise damaged(header.path, "its layoutc keys were written for other tensors")
+    file_type = _scalar(header, _FILE_TYPE, int) if _FILE_TYPE in header.keys else None
+    if file_type is not None and not 0 <= file_type < 1 << 32:
+        raise damaged(header.path, f"{_FILE_TYPE} is out of range")
+    return Stamp(_read_layouts(header), reasons, file_type, checksums)
+
+
+def _check_keys(header: Header, file: Input) -> None:
+    version = _scalar(header, _VERSION, int)
+    if version != VERSION:
+        raise LayoutcError(
+            f"{header.path}: it has layoutc format version {version}, and this release reads version {VERSION}. "
+            "Upgrade layoutc."
+        )
+    names = own_keys(header)
+    if list(header.keys)[-len(names) :] != names or (names[0], names[-1]) != (_VERSION, _KEYS):
+        raise damaged(header.path, "its layoutc keys are not all in place")
+    if _scalar(header, _ALGORITHM, str) != ALGORITHM:
+        raise damaged(header.path, f"its checksums are not {ALGORITHM}")
+    checksum, end = xxh3_128(), header.keys[_KEYS].start
+    for offset in range(header.keys[_VERSION].start, end, limits.MIB):
+        checksum.update(file.read(offset, min(limits.MIB, end - offset)))
+    if checksum.hexdigest() != header.value(_KEYS):
+        raise damaged(header.path, "its layoutc keys do not match their checksum")
+
+
+def _read_layouts(header: Header) -> dict[int, StoredLayout]:
+    types, sources = _array(header, _TYPES, int), _array(header, _SOURCE_TYPES, int)
+    digests, texts = _array(header, _DIGESTS, str), _array(header, _TEXTS, str)
+    limits.LAYOUTS.check(header.path, len(types))
+    if not len(set(types)) == len(types) == len(sources) == len(digests) == len(texts):
+        raise damaged(header.path, "its lists of layouts disagree")
+    layouts = {}
+    for type_id, source_id, digest, text in zip(types, sources, digests, texts, strict=True):
+        if type_id <= 0xFFFF and type_id not in IK_LLAMA_TYPES:
+            raise damaged(header.path, f"it gives a layout the public type {type_id}")
+        if source_id not in TYPES:
+            raise LayoutcError(f"{header.path}: it holds a layout of the unknown type {source_id}. Upgrade layoutc.")
+        try:
+            layouts[type_id] = StoredLayout(TYPES[source_id], parse_stored(text, digest, TYPES[source_id]))
+        except LayoutcError as error:
+            cause = printable(str(error).partition("\n")[0])
+            raise damaged(header.path, f"the layout of type {type_id} is not valid ({cause})") from error
+    return layouts
+
+
+@lru_cache(limits.LAYOUTS.most)
+def parse_stored(text: str, digest: str, source_type: TensorType) -> Layout:
+    from layoutc.compiler.language import parse_standalone
+
+    layouts = [layout for layout in parse_standalone(text, "text") if layout.source is not None]
+    if len(layouts) != 1 or describe(layouts[0])[0] != digest:
+        raise LayoutcError("its text does not match its digest")
+    layout = layouts[0]
+    claimed = (layout.source and layout.source.type_id, layout.format.block_size, layout.format.block_bytes)
+    if claimed != (source_type.id, source_type.block_size, source_type.block_bytes):
+        raise LayoutcError(f"it is not a layout of {source_type.name}")
+    return layout
+
+
+@lru_cache(limits.LAYOUTS.most)
+def describe(layout: Layout) -> tuple[str, str]:
+    """Its digest and its canonical text."""
+    from layoutc.compiler.canonical import canonical_text, digest
+
+    return digest(layout), canonical_text(layout)
+
+
+def _scalar(header: Header, key: str, kind: type[Item]) -> Item:
+    value = header.value(key)
+    if not isinstance(value, kind):
+        raise damaged(header.path, f"key {key} is missing or of the wrong type")
+    return value
+
+
+def _array(header: Header, key: str, kind: type[Item]) -> tuple[Item, ...]:
+    value = header.value(key)
+    if not isinstance(value, tuple) or not all(isinstance(item, kind) for item in value):
+        raise damaged(header.path, f"key {key} is missing or of the wrong type")
+    return cast(tuple[Item, ...], value)

@@ -1,0 +1,151 @@
+"""GGUF metadata values: reading them in bounded memory, and writing the few kinds that we add."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gguf.constants import GGUFValueType as ValueType
+
+from layoutc.errors import printable
+from layoutc.rewriter import limits
+from layoutc.rewriter.files import Input, cut_off, damaged
+
+_WINDOW = 1 << 18
+_LENGTH = struct.Struct("<Q")
+_NUMBER_CODES = {
+    ValueType.UINT8: "B",
+    ValueType.INT8: "b",
+    ValueType.UINT16: "H",
+    ValueType.INT16: "h",
+    ValueType.UINT32: "I",
+    ValueType.INT32: "i",
+    ValueType.UINT64: "Q",
+    ValueType.INT64: "q",
+    ValueType.FLOAT32: "f",
+    ValueType.FLOAT64: "d",
+    ValueType.BOOL: "?",
+}
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A string or array that was too large to be worth keeping, such as a vocabulary."""
+
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+
+Scalar = int | float | bool | str
+Value = Scalar | tuple[Scalar, ...] | Unread
+
+
+class Cursor:
+    """Walks a header through a small window."""
+
+    def __init__(self, file: Input) -> None:
+        self.file = file
+        self.position = 0
+        self._window = bytearray()
+        self._window_start = 0
+        self.strings = 0  # in the arrays so far
+
+    def skip(self, size: int) -> None:
+        self.position += size
+        if self.position > self.file.state.size:
+            raise cut_off(self.file.path, "inside its header, or a length there is damaged")
+        limits.HEADER_BYTES.check(self.file.path, self.position)
+
+    def take(self, size: int) -> bytearray:
+        start = self.position
+        self.skip(size)
+        if not self._window_start <= start <= self.position <= self._window_start + len(self._window):
+            self._window = self.file.read(start, min(max(size, _WINDOW), self.file.state.size - start))
+            self._window_start = start
+        return self._window[start - self._window_start : self.position - self._window_start]
+
+    def numbers(self, codes: str) -> tuple[Any, ...]:
+        return struct.unpack("<" + codes, self.take(struct.calcsize("<" + codes)))
+
+    def integer(self, code: str) -> int:
+        return int(self.numbers(code)[0])
+
+    def name(self, limit: limits.Limit) -> str:
+        length = self.integer("Q")
+        limit.check(self.file.path, length)
+        return decode(self.take(length))
+
+    def value(self, key: str, kind: int, keep: int) -> Value:
+        """Steps over a value, and decodes it if it takes at most `keep` bytes."""
+        if kind == ValueType.ARRAY:
+            return self._array(key, keep)
+        if kind == ValueType.STRING:
+            return self._string(keep)
+        number: Scalar = self.numbers(self._code(key, kind))[0]
+        return number
+
+    def _string(self, keep: int) -> str | Unread:
+        length = self.integer("Q")
+        if length <= keep:
+            return decode(self.take(length))
+        self.skip(length)
+        return Unread(length)
+
+    def _array(self, key: str, keep: int) -> Value:
+        kind, count = self.numbers("IQ")
+        start = self.position
+        if kind == ValueType.STRING:
+            self._skip_strings(count)
+        else:
+            self.skip(count * struct.calcsize("<" + self._code(key, kind)))
+        if self.position - start > keep:
+            return Unread(count)
+        self.position = start
+        if kind == ValueType.STRING:
+            return tuple(decode(self.take(self.integer("Q"))) for _ in range(count))
+        return self.numbers(f"{count}{self._code(key, kind)}")
+
+    def _skip_strings(self, count: int) -> None:
+        """Vocabularies make this the only hot loop of a header, so it runs inside the window."""
+        self.strings += count
+        limits.STRINGS.check(self.file.path, self.strings)
+        unpack = _LENGTH.unpack_from
+        while count:
+            self.skip(self.integer("Q"))
+            count -= 1
+            window, last = self._window, len(self._window) - _LENGTH.size
+            at = self.position - self._window_start
+            while count and at <= last:
+                at += 8 + unpack(window, at)[0]
+                count -= 1
+            self.skip(self._window_start + at - self.position)
+
+    def _code(self, key: str, kind: int) -> str:
+        if kind not in _NUMBER_CODES:
+            what = "a nested array, which llama.cpp refuses" if kind == ValueType.ARRAY else f"of unknown type {kind}"
+            raise damaged(self.file.path, f"key {printable(key)} is {what}")
+        return _NUMBER_CODES[ValueType(kind)]
+
+
+def decode(raw: bytes | bytearray) -> str:
+    """GGUF strings need not be UTF-8; `encode_string` gives the same bytes back."""
+    return raw.decode("utf-8", "surrogateescape")
+
+
+def encode_string(text: str) -> bytes:
+    raw = text.encode("utf-8", "surrogateescape")
+    return _LENGTH.pack(len(raw)) + raw
+
+
+def encode_key(key: str, kind: ValueType, value: int | str | Sequence[int] | Sequence[str]) -> bytes:
+    """A whole entry. `kind` is that of the value, or of an array's elements."""
+
+    def element(item: int | str) -> bytes:
+        return encode_string(item) if isinstance(item, str) else struct.pack("<" + _NUMBER_CODES[kind], item)
+
+    if isinstance(value, int | str):
+        return encode_string(key) + struct.pack("<I", kind) + element(value)
+    head = struct.pack("<IIQ", ValueType.ARRAY, kind, len(value))
+    return encode_string(key) + head + b"".join(element(item) for item in value)
