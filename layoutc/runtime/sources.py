@@ -1,0 +1,67 @@
+"""Reads layouts from a user's file, or from the built-in file of that name."""
+
+import codecs
+import os
+from pathlib import Path
+
+from layoutc.compiler.language import limits, parse
+from layoutc.compiler.language.builtin import builtin_layout
+from layoutc.compiler.language.diagnostics import suggestion
+from layoutc.compiler.model import Layout
+from layoutc.errors import LayoutcError
+from layoutc.grammars import SUFFIX, builtin_texts
+
+__all__ = ["read_layout", "read_layouts"]
+
+_MOST_BYTES_PER_CHARACTER = 4
+
+
+def read_layouts(path: str | os.PathLike[str]) -> tuple[Layout, ...]:
+    """The multi-row layouts of a file, in order; there is at least one."""
+    path = Path(path)
+    if not os.path.lexists(path):
+        return (_builtin(path),)
+    layouts = tuple(layout for layout in parse(_read_text(path), str(path)) if layout.rows > 1)
+    if not layouts:
+        example = "layout NAME = interleave FORMAT rows 4 chunk 4;"
+        raise LayoutcError(f"{path}: holds no layout of more than one row; add one, such as `{example}`")
+    return layouts
+
+
+def read_layout(path: str | os.PathLike[str], name: str | None = None) -> Layout:
+    """The multi-row layout of this name, or the only one."""
+    layouts = {layout.name: layout for layout in read_layouts(path)}
+    if name is None:
+        if len(layouts) > 1:
+            raise LayoutcError(f"{path}: holds several layouts; name one of {', '.join(layouts)}")
+        (name,) = layouts
+    if name not in layouts:
+        ending = suggestion(name, layouts, f"; it holds {', '.join(layouts)}")
+        raise LayoutcError(f"{path}: has no multi-row layout named {name}{ending}")
+    return layouts[name]
+
+
+def _builtin(path: Path) -> Layout:
+    names = builtin_texts("layouts")
+    # Only a bare name: a mistyped folder must not quietly give another layout than the user's own.
+    name = str(path).removesuffix(SUFFIX)
+    if name in names:
+        return builtin_layout(name)
+    neighbours = [str(other) for other in path.parent.glob(f"*{SUFFIX}")]
+    ending = suggestion(name, [*(other.removesuffix(SUFFIX) for other in neighbours), *names])
+    ending = ending.replace("?", f"{SUFFIX}?") or f"; the built-in layouts are {', '.join(names)}"
+    raise LayoutcError(f"{path}: no such file or built-in layout{ending}")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            # Enough to be over the limit in any encoding, without reading a whole model that was named by mistake.
+            data = file.read(_MOST_BYTES_PER_CHARACTER * (limits.TEXT_LENGTH + 2))
+    except OSError as error:
+        raise LayoutcError(f"{path}: {error.strerror}; give a readable {SUFFIX} file") from None
+    # Only comments may hold more than ASCII, so a legacy code page does no harm.
+    text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8", "replace")
+    if "\0" in text:
+        raise LayoutcError(f"{path}: is not text; give a {SUFFIX} file, saved as UTF-8")
+    return text
