@@ -127,7 +127,8 @@ def _dequantize_row(layout: Layout, products: list[Product]) -> list[str]:
 
     def weight(index: _Index) -> str:
         terms = (
-            f"t.scale{each.number}[{index(each.scale_digits)}] * (float)t.whole{each.number}[{index(each.whole_digits)}]"
+            f"t.scale{each.number}[{index(each.scale_digits)}] * "
+            f"(float)t.whole{each.number}[{index(each.whole_digits)}]"
             for each in products
         )
         return f"y[{index(range(format.k_digits))}] = {' + '.join(terms)};"

@@ -1,0 +1,82 @@
+"""What `layoutc compile` does: generates a layout's C for some targets, checks it, and writes it into a folder."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from layoutc.compiler.model import Layout
+from layoutc.errors import LayoutcError
+from layoutc.hardware.cpu import why_not_runnable
+from layoutc.runtime.building import KernelText, kernel_text
+from layoutc.runtime.check import check_kernels
+from layoutc.runtime.kernels import build
+from layoutc.runtime.toolchain import CompileError, NoCompilerError
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    target: str
+    text: KernelText
+    unchecked: str | None  # why it was not run; None if it ran and gave the reference's answers
+
+    @property
+    def header_path(self) -> Path:
+        return Path(f"{self.name}.h")
+
+    @property
+    def source_path(self) -> Path:
+        return Path(self.target, f"{self.name}.c")
+
+
+def compile_layout(layout: Layout, targets: Sequence[str], check: bool = True) -> list[Outcome]:
+    def outcome(target: str) -> Outcome:
+        text = kernel_text(layout, target)
+        return Outcome(layout.name, target, text, _check(layout, target) if check else "--no-check was given")
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(outcome, targets))
+
+
+def require_folder(folder: Path) -> None:
+    """Refuses before the work is done, and creates nothing."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise LayoutcError(f"{existing}: is not a folder. Choose another output with -o.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise LayoutcError(f"{existing}: may not be written. Choose another output with -o.")
+
+
+def write_files(folder: Path, outcomes: Sequence[Outcome]) -> None:
+    """No file gets its name until all are written."""
+    texts = {folder / each.header_path: each.text.header for each in outcomes}
+    texts |= {folder / each.source_path: each.text.source for each in outcomes}
+    drafts: dict[Path, Path] = {}
+    try:
+        for path, text in texts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            drafts[path] = path.with_name(f".{path.name}.{os.getpid()}")
+            drafts[path].write_text(text)
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise LayoutcError(f"{path}: cannot be written ({error.strerror}). Choose another output with -o.") from error
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+
+
+def _check(layout: Layout, target: str) -> str | None:
+    if reason := why_not_runnable(target):
+        return reason
+    try:
+        check_kernels(build(layout, target))
+    except NoCompilerError as error:
+        return str(error).partition("\n")[0]
+    except CompileError as error:
+        raise LayoutcError(
+            f"{layout.name} on {target}: {error} --no-check writes the C without building it."
+        ) from error
+    return None

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Unpacks Debian's arm64 Python, with the wheels that layoutc.runtime needs, so that a test can run cffi under qemu.
+# Nothing is installed: apt keeps its lists in a scratch folder, and dpkg never learns of the architecture.
+#   -> $cache/arm64-python/{usr/bin/python3,site}
+set -euo pipefail
+cache=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}
+root=$cache/arm64-python
+python=${PYTHON:-python3} # only its pip is used
+
+# An AArch64 host's own Python serves.
+if [ "$(uname -m)" = aarch64 ] || [ -e "$root/ready" ]; then exit 0; fi
+
+mkdir -p "$cache"
+scratch=$(mktemp -d -p "$cache")
+trap 'rm -rf "$scratch"' EXIT
+mkdir -p "$scratch"/{lists/partial,archives/partial,root}
+touch "$scratch/status"
+apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)"
+  -o Dir::State::Lists="$scratch/lists" -o Dir::State::status="$scratch/status" -o Dir::Cache="$scratch"
+  -o Dir::Cache::archives="$scratch/archives" -o Debug::NoLocking=1)
+"${apt[@]}" update
+"${apt[@]}" install -y --download-only --no-install-recommends python3-minimal libpython3-stdlib libstdc++6
+for package in "$scratch"/archives/*.deb; do dpkg-deb -x "$package" "$scratch/root"; done
+[ -e "$scratch/root/lib" ] || ln -s usr/lib "$scratch/root/lib"
+
+version=$(readlink "$scratch/root/usr/bin/python3")
+"$python" -m pip install -q --disable-pip-version-check --root-user-action ignore --no-compile \
+  --target "$scratch/root/site" --python-version "${version#python}" --only-binary :all: \
+  --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 cffi filelock lark numpy platformdirs
+
+rm -rf "$root"
+mv "$scratch/root" "$root"
+touch "$root/ready"

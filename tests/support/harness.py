@@ -1,0 +1,163 @@
+"""Runs generated kernels for any target on any host: natively, under qemu, or through SIMDe.
+
+    with Machine(layout, "neon-i8mm", compiler="gcc") as machine:
+        y = machine.matmul(machine.pack(blocks), x)
+
+Every call runs in a child process (harness.c), with inputs read-only and every buffer between unmapped pages.
+tests/support/kernel_checks.py compares a machine with the reference.
+"""
+
+import os
+import shutil
+import struct
+import subprocess
+import tempfile
+from collections import namedtuple
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from layoutc.compiler.targets import target_named
+from layoutc.hardware.cpu import host_architecture, runnable_targets
+from layoutc.runtime.building import C_FLAGS, kernel_text
+from layoutc.runtime.cache import cached
+from layoutc.runtime.toolchain import working_compilers
+from tests.support.folders import ROOT
+
+# The oldest core that has each target's instructions, so that a newer instruction is a crash.
+QEMU_CPUS = {"neon": "cortex-a72", "neon-dotprod": "cortex-a76", "neon-i8mm": "max,sve=off"}
+STRICT = ("-Wall", "-Wextra", "-Werror")
+SANITIZE = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+KERNEL_H = ROOT / "layoutc/compiler/kernel.h"
+
+_SIMPLE = ("pack", "unpack", "act_size", "quantize", "matmul")
+_FUNCTIONS = (*_SIMPLE, *(f"wide_{name}" for name in _SIMPLE), "dequantize_row", "facts")
+_NUMBER, _INPUT, _OUTPUT = range(3)
+Facts = namedtuple("Facts", "abi tile_rows block_size block_bytes token_group row_step token_step act_format")
+
+
+class Activations(np.ndarray):
+    """Marks the bytes that must be aligned to 64."""
+
+
+@cache
+def compiler_named(family, architecture=None):
+    """The installed "clang", "gcc" or "zig" for an architecture."""
+    architecture = architecture or host_architecture()
+    found = next((each for each in working_compilers(architecture) if family in Path(each.command[0]).name), None)
+    assert found, f"the tests need {family} for {architecture}"
+    return found
+
+
+def emulator(cpu):
+    """The words that run an AArch64 program as that core."""
+    assert shutil.which("qemu-aarch64"), "the tests need qemu-user"
+    return ["qemu-aarch64", "-cpu", cpu, *([] if host_architecture() == "aarch64" else ["-L", _arm_root()])]
+
+
+@cache
+def _arm_root():
+    libc = compiler_named("gcc", "aarch64").run(["-print-file-name=libc.so.6"]).strip()
+    return str(Path(libc).resolve().parents[1])
+
+
+def compile_c(source, compiler, flags, suffix):
+    """Cached by content, so that a change to the generator rebuilds only what it changes."""
+
+    def build(path):
+        file = path.with_name("test.c")
+        file.write_text(source)
+        compiler.run([file, *flags, "-o", path])
+
+    return cached(("test", source, compiler.identity, tuple(map(str, flags))), suffix, build)
+
+
+class Machine:
+    """One layout on one target. `cpu` forces qemu with that core, `simde` forces SIMDe; `flags` come last."""
+
+    def __init__(
+        self, layout, target, compiler="clang", *, schedule=None, flags=(), sanitize=False, cpu=None, simde=False
+    ):
+        self.layout, self.target = layout, target
+        table = target_named(target)
+        foreign = target not in runnable_targets()
+        cpu = cpu or (QEMU_CPUS.get(target) if foreign else None)
+        simde = simde or (foreign and not cpu)
+        tool = compiler_named(compiler, "aarch64" if cpu else None)
+        options = ("-DLAYOUTC_SIMDE", "-O1", "-Wno-psabi", "-lm") if simde else (*STRICT, *table.flags)
+        checks = SANITIZE if sanitize else ()
+        self.text = kernel_text(layout, target, schedule)
+        self.library = compile_c(self.text.source, tool, [*C_FLAGS, "-shared", *options, *checks, *flags], ".so")
+        driver = Path(__file__).with_suffix(".c").read_text().replace('#include "kernel.h"', KERNEL_H.read_text())
+        program = compile_c(driver, tool, ["-O1", "-ldl", *checks, *(["-DPOISON"] if sanitize else [])], ".exe")
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
+        self._process = subprocess.Popen(
+            [*(emulator(cpu) if cpu else []), program, self.library, layout.name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            cwd=tempfile.gettempdir(),  # where qemu may leave a core file
+            env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"},
+        )
+        self.at_end = True  # buffers touch the guard after them; else they are misaligned, near the one before
+        self.facts = Facts(*struct.unpack("<7i4xQ", self.call("facts", np.zeros(40, np.uint8))))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.communicate()
+        self._stderr.close()
+
+    def call(self, function, *args):
+        """The C function with its own arguments. If the first is an array, gives what it holds afterwards."""
+        request = [struct.pack("<3q", _FUNCTIONS.index(function), self.at_end, len(args))]
+        for position, arg in enumerate(args):
+            if isinstance(arg, np.ndarray):
+                alignment = 64 if isinstance(arg, Activations) else arg.itemsize
+                request += [struct.pack("<3q", _INPUT if position else _OUTPUT, arg.nbytes, alignment), arg.tobytes()]
+            else:
+                request.append(struct.pack("<2q", _NUMBER, arg or 0))
+        out = args[0] if isinstance(args[0], np.ndarray) else None
+        size = 8 + (0 if out is None else out.nbytes)
+        self._process.stdin.write(b"".join(request))
+        self._process.stdin.flush()
+        reply = self._process.stdout.read(size)
+        if len(reply) < size:
+            status = self._process.wait()
+            self._stderr.seek(0)
+            numbers = [getattr(arg, "shape", arg) for arg in args]
+            raise AssertionError(f"{self}: {function}{numbers} ended with {status}\n{self._stderr.read().decode()}")
+        if out is None:
+            return struct.unpack("<q", reply)[0]
+        return np.frombuffer(reply[:-8], out.dtype).reshape(out.shape).view(type(out)).copy()
+
+    def __str__(self):
+        return f"{self.layout.name} on {self.target}"
+
+    def k_of(self, weights):
+        return weights.shape[1] // self.layout.format.block_bytes * self.layout.format.block_size
+
+    def pack(self, blocks, door=""):
+        return self.call(f"{door}pack", np.full_like(blocks, 0x5A), blocks, len(blocks), self.k_of(blocks))
+
+    def unpack(self, packed, door=""):
+        return self.call(f"{door}unpack", np.full_like(packed, 0x5A), packed, len(packed), self.k_of(packed))
+
+    def blank_activations(self, tokens, k):
+        """All ones: a NaN wherever a float is read that was never written."""
+        return np.full(self.call("act_size", tokens, k), 0xFF, np.uint8).view(Activations)
+
+    def quantize(self, x):
+        return self.call("quantize", self.blank_activations(*x.shape), x, *x.shape)
+
+    def matmul(self, packed, x):
+        (tokens, k), rows = x.shape, len(packed)
+        y = np.full((tokens, rows), np.nan, np.float32)
+        return self.call("matmul", y, rows, packed, self.quantize(x), rows, tokens, k)
+
+    def dequantize_row(self, packed, row):
+        k = self.k_of(packed)
+        return self.call("dequantize_row", np.full(k, np.nan, np.float32), packed, row, k)
