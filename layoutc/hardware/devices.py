@@ -75,6 +75,9 @@ class Device:
             self, memory=memory, bandwidth=bandwidth, figures=figures | {"bandwidth": Figure(bandwidth, "given")}
         )
 
+    def with_ram(self, ram: float) -> "Device":
+        return replace(self, ram=ram, figures={**self.figures, "ram": Figure(ram, "given")})
+
 
 def device_named(name: str) -> Device:
     """A known device, `host`, or the path of a device file. Nothing is measured."""
@@ -98,10 +101,9 @@ def known_devices() -> Mapping[str, Device]:
 
 
 def _host() -> Device:
-    from layoutc.hardware.costs import core_for_target
     from layoutc.hardware.cpu import host_name, host_target
 
-    return Device(HOST, host_name(), host_target(), core_for_target(host_target()).name)
+    return Device(HOST, host_name(), host_target())
 
 
 def _read_file(path: Path) -> Device:

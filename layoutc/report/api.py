@@ -1,0 +1,96 @@
+"""The report as library calls."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from layoutc.compiler.model import Layout
+from layoutc.compiler.targets import target_named
+from layoutc.errors import LayoutcError
+from layoutc.hardware.devices import HOST, Device, device_named
+from layoutc.hardware.memory import Memory
+from layoutc.report.gain import Run, Scenario
+from layoutc.report.headers import header_named, header_of, planned, with_choices
+from layoutc.report.machine import Machine
+from layoutc.report.remedies import Draft, remedies
+from layoutc.report.summary import Report
+from layoutc.report.workload import Header, Workload, workload_of, workload_of_size
+from layoutc.rewriter.model import Paths
+from layoutc.rewriter.plan import Plan
+
+
+def forecast(
+    model: Paths | float,
+    device: str | os.PathLike[str] | None = None,
+    *,
+    bandwidth: float | None = None,
+    ram: float | None = None,
+    scenario: Scenario | None = None,
+    draft: Draft | None = None,
+    layouts: Sequence[Layout] = (),
+) -> Report:
+    """How a model (a file, a preset or a size in GB) will run on a device (a name or a file; by default this host).
+
+    `bandwidth` (GB/s) and `ram` (GB) replace the device's own. A bandwidth with no device gives only the ceiling.
+    """
+    source = model if isinstance(model, int | float) else header_named(model)
+    machine = machine_for(None if device is None else os.fspath(device), bandwidth, ram)
+    return report_on(source, machine, scenario or Scenario(), draft or Draft(), layouts)
+
+
+def after_rewrite(plan: Plan, device: str | None = None, bandwidth: float | None = None) -> Report:
+    """The report for exactly the layouts of a plan. The file is written by now, so a ceiling beats an error."""
+    workload = workload_of(with_choices(header_of(plan.model), plan.choices))
+    machine = machine_for(device, bandwidth)
+    architectures = {target_named(name).architecture for name in (plan.target, machine.device.target)} - {None}
+    if plan.options.for_ik_llama:
+        machine = _without_cores(machine, "ik_llama.cpp's kernels are not forecast.")
+    elif len(architectures) > 1:
+        machine = _without_cores(machine, f"It was rewritten for {plan.target}: name that machine with --device.")
+    try:
+        return _report(workload, machine, Scenario(), Draft())
+    except LayoutcError as error:
+        return _report(workload, _without_cores(machine, f"No forecast: {error}"), Scenario(), Draft())
+
+
+def machine_for(
+    name: str | None, bandwidth: float | Memory | None = None, ram: float | None = None, remeasure: bool = False
+) -> Machine:
+    memory = bandwidth if isinstance(bandwidth, Memory) else None
+    rate = bandwidth.sustained if isinstance(bandwidth, Memory) else bandwidth
+    _require_positive(bandwidth=rate, ram=ram)
+    if name is None and rate is not None:
+        machine = Machine(Device("memory", str(memory or f"{rate:g} GB/s") + " memory", "portable"))
+    elif (name or HOST).lower() == HOST:
+        from layoutc.report.host import host_machine
+
+        machine = host_machine(remeasure)
+    else:
+        machine = Machine(device_named(str(name)))
+    device = machine.device if rate is None else machine.device.with_bandwidth(rate, memory)
+    return replace(machine, device=device if ram is None else device.with_ram(ram))
+
+
+def report_on(
+    source: Header | float, machine: Machine, scenario: Scenario, draft: Draft, layouts: Sequence[Layout] = ()
+) -> Report:
+    if not isinstance(source, Header):
+        _require_positive(size=source)
+        return _report(workload_of_size(source * 1e9), machine, scenario, draft)
+    header = planned(source, machine.device.target, layouts) if machine.knows_cores else source
+    return _report(workload_of(header), machine, scenario, draft)
+
+
+def _report(workload: Workload, machine: Machine, scenario: Scenario, draft: Draft) -> Report:
+    run = Run(workload, machine, scenario)
+    return Report(run, remedies(run, draft))
+
+
+def _without_cores(machine: Machine, why: str) -> Machine:
+    return Machine(replace(machine.device, cores=None), notes=(why,))
+
+
+def _require_positive(**figures: float | None) -> None:
+    for name, value in figures.items():
+        if value is not None and not 1e-6 <= value <= 1e6:
+            raise LayoutcError(f"the {name} must be a positive number of GB or GB/s, up to a million, not {value:g}")

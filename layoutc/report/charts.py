@@ -1,0 +1,117 @@
+"""The page's charts, as coordinates. The template draws them, so that all text passes through its escaping."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import ceil, floor, log10
+
+from layoutc.report.attention import Settings
+from layoutc.report.gain import Run, Step
+from layoutc.report.machine import CASES
+from layoutc.report.summary import PHASES, thread_counts, with_threads
+
+WIDTH, HEIGHT = 520, 300
+LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 14, 12, HEIGHT - 44
+_LONGEST_CONTEXT = 32768
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Series:
+    style: str  # a case, or "limit"
+    points: Sequence[Point]
+    marks: Sequence[str] = ()  # if given, each point is drawn as that phase's symbol, and there is no line
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    ticks: Sequence[float]
+    logarithmic: bool
+    start: float  # in pixels
+    end: float
+
+    def at(self, value: float) -> float:
+        scale: Callable[[float], float] = log10 if self.logarithmic else float
+        low, high = scale(self.ticks[0]), scale(self.ticks[-1])
+        return round(self.start + (self.end - self.start) * (scale(value) - low) / (high - low), 1)
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+
+
+def charts(run: Run) -> list[Chart]:
+    if not run.detailed:
+        return [_against_context(run)] if run.workload.described else []
+    return [_roofline(run), _against_context(run), *(_against_threads(run, phase) for phase in reversed(PHASES))]
+
+
+def _roofline(run: Run) -> Chart:
+    steps = {"decode": Step.decode(run.scenario), "prefill": Step.prefill(run.scenario)}
+
+    def point(step: Step, seconds: float) -> Point:
+        work = run.multiply_adds(step)
+        return work / run.bytes_read(step), work / seconds / 1e9
+
+    dots = [
+        Series(case, [point(step, run.time(step, case).seconds) for step in steps.values()], list(steps))
+        for case in CASES
+    ]
+    rate, peak = run.machine.bandwidth / 1e9, run.peak_multiply_adds() / 1e9
+    across = _decades([peak / rate, *(x for dot in dots for x, _ in dot.points)])
+    roof = Series("limit", [(x, min(x * rate, peak)) for x in (across[0], peak / rate, across[-1])])
+    up = _decades([y for series in (roof, *dots) for _, y in series.points])
+    return Chart(
+        "Roofline",
+        "Circles are decode and squares prefill. The slope is the memory bus; the flat is the fastest kernel here.",
+        Axis("multiply-adds per byte read", across, True, LEFT, RIGHT),
+        Axis("G multiply-adds/s", up, True, BOTTOM, TOP),
+        [roof, *dots],
+    )
+
+
+def _against_threads(run: Run, phase: str) -> Chart:
+    runs = {threads: with_threads(run, threads) for threads in thread_counts(run)}
+    step = Step.decode(run.scenario) if phase == "decode" else Step.prefill(run.scenario)
+    series = [Series(case, [(n, each.time(step, case).tps) for n, each in runs.items()]) for case in CASES]
+    if phase == "decode":
+        series.insert(0, Series("limit", [(n, run.ceiling(step).tps) for n in runs]))
+    little = f"Threads past {run.machine.cores} land on little cores." if run.machine.device.little_cores else ""
+    across = Axis("threads", _steps(max(runs), whole=True), False, LEFT, RIGHT)
+    return Chart(f"{phase.capitalize()} against threads", little, across, _speed_axis(series), series)
+
+
+def _against_context(run: Run) -> Chart:
+    trained = Settings(run.workload.header.metadata).count("context_length") or _LONGEST_CONTEXT
+    longest = max(min(trained, _LONGEST_CONTEXT), run.scenario.context)
+    steps = {
+        n: replace(Step.decode(run.scenario), first=n, last=n) for n in (longest * i * i // 1600 for i in range(41))
+    }
+    series = [Series("limit", [(n, run.ceiling(step).tps) for n, step in steps.items()])]
+    if run.detailed:
+        series += [Series(case, [(n, run.time(step, case).tps) for n, step in steps.items()]) for case in CASES]
+    across = Axis("tokens of context", _steps(longest, whole=True), False, LEFT, RIGHT)
+    caption = "Every token reads the KV cache, and no layout makes attention faster."
+    return Chart("Decode against context", caption, across, _speed_axis(series), series)
+
+
+def _speed_axis(series: Sequence[Series]) -> Axis:
+    return Axis("tokens/s", _steps(max(y for each in series for _, y in each.points)), False, BOTTOM, TOP)
+
+
+def _steps(most: float, whole: bool = False) -> list[float]:
+    """Round ticks from zero to at least `most`."""
+    unit = 10.0 ** floor(log10(most / 7))
+    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 7 >= most)
+    step = max(step, 1) if whole else step
+    return [step * index for index in range(ceil(most / step) + 1)]
+
+
+def _decades(values: Iterable[float]) -> list[float]:
+    powers = [log10(value) for value in values]
+    return [10.0**power for power in range(floor(min(powers)), floor(max(powers)) + 2)]

@@ -1,0 +1,38 @@
+"""Every constant of the gain model. None belongs to one model or one run; docs/report.md gives their origins."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+FITTED_FILE = Path(__file__).with_name("fitted.json")
+
+# llama.cpp's other work, in cycles of a core that does 16 f32 multiply-adds a cycle. From profiles on x86-64.
+ATTENTION_CYCLES = 0.5  # per multiply-add, a token at a time
+TILED_ATTENTION_CYCLES = 0.25  # per multiply-add, in tiles
+ELEMENTWISE_CYCLES = 6.0  # per output of a matmul: norms, rotations, activations and additions
+X86_STALL = 1.0  # its x86 kernels do not prefetch, so their reading and arithmetic add up
+
+# Starting llama.cpp with the file in the page cache, measured with SmolLM2-1.7B on a Zen 3 at about 3.5 GHz.
+MAP_CYCLES = 0.8  # per byte mapped
+REPACK_CYCLES = 6.6  # per byte repacked, on one thread
+PROGRAM_BYTES = 65e6  # code, vocabulary and scratch buffers
+
+HOST_SPREAD = 1.15  # the range on a measured host
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What `python -m benchmarks.forecast --refit` finds from published runs."""
+
+    efficiency: float  # real speed of a kernel over its modelled speed
+    stall: float  # of the shorter of a core's reading and its arithmetic, the share that the longer does not hide
+    barrier: float  # seconds for each tensor of a step, times the root of the thread count, which spans the mesh
+    imbalance: float  # the share of a step's arithmetic that each further thread spends waiting for the last one
+    decode_spread: float  # the range is the forecast divided and multiplied by this
+    prefill_spread: float
+
+
+@functools.cache
+def fitted() -> Fitted:
+    return Fitted(**json.loads(FITTED_FILE.read_text()))

@@ -1,0 +1,41 @@
+"""Finds the header that a name stands for, and gives its tensors the layouts that `rewrite` would."""
+
+import difflib
+import glob
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from layoutc.compiler.model import Layout
+from layoutc.errors import LayoutcError
+from layoutc.report.presets import preset_named, presets
+from layoutc.report.workload import Header
+from layoutc.rewriter.model import Model, Paths, open_model
+from layoutc.rewriter.plan import Choice, Options, choose
+
+
+def header_named(model: Paths) -> Header:
+    """A file, a shard set, or else a preset."""
+    names = [os.fspath(name) for name in ([model] if isinstance(model, str | os.PathLike) else model)]
+    if len(names) == 1 and not os.path.isfile(name := names[0]):
+        if preset := preset_named(name):
+            return preset
+        if not (os.path.lexists(name) or glob.glob(name)):
+            near = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name.lower(), presets(), 1))
+            raise LayoutcError(f"{name}: no such file or preset.{near} The presets are {', '.join(presets())}.")
+    return header_of(open_model(names))
+
+
+def header_of(model: Model) -> Header:
+    return Header(model.path.name, model.metadata, model.tensors)
+
+
+def planned(header: Header, target: str, layouts: Sequence[Layout] = ()) -> Header:
+    """A file that is already rewritten keeps its own layouts, unless others are given."""
+    if not layouts and any(tensor.layout for tensor in header.tensors):
+        return header
+    return with_choices(header, choose(header.tensors, header.metadata, Options(target, tuple(layouts))))
+
+
+def with_choices(header: Header, choices: Iterable[Choice]) -> Header:
+    return replace(header, tensors=tuple(replace(choice.tensor, layout=choice.layout) for choice in choices))

@@ -1,0 +1,72 @@
+"""The report as one HTML page with no scripts and nothing to fetch."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from math import prod
+from pathlib import Path
+
+import jinja2
+
+from layoutc.errors import LayoutcError, printable
+from layoutc.report import charts, text
+from layoutc.report.machine import CASES
+from layoutc.report.perfstat import PerfStat
+from layoutc.report.summary import Report
+from layoutc.report.words import count_text, size_text
+from layoutc.report.workload import Workload
+
+
+def write_page(path: Path, reports: Sequence[Report], counters: PerfStat | None = None) -> None:
+    page = render(reports, counters)
+    try:
+        if path.is_file():
+            with path.open("rb") as existing:
+                if existing.read(4) == b"GGUF":
+                    raise LayoutcError(f"{path}: that is a model. Give --html a name of its own, such as report.html.")
+        path.write_text(page, "utf-8")
+    except OSError as error:
+        raise LayoutcError(f"{path}: cannot write the page: {error.strerror}. Give --html another path.") from None
+
+
+def render(reports: Sequence[Report], counters: PerfStat | None = None) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
+    )
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    return template.render(reports=reports, counters=counters, text=text, charts=charts, cases=CASES, **_HELPERS)
+
+
+def _shown(value: object) -> object:
+    """Only the template's own macros yield markup; everything else is text that may come from a file."""
+    return printable(value) if type(value) is str else value
+
+
+def _type_rows(report: Report) -> list[tuple[str, ...]]:
+    parts = report.traffic.items()
+    rows = [(name, size_text(part.bytes), count_text(part.multiply_adds)) for name, part in parts]
+    return [("type", "read per token", "multiply-adds per token"), *rows]
+
+
+def _tensor_rows(workload: Workload) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [("tensor", "type", "use", "layout", "shape", "size", "read", "multiply-adds")]
+    for tensor, kind in zip(workload.header.tensors, workload.kinds, strict=True):
+        rows.append(
+            (
+                tensor.name,
+                kind.type,
+                kind.use.value,
+                kind.layout.name if kind.layout else "plain",
+                " x ".join(map(str, tensor.shape)),
+                size_text(tensor.size),
+                size_text(tensor.size * workload.share_read(kind.use)),
+                count_text(prod(tensor.shape) * workload.share_multiplied(kind.use)),
+            )
+        )
+    return rows
+
+
+def _tick(value: float) -> str:
+    return f"{value / 1000:g}k" if value >= 1000 else f"{value:g}"
+
+
+_HELPERS = {"type_rows": _type_rows, "tensor_rows": _tensor_rows, "tick": _tick}

@@ -1,0 +1,93 @@
+"""What would speed decoding more than a layout can, each with its forecast."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from layoutc.errors import LayoutcError
+from layoutc.report.gain import MAX_BATCH, Run, Step
+from layoutc.report.headers import header_named, planned
+from layoutc.report.presets import quantized
+from layoutc.report.words import size_text
+from layoutc.report.workload import Header, Workload, workload_of, workload_of_size
+
+_SMALLER_MIXES = ("Q8_0", "Q4_K_M", "Q3_K_M", "Q2_K")
+_WORTH_REQUANTISING = 0.87  # of the bytes
+_SMALLER_SIZE = 0.75  # for a model whose types are unknown
+_USUAL_DRAFT = "smollm2-135m:Q4_0"
+_LARGEST_DRAFT = 0.25  # of the model's bytes a token; a draft that was not asked for is left out above it
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Speculative decoding: a small model proposes tokens, and one step of the large one checks them."""
+
+    model: str | None = None  # a file or a preset; None for a typical one
+    length: int = 4
+    acceptance: float = 0.7  # the chance that a proposal is kept, if those before it were
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.length <= 64 and 0 <= self.acceptance <= 1):
+            raise LayoutcError("a draft's length must be between 1 and 64, and its acceptance between 0 and 1")
+
+    @property
+    def tokens_per_round(self) -> float:
+        """The kept proposals, and one token from the large model."""
+        return sum(self.acceptance**kept for kept in range(self.length + 1))
+
+
+@dataclass(frozen=True)
+class Remedy:
+    name: str
+    change: str
+    tps: float
+
+
+def remedies(run: Run, draft: Draft) -> tuple[Remedy, ...]:
+    return (*_fewer_bits(run), _wider_bus(run), *_batching(run), *_speculation(run, draft))
+
+
+def _fewer_bits(run: Run) -> Iterator[Remedy]:
+    if not run.workload.described:
+        smaller = workload_of_size(run.workload.size * _SMALLER_SIZE)
+        yield Remedy("fewer_bits", f"a {size_text(smaller.size)} file", replace(run, workload=smaller).decode().tps)
+        return
+    for mix in _SMALLER_MIXES:
+        header = quantized(run.workload.header, mix)
+        if sum(tensor.size for tensor in header.tensors) <= _WORTH_REQUANTISING * run.workload.size:
+            smaller = _on(run, header)
+            change = f"{mix}, {size_text(smaller.size)}, with some loss of quality"
+            yield Remedy("fewer_bits", change, replace(run, workload=smaller).decode().tps)
+            return
+
+
+def _wider_bus(run: Run) -> Remedy:
+    device = run.machine.device
+    doubled = 2 * run.machine.bandwidth / 1e9
+    width = f"{2 * device.memory.bus_bits} bits" if device.memory else "twice as wide"
+    machine = replace(run.machine, device=device.with_bandwidth(doubled))
+    return Remedy("wider_bus", f"{width}, {doubled:.1f} GB/s", replace(run, machine=machine).decode().tps)
+
+
+def _batching(run: Run) -> Iterator[Remedy]:
+    batch = max(4, 2 * run.scenario.batch)
+    if batch <= MAX_BATCH:
+        batched = replace(run, scenario=replace(run.scenario, batch=batch))
+        yield Remedy("batch", f"--batch {batch}, all sequences together", batched.decode().tps)
+
+
+def _speculation(run: Run, draft: Draft) -> Iterator[Remedy]:
+    small = _on(run, header_named(draft.model or _USUAL_DRAFT))
+    if not draft.model and small.weight_bytes() > _LARGEST_DRAFT * run.workload.weight_bytes():
+        return
+    drafting = replace(run, workload=small)
+    step = Step.decode(run.scenario)
+    proposing = drafting.time(step, "layoutc") if run.detailed else drafting.ceiling(step)
+    checking = run.time(Step.decode(run.scenario, draft.length + 1), "layoutc")
+    tps = run.scenario.batch * draft.tokens_per_round / (draft.length * proposing.seconds + checking.seconds)
+    name = small.header.name if draft.model else f"a {small.parameters / 1e6:.0f}M model"
+    yield Remedy("draft", f"{name} proposes {draft.length}, {draft.acceptance:.0%} accepted", tps)
+
+
+def _on(run: Run, header: Header) -> Workload:
+    """Another model, rewritten for the same machine."""
+    return workload_of(planned(header, run.machine.device.target) if run.detailed else header)

@@ -1,0 +1,164 @@
+"""Everything that the report says about one model on one device, as figures. The views only format them."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from layoutc.hardware.devices import HOST
+from layoutc.report.constants import HOST_SPREAD
+from layoutc.report.gain import Run, Step, Timing
+from layoutc.report.machine import CASES, Case
+from layoutc.report.remedies import Remedy
+from layoutc.report.words import plural
+
+Phase = Literal["prefill", "decode"]
+PHASES: tuple[Phase, ...] = ("prefill", "decode")
+NO_GAIN = 1.05  # a smaller speed-up is within any run's noise
+
+
+@dataclass(frozen=True)
+class Speed:
+    tps: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Of the tensors of one type, for one decoded token."""
+
+    bytes: float
+    multiply_adds: float
+
+
+def speed_of(run: Run, phase: Phase, case: Case) -> Speed:
+    constants = run.machine.constants
+    step = Step.decode(run.scenario) if phase == "decode" else Step.prefill(run.scenario)
+    spread = constants.decode_spread if phase == "decode" else constants.prefill_spread
+    spread = HOST_SPREAD if run.machine.calibration else spread
+    tps = run.time(step, case).tps
+    return Speed(tps, tps / spread, min(tps * spread, max(run.ceiling(step).tps, tps)))
+
+
+def thread_counts(run: Run) -> list[int]:
+    """Every count on a usual machine; a sample on a huge one."""
+    most = run.machine.all_cores
+    return sorted({1, *range(most, 0, -(most // 128 + 1)), run.machine.cores})
+
+
+def with_threads(run: Run, threads: int) -> Run:
+    return replace(run, scenario=replace(run.scenario, threads=threads))
+
+
+@dataclass(frozen=True)
+class Report:
+    """One model on one device. `text()` and `as_json()` are its stable faces."""
+
+    run: Run
+    remedies: tuple[Remedy, ...]
+
+    @property
+    def ceiling_tps(self) -> float:
+        return self.run.ceiling(Step.decode(self.run.scenario)).tps
+
+    @property
+    def cache_bytes_per_token(self) -> float:
+        return self.run.cache_bytes(Step.decode(self.run.scenario)) / self.run.scenario.batch
+
+    @cached_property
+    def speeds(self) -> dict[Phase, dict[Case, Speed]]:
+        return {phase: {case: speed_of(self.run, phase, case) for case in CASES} for phase in PHASES}
+
+    def gain(self, phase: Phase, over: Case) -> float:
+        return self.speeds[phase]["layoutc"].tps / self.speeds[phase][over].tps
+
+    def best_peer(self, phase: Phase) -> Case:
+        return max(CASES[:2], key=lambda case: self.speeds[phase][case].tps)
+
+    def timing(self, phase: Phase) -> Timing:
+        return self.run.decode() if phase == "decode" else self.run.prefill()
+
+    @cached_property
+    def useful_threads(self) -> int:
+        """The fewest that decode within noise of the best count."""
+        speeds = {threads: with_threads(self.run, threads).decode().tps for threads in thread_counts(self.run)}
+        enough = max(speeds.values()) / NO_GAIN
+        return next(threads for threads, tps in speeds.items() if tps >= enough)
+
+    @cached_property
+    def traffic(self) -> dict[str, Traffic]:
+        workload = self.run.workload
+        sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for kind, totals in workload.groups.items():
+            sums[kind.type][0] += totals.size * workload.share_read(kind.use)
+            sums[kind.type][1] += totals.weights * workload.share_multiplied(kind.use)
+        ordered = sorted(sums.items(), key=lambda item: -item[1][0])
+        return {name: Traffic(*figures) for name, figures in ordered if figures[0]}
+
+    def fits(self, case: Case = "layoutc") -> bool | None:
+        ram = self.run.machine.device.ram
+        return None if ram is None else self.run.memory_bytes(case) <= ram * 1e9
+
+    @cached_property
+    def assumptions(self) -> tuple[str, ...]:
+        run, device = self.run, self.run.machine.device
+        notes = [*run.workload.assumptions, *run.machine.notes]
+        if run.detailed:
+            notes += self._kernel_notes()
+            if (run.scenario.threads or 0) > run.threads:
+                notes.append(f"It has only {plural(run.threads, 'core')}, so no more threads are counted.")
+        if device.assumed:
+            notes.append(f"Assumed for this device: {', '.join(device.assumed)}.")
+        return tuple(notes)
+
+    def _kernel_notes(self) -> list[str]:
+        machine, workload = self.run.machine, self.run.workload
+        kinds = [kind for kind in workload.groups if workload.share_multiplied(kind.use)]
+        guessed = {kind.type for kind in kinds if machine.kernel(kind, "plain").cost.estimated}
+        counted = {kind.layout.name for kind in kinds if kind.layout and machine.kernel(kind, "layoutc").cost.estimated}
+        notes = []
+        if machine.is_modelled:
+            notes.append(f"Kernel speeds are modelled ({machine.core.name}), not timed; KleidiAI is not compared.")
+        elif machine.device.name != HOST:
+            notes.append(f"Kernel speeds were timed on another CPU ({machine.core.name}) and scaled by the clock.")
+        if guessed:
+            notes.append(f"No kernel was measured for {', '.join(sorted(guessed))}: a similar type stands in.")
+        if counted:
+            notes.append(f"The cost of {', '.join(sorted(counted))} is estimated from operation counts.")
+        return notes
+
+    def text(self) -> str:
+        from layoutc.report.text import screen
+
+        return screen(self)
+
+    def as_json(self) -> dict[str, Any]:
+        run, device = self.run, self.run.machine.device
+        result: dict[str, Any] = {
+            "model": run.workload.header.name,
+            "device": device.name,
+            "bandwidth_gb_s": device.bandwidth,
+            "peak_bandwidth_gb_s": device.memory.peak if device.memory else None,
+            "context": run.scenario.context,
+            "batch": run.scenario.batch,
+            "weight_bytes_per_token": round(run.workload.weight_bytes()),
+            "kv_bytes_per_token": round(self.cache_bytes_per_token),
+            "ceiling_tps": self.ceiling_tps,
+            "fits": self.fits(),
+        }
+        if run.workload.described:
+            result["kv_cache_bytes"] = round(run.stored_cache_bytes)
+            result["types"] = {
+                name: {"bytes_per_token": round(part.bytes), "multiply_adds_per_token": round(part.multiply_adds)}
+                for name, part in self.traffic.items()
+            }
+        if run.detailed:
+            result |= {"threads": run.threads, "prompt": run.scenario.prompt}
+            for phase, speeds in self.speeds.items():
+                result[phase] = {case: asdict(speed) for case, speed in speeds.items()}
+            result["limit"] = {phase: self.timing(phase).limit.name.lower() for phase in PHASES}
+            result["useful_threads"] = self.useful_threads
+            result["memory_bytes"] = {case: round(run.memory_bytes(case)) for case in CASES}
+            result["load_seconds"] = {case: run.load_seconds(case) for case in CASES}
+        return result | {"remedies": list(map(asdict, self.remedies)), "assumptions": list(self.assumptions)}
