@@ -13,6 +13,7 @@ from itertools import groupby, product
 from layoutc.compiler.model import Array, Format
 
 SCALE_CHUNK = 4  # scales of one row that share a 32-bit lane
+VECTOR_BITS = 128
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,20 @@ def expand(format: Format, rows: int, chunk: int) -> str:
     row_digits = [f"r{digit}" for digit in reversed(range(rows.bit_length() - 1))]
     floats = [array for array in format.arrays if array.is_float]
     integers = sorted((array for array in format.arrays if not array.is_float), key=_integer_order)
-    sections = [(array.name, _repeat(_k_digits(array) + row_digits, array.name)) for array in floats]
-    ragged = []
+    aligned: list[tuple[str, str]] = []
+    unaligned: list[tuple[str, str]] = []
+    ragged: list[tuple[str, str]] = []
     for _, group in groupby(integers, _integer_order):
         arrays = list(group)
         planes = _planes(arrays, row_digits, chunk if arrays[0].per_weight else SCALE_CHUNK)
+        bits = rows * sum(array.bits << len(array.digits) for array in arrays)
         if planes is None:
             ragged += [(array.name, _repeat(row_digits + _k_digits(array), array.name)) for array in arrays]
         else:
-            sections.append((arrays[0].name, planes))
-    return "".join(f"  {label}: {items};\n" for label, items in sections + ragged)
+            (unaligned if bits % VECTOR_BITS else aligned).append((arrays[0].name, planes))
+    # Whole vectors come first, so that they stay aligned within the tile. Kernels need the floats last anyway.
+    scales = [(array.name, _repeat(_k_digits(array) + row_digits, array.name)) for array in floats]
+    return "".join(f"  {label}: {items};\n" for label, items in aligned + unaligned + scales + ragged)
 
 
 def _integer_order(array: Array) -> tuple[bool, tuple[int, ...], bool]:

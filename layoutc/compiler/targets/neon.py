@@ -16,6 +16,13 @@ typedef int8x16_t bytes16;
 #define U8(v) ((uint8x16_t)(v))
 #define U32(v) ((uint32x4_t)(v))
 
+/* gcc would copy one shared zero into each accumulator. A copy takes a vector slot, and this idiom does not. */
+__attribute__((unused)) static inline ints fresh_zero(void) {
+    ints zero;
+    __asm__ volatile("movi %0.2d, #0" : "=w"(zero));
+    return zero;
+}
+
 static inline floats magnitude16(const float *x) {
     return vmaxq_f32(vmaxq_f32(vabsq_f32(vld1q_f32(x)), vabsq_f32(vld1q_f32(x + 4))),
                      vmaxq_f32(vabsq_f32(vld1q_f32(x + 8)), vabsq_f32(vld1q_f32(x + 12))));
@@ -32,11 +39,11 @@ static inline int16x8_t round8(const float *x, float factor) {
 static inline bytes16 round16(const float *x, float factor) {
     return vuzp1q_s8(S8(round8(x, factor)), S8(round8(x + 8, factor)));
 }
-static inline int32_t sum16(bytes16 q) { return vaddlvq_s8(q); }
+__attribute__((unused)) static inline int32_t sum16(bytes16 q) { return vaddlvq_s8(q); }
 """
 
 _SPELLINGS = {
-    "zero": "vdupq_n_s32(0)",
+    "zero": "fresh_zero()",
     "zero_floats": "vdupq_n_f32(0)",
     "splat": "vdupq_n_s32((int32_t)(word))",
     "splat_float": "vdupq_n_f32(number)",
@@ -108,7 +115,7 @@ _DOTPROD = replace(
 )
 _I8MM = replace(
     _DOTPROD,
-    matrix_unit=DotUnit("SMMLA", tokens=2),
+    matrix_unit=DotUnit("SMMLA", tokens=2, running_sums=True),
     stream_tokens=(1, 2, 4, 8),
     chunk=8,
     spellings=_SPELLINGS | _SDOT | _SMMLA,

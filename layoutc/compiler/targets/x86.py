@@ -39,7 +39,7 @@ static inline bytes16 round16(const float *x, float factor) {{
     const __m128i q = _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
     return _mm_shuffle_epi32(q, 0xd8);
 }}
-static inline int32_t sum16(bytes16 q) {{
+__attribute__((unused)) static inline int32_t sum16(bytes16 q) {{
     const __m128i halves = _mm_sad_epu8(_mm_xor_si128(q, _mm_set1_epi8(-128)), _mm_setzero_si128());
     return _mm_cvtsi128_si32(_mm_add_epi32(halves, _mm_shuffle_epi32(halves, 0x4e))) - 16 * 128;
 }}
@@ -95,7 +95,7 @@ _AVX2_ONLY = {
 }
 _AVX2_PRELUDE = """\
 /* Keeps the C compiler from turning a chain of additions into a tree, which needs more registers than there are. */
-static inline ints in_order(ints sum) {
+__attribute__((unused)) static inline ints in_order(ints sum) {
 #ifdef __AVX2__
     __asm__("" : "+x"(sum));
 #endif

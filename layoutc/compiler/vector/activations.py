@@ -42,12 +42,14 @@ class Activations:
 
     block_size: int
     group: int
+    alignment: int  # of each block
     sums: tuple[Sums, ...]
 
     @staticmethod
-    def holding(block_size: int, group: int, sums: Iterable[Sums]) -> "Activations":
+    def holding(block_size: int, group: int, alignment: int, sums: Iterable[Sums]) -> "Activations":
         # Planes are loaded like the values, in aligned vectors, so they come first.
-        return Activations(block_size, group, tuple(sorted(dict.fromkeys(sums), key=lambda s: s.encoding != "planes")))
+        ordered = sorted(dict.fromkeys(sums), key=lambda each: each.encoding != "planes")
+        return Activations(block_size, group, alignment, tuple(ordered))
 
     def offset(self, sums: Sums | None) -> int:
         """Where these sums start in a block; for None, the scale."""
@@ -56,7 +58,7 @@ class Activations:
 
     @property
     def block_bytes(self) -> int:
-        return self.offset(None) + 4 * self.group
+        return -(-(self.offset(None) + 4 * self.group) // self.alignment) * self.alignment
 
     def byte(self, index: int) -> int:
         """Where the first token's byte `index` stands in values or planes."""

@@ -72,7 +72,7 @@ static void panel_times_tokens(const struct job *job, int64_t row, int64_t block
     const int64_t next_panel = PANEL_ROWS / TILE_ROWS * job->blocks * TILE_BYTES;
     const int64_t per_sweep = blocks * TILE_BYTES * SWEEP_TOKENS / (end_token - token) + 1;
     for (int64_t fetched = 0, due = per_sweep; token < end_token; token += SWEEP_TOKENS, due += per_sweep) {
-        for (; PREFETCH && fetched < due; fetched += 64)
+        for (; PREFETCH > 0 && fetched < due; fetched += 64)
             for (int i = 0; i < PANEL_ROWS / TILE_ROWS; i++) prefetch_far(w[i], next_panel + fetched);
         float *y[SWEEP_TOKENS];
         for (int t = 0; t < SWEEP_TOKENS; t++) y[t] = output(job, token + t, row);

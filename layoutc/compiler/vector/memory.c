@@ -1,17 +1,17 @@
-static inline int32_t read32(const uint8_t *p) {
+__attribute__((unused)) static inline int32_t read32(const uint8_t *p) {
     int32_t word;
     memcpy(&word, p, sizeof word);
     return word;
 }
-static inline int64_t read64(const uint8_t *p) {
+__attribute__((unused)) static inline int64_t read64(const uint8_t *p) {
     int64_t word;
     memcpy(&word, p, sizeof word);
     return word;
 }
-static inline void write16(uint8_t *p, int16_t value) { memcpy(p, &value, sizeof value); }
-static inline void write32(uint8_t *p, int32_t value) { memcpy(p, &value, sizeof value); }
-static inline void write_float(uint8_t *p, float value) { memcpy(p, &value, sizeof value); }
-static inline void write_planes(uint8_t *p, int high, int low, int32_t sum) {
+__attribute__((unused)) static inline void write16(uint8_t *p, int16_t value) { memcpy(p, &value, sizeof value); }
+__attribute__((unused)) static inline void write32(uint8_t *p, int32_t value) { memcpy(p, &value, sizeof value); }
+__attribute__((unused)) static inline void write_float(uint8_t *p, float value) { memcpy(p, &value, sizeof value); }
+__attribute__((unused)) static inline void write_planes(uint8_t *p, int high, int low, int32_t sum) {
     p[high] = (uint8_t)(sum >> 7);
     p[low] = (uint8_t)(sum & 127);
 }

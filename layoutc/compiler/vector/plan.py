@@ -99,7 +99,8 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
     tile_tokens = -(-schedule.gemm_tokens // group) * group
     tile = kernel(tile_tokens, schedule.gemm_vectors, tile_tokens * schedule.gemm_vectors, True)
     wanted = (term.sums if isinstance(term, SumTerm) else term.start for k in (tile, *streams) for term in k.terms)
-    activations = Activations.holding(layout.format.block_size, group, filter(None, wanted))
+    alignment = PART if isa.has("dot_lane") else 4  # the widest load of activations
+    activations = Activations.holding(layout.format.block_size, group, alignment, filter(None, wanted))
     return Plan(layout, isa, schedule, stored_chunk, shuffles > 0, activations, streams, tile)
 
 
