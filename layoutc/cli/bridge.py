@@ -1,0 +1,115 @@
+"""layoutc bridge"""
+
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from layoutc.cli.streaming import say
+from layoutc.compiler.targets import TARGET_NAMES
+from layoutc.errors import LayoutcError
+
+if TYPE_CHECKING:
+    from layoutc.compiler.model import Layout
+    from layoutc.runtime.bridge.library import Progress
+
+
+@click.command()
+@click.argument("models", nargs=-1, metavar="[MODEL]...")
+@click.option("--device", metavar="NAME", help="Build for this device (see `layoutc devices`).")
+@click.option("--target", "targets", multiple=True, type=click.Choice(TARGET_NAMES), help="Build for this target too.")
+@click.option("-o", "--output", metavar="LIB", type=click.Path(path_type=Path), help="The library to write.")
+@click.option("--source", metavar="DIR", type=click.Path(path_type=Path), help="Write C and a CMake file instead.")
+def command(
+    models: tuple[str, ...], device: str | None, targets: tuple[str, ...], output: Path | None, source: Path | None
+) -> None:
+    """Build the llama.cpp bridge ahead of time, for a machine with no Python and no compiler.
+
+    It holds every target's default layouts, and those of the models named, and picks the best of its targets when it
+    runs. By default those are all of this machine's architecture, or with --source all that there are.
+
+    \b
+    Examples:
+      layoutc bridge model.layoutc.gguf --device rpi5 -o liblayoutc.so
+      layoutc bridge --target neon --target neon-dotprod --target neon-i8mm -o liblayoutc.so
+      layoutc bridge --source app/layoutc
+    """
+    if (output is None) == (source is None):
+        raise click.UsageError("give either -o LIB or --source DIR.")
+    from layoutc.hardware.cpu import host_architecture
+    from layoutc.hardware.devices import device_named
+    from layoutc.runtime.bridge.core import targets_of
+
+    chosen = list(dict.fromkeys([*([device_named(device).target] if device else []), *targets]))
+    if output is not None:
+        _check_output(output)
+        _build(_layouts(models), chosen or targets_of(host_architecture()), output)
+    elif source is not None:
+        _check_folder(source)
+        _write(_layouts(models), chosen or list(TARGET_NAMES), source)
+
+
+def _layouts(models: tuple[str, ...]) -> list["Layout"]:
+    from layoutc.hardware.defaults import default_layouts
+    from layoutc.rewriter.model import open_model
+
+    own = [layout for path in models for layout in open_model(path).layouts]
+    return [*(layout for target in TARGET_NAMES for layout in default_layouts(target)), *own]
+
+
+def _check_output(output: Path) -> None:
+    """A slip such as `-o model.gguf` must not cost a model."""
+    if not output.parent.is_dir():
+        raise LayoutcError(f"{output}: the folder {output.parent} does not exist. Create it first.")
+    if output.is_file():
+        with output.open("rb") as file:
+            replaceable = file.read(4) in (b"", b"\x7fELF", b"\xcf\xfa\xed\xfe")
+    else:
+        replaceable = not output.exists()
+    if not replaceable:
+        raise LayoutcError(f"{output} exists and is not a library. Give -o another name, such as liblayoutc.so.")
+
+
+def _check_folder(folder: Path) -> None:
+    """Its files have common names, such as bridge.h."""
+    from layoutc.runtime.bridge.library import CMAKE_FILE
+
+    if folder.exists() and not (folder / CMAKE_FILE).exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise LayoutcError(f"{folder} is not an empty folder, nor one that --source wrote. Give it one of its own.")
+
+
+def _build(layouts: list["Layout"], targets: list[str], output: Path) -> None:
+    from layoutc.runtime.bridge.library import OLD_GLIBC, build_library
+
+    built = build_library(layouts, targets, output, _progress())
+    needs = f"glibc {OLD_GLIBC} or later" if built.old_glibc else "a C library as new as the compiler's"
+    say(f"Wrote {output}: {', '.join(targets)} kernels, for {built.architecture} with {needs}.")
+    say(f"Copy it to the device, and there run:\n  LD_PRELOAD=./{shlex.quote(output.name)} llama-server -m MODEL")
+    if not built.old_glibc:
+        say("layoutc: for a device with an older glibc, install the [zig] extra and leave CC unset", err=True)
+
+
+def _write(layouts: list["Layout"], targets: list[str], folder: Path) -> None:
+    from layoutc.runtime.bridge.library import CMAKE_FILE, write_source
+
+    write_source(layouts, targets, folder, _progress())
+    say(f"Wrote {folder}: {', '.join(targets)} kernels. After add_subdirectory(llama.cpp), add to your CMakeLists.txt:")
+    say(f'  include("{folder.absolute() / CMAKE_FILE}")\n  layoutc_bridge(llama)')
+
+
+def _progress() -> "Progress":
+    """One line that is rewritten on a terminal; for a log, a new one every few seconds."""
+    shown = time.monotonic()
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        if sys.stderr.isatty():
+            click.echo(f"\rkernels: {done} of {total}", err=True, nl=done == total)
+        elif time.monotonic() - shown > 5:
+            shown = time.monotonic()
+            say(f"kernels: {done} of {total}", err=True)
+
+    return show

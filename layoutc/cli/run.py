@@ -1,0 +1,22 @@
+"""layoutc run"""
+
+import click
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...", type=click.UNPROCESSED)
+def command(words: tuple[str, ...]) -> None:
+    """Run a llama.cpp program so that it can load rewritten models.
+
+    It works with any program that uses llama.cpp's shared libraries. Kernels are compiled when a model first needs
+    them, and cached. Signals, the terminal and the exit status are the command's own.
+
+    \b
+    Examples:
+      layoutc run -- llama-server -m model.layoutc.gguf
+      layoutc run -- python my_llama_cpp_script.py
+      LAYOUTC_TARGET=neon-dotprod layoutc run -- llama-bench -m model.layoutc.gguf
+    """
+    from layoutc.runtime.bridge.launch import run
+
+    run(words)

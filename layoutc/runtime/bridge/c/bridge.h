@@ -1,0 +1,84 @@
+/* The layoutc bridge runs rewritten models in an unmodified llama.cpp, by standing in front of public ggml functions.
+
+   files.c     shows ggml a header that it accepts, and marks the interleaved tensors   (header.c parses it)
+   kernels.c   finds each layout's kernel for this CPU                                  (cpu.c, on_demand.c)
+   tensors.c   the mark, and what may be done to a marked tensor outside a graph
+   nodes.c     turns its matmuls and look-ups into custom graph nodes                   (dense.c, experts.c, work.c)
+   guard.c     refuses every other use in a graph                                       (share.c saves repeated work)
+   symbols.c   finds the real ggml                                                      (probe.c checks it)
+
+   Nothing runs at load time, and until a rewritten file is opened every wrapper only forwards its call. */
+#ifndef LAYOUTC_BRIDGE_H
+#define LAYOUTC_BRIDGE_H
+
+#include <stdatomic.h>
+
+#include "ggml_abi.h"
+#include "header.h"
+#include "kernel.h"
+
+typedef const struct layoutc_kernel kernel;
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define USE_THE_ORIGINAL "use the original model for this (`layoutc restore` gives it back)"
+
+/* A wrapper's name depends on who routes calls to it: the linker's --wrap, dyld's interposing or LD_PRELOAD. */
+#if defined(LAYOUTC_WRAP) || defined(__APPLE__)
+#define WRAPPER(name) __wrap_##name
+#else
+#define WRAPPER(name) name
+#endif
+#define EXPORTED __attribute__((visibility("default")))
+#define DECLARE_WRAPPER(result, name, parameters) EXPORTED result WRAPPER(name) parameters;
+WRAPPED_FUNCTIONS(DECLARE_WRAPPER)
+
+/* message.c: one line on stderr. */
+void lc_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+_Noreturn void lc_stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* symbols.c */
+struct lc_ggml {
+#define DECLARE_POINTER(result, name, parameters) result(*name) parameters;
+    CALLED_FUNCTIONS(DECLARE_POINTER)
+    WRAPPED_FUNCTIONS(DECLARE_POINTER)
+};
+const struct lc_ggml *lc_ggml(void);
+_Noreturn void lc_missing(const char *name);
+#define REAL(name) (lc_ggml()->name ? lc_ggml()->name : (lc_missing(#name), lc_ggml()->name))
+void lc_survey_libraries(bool rewritten); /* call on opening a file: libraries come and go */
+bool lc_is_numa(void);
+
+/* probe.c */
+struct lc_probe {
+    const char *problem; /* NULL if this ggml can be used */
+    int custom_op, view_op, matmul_op, experts_op;
+};
+const struct lc_probe *lc_probe(void);
+
+/* cpu.c */
+bool lc_cpu_has(const char *feature);
+
+/* Written by layoutc for each build. Both lists end with NULL. */
+struct lc_target {
+    const char *name;
+    const char *const *features;
+};
+extern const struct lc_target lc_targets[]; /* best first */
+extern kernel *const lc_kernels[];
+
+/* kernels.c: fills in a kernel for each layout that the file uses, or says why not. */
+bool lc_find_kernels(const struct lc_header *header, FILE *file, const char *path, kernel **found);
+void lc_announce_kernels(void);
+
+/* on_demand.c: fills the gaps in `found`, and tells whether it could try. */
+bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *target, kernel **found);
+
+/* tensors.c */
+extern atomic_bool lc_active; /* has any tensor been marked? */
+void lc_mark(tensor *weights, kernel *code);
+kernel *lc_kernel_of(const tensor *weights);    /* NULL unless it is marked */
+const tensor *lc_interleaved(const tensor *any); /* the marked tensor that it is or views, or NULL */
+
+#endif

@@ -1,0 +1,147 @@
+/* ggml_mul_mat_id. A slot is one choice of one token. Slots are grouped by expert, so that prefill uses gemm, and the
+   work is divided by rows, so that decode uses every thread. The id -1 skips a slot, whose output is zero. */
+#include <inttypes.h>
+
+#include "nodes.h"
+
+enum { SKIP = -1 };
+
+/* What the preparing node leaves. Sorted by expert, each slot has a place; an expert's first starts a token group. */
+struct run {
+    int64_t expert, first_place, slots;
+};
+struct routing {
+    int64_t run_count;
+    struct run runs[];
+};
+struct scratch {
+    struct routing *routing;
+    int64_t *x_offsets, *slots; /* by place */
+    char *act;
+};
+
+static int64_t most_places(kernel *code, int64_t experts, const tensor *ids) {
+    int64_t slots = ids->ne[0] * ids->ne[1];
+    return slots + MIN(experts, slots) * (code->token_group - 1);
+}
+
+static size_t routing_size(int64_t experts) { return sizeof(struct routing) + (size_t)experts * sizeof(struct run); }
+
+size_t lc_experts_scratch(kernel *code, int64_t experts, const tensor *ids, int64_t k) {
+    int64_t places = most_places(code, experts, ids);
+    return routing_size(experts) + 2 * (size_t)places * sizeof(int64_t) + ACT_ALIGNMENT + code->act_size(places, k);
+}
+
+static struct scratch divide_scratch(void *memory, kernel *code, int64_t experts, const tensor *ids) {
+    int64_t places = most_places(code, experts, ids);
+    char *start = lc_aligned(memory);
+    int64_t *tables = (int64_t *)(start + routing_size(experts));
+    return (struct scratch){(struct routing *)start, tables, tables + places, lc_aligned(tables + 2 * places)};
+}
+
+static int64_t x_offset(const tensor *x, int64_t choice, int64_t token) {
+    return (int64_t)((choice % x->ne[1] * x->nb[1] + token * x->nb[2]) / sizeof(float));
+}
+
+static void count_slots(int32_t *counts, int64_t experts, const tensor *ids) {
+    memset(counts, 0, (size_t)experts * sizeof *counts);
+    for (int64_t token = 0; token < ids->ne[1]; token++)
+        for (int64_t choice = 0; choice < ids->ne[0]; choice++) {
+            int32_t expert = lc_id(ids, choice, token, 0);
+            if (expert >= 0 && expert < experts) counts[expert]++; /* the multiplying node reports the others */
+        }
+}
+
+static void write_routing(struct routing *routing, int64_t experts, const int32_t *counts, const int32_t *starts) {
+    routing->run_count = 0;
+    for (int64_t expert = 0; expert < experts; expert++)
+        if (counts[expert]) routing->runs[routing->run_count++] = (struct run){expert, starts[expert], counts[expert]};
+}
+
+/* There is no barrier inside a node. So every thread works out all the places, and fills in its own range of them. */
+void lc_prepare_experts(tensor *node, int thread, int threads, void *userdata) {
+    kernel *code = userdata;
+    const tensor *x = node->src[0], *ids = node->src[1];
+    int64_t experts = node->op_params[EXPERT_COUNT], k = x->ne[0], groups = 0;
+    struct scratch scratch = divide_scratch(node->data, code, experts, ids);
+    int32_t counts[experts + 1], next_place[experts + 1];
+    count_slots(counts, experts, ids);
+    for (int64_t expert = 0; expert < experts; expert++) {
+        next_place[expert] = (int32_t)(groups * code->token_group);
+        groups += CEIL_DIV(counts[expert], code->token_group);
+    }
+    if (thread == 0) write_routing(scratch.routing, experts, counts, next_place);
+
+    int64_t from = groups * thread / threads * code->token_group;
+    int64_t to = groups * (thread + 1) / threads * code->token_group;
+    for (int64_t token = 0; token < ids->ne[1]; token++)
+        for (int64_t choice = 0; choice < ids->ne[0]; choice++) {
+            int32_t expert = lc_id(ids, choice, token, 0);
+            int64_t place = expert >= 0 && expert < experts ? next_place[expert]++ : -1;
+            if (place < from || place >= to) continue;
+            scratch.x_offsets[place] = x_offset(x, choice, token);
+            scratch.slots[place] = token * ids->ne[0] + choice;
+        }
+    for (int64_t expert = 0; expert < experts; expert++) {
+        int64_t first = MAX(next_place[expert] - counts[expert], from), end = MIN(next_place[expert], to);
+        if (first >= end) continue;
+        code->quantize(scratch.act + code->act_size(first, k), x->data, 1, scratch.x_offsets + first, end - first, k);
+    }
+}
+
+static const char *matrix(const tensor *weights, int64_t expert) {
+    return (const char *)weights->data + expert * weights->nb[2];
+}
+
+static struct lc_part run_part(const struct lc_job *job, int64_t index) {
+    const struct scratch *scratch = job->details;
+    const tensor *weights = job->node->src[0];
+    struct run run = scratch->routing->runs[index];
+    return (struct lc_part){.weights = matrix(weights, run.expert), .tokens = run.slots,
+                            .act = scratch->act + job->code->act_size(run.first_place, weights->ne[0]),
+                            .y = job->node->data, .y_index = scratch->slots + run.first_place};
+}
+
+/* One token needs no sorting: each of its slots is a part. */
+static struct lc_part slot_part(const struct lc_job *job, int64_t choice) {
+    const tensor *weights = job->node->src[0], *x = job->node->src[1];
+    int32_t expert = lc_id(job->node->src[2], choice, 0, 0);
+    if (expert == SKIP) return (struct lc_part){0};
+    return (struct lc_part){.weights = matrix(weights, expert), .tokens = 1,
+                            .x = (const float *)x->data + x_offset(x, choice, 0),
+                            .y = (float *)job->node->data + choice * weights->ne[1]};
+}
+
+/* Refuses ids that are out of range, zeroes this thread's share of the skipped slots, and counts the rest. */
+static int64_t check_slots(tensor *node, int thread, int threads) {
+    const tensor *weights = node->src[0], *ids = node->src[2];
+    int64_t slot = 0, used = 0;
+    for (int64_t token = 0; token < ids->ne[1]; token++)
+        for (int64_t choice = 0; choice < ids->ne[0]; choice++, slot++) {
+            int32_t expert = lc_id(ids, choice, token, 0);
+            if (expert < SKIP || expert >= weights->ne[2])
+                lc_stop("the program asks for expert %" PRId32 " of tensor '%s', which has %" PRId64
+                        "; check its input", expert, weights->name, weights->ne[2]);
+            if (expert != SKIP) used++;
+            else if (slot % threads == thread) memset((char *)node->data + slot * node->nb[1], 0, node->nb[1]);
+        }
+    return used;
+}
+
+void lc_multiply_experts(tensor *node, int thread, int threads, void *userdata) {
+    kernel *code = userdata;
+    const tensor *weights = node->src[0], *ids = node->src[2], *prepared = node->src[3];
+    struct lc_job job = {.node = node, .code = code, .tokens = check_slots(node, thread, threads)};
+    struct scratch scratch;
+    if (prepared->type == TYPE_I8) {
+        scratch = divide_scratch(prepared->data, code, weights->ne[2], ids);
+        job.parts = scratch.routing->run_count;
+        job.part = run_part;
+        job.details = &scratch;
+    } else {
+        job.parts = ids->ne[0];
+        job.part = slot_part;
+        job.private_act = code->act_size(1, weights->ne[0]);
+    }
+    lc_run(&job, thread, threads);
+}

@@ -1,0 +1,99 @@
+/* Under `layoutc run`, kernels are small libraries in the folder LAYOUTC_KERNELS. The interpreter LAYOUTC_PYTHON
+   builds the missing ones, side by side. It gets the layout's text on its input, and checks it against the digest. */
+#define _GNU_SOURCE
+#include "bridge.h"
+
+#ifdef LAYOUTC_ON_DEMAND
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <spawn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+extern char **environ;
+
+#define BUILDER "layoutc.runtime.bridge.on_demand"
+
+enum { MAX_PATH = 4096, MAX_BUILDERS = 4 };
+
+static void library_path(char *path, const struct lc_layout *layout, const char *target) {
+    snprintf(path, MAX_PATH, "%s/%s-%s.so", getenv("LAYOUTC_KERNELS"), layout->digest, target);
+}
+
+static kernel *load(const struct lc_layout *layout, const char *target) {
+    char path[MAX_PATH];
+    library_path(path, layout, target);
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL); /* never closed: marks point into it */
+    kernel *const *entry = library ? dlsym(library, "layoutc_kernel_entry") : NULL;
+    dlerror();
+    kernel *code = entry ? *entry : NULL;
+    if (code && code->abi == LAYOUTC_KERNEL_ABI && !strcmp(code->digest, layout->digest) &&
+        !strcmp(code->target, target))
+        return code;
+    if (library) dlclose(library);
+    return NULL;
+}
+
+static FILE *extract_text(const struct lc_layout *layout, FILE *file) {
+    FILE *text = tmpfile();
+    if (!text) return NULL;
+    if (fseeko(file, layout->text_offset, SEEK_SET) == 0)
+        for (int64_t left = layout->text_size; left > 0; left--) fputc(fgetc(file), text);
+    rewind(text);
+    return text;
+}
+
+/* Returns the builder's process id, or 0. */
+static pid_t start_builder(const struct lc_layout *layout, FILE *file, const char *target) {
+    char path[MAX_PATH];
+    library_path(path, layout, target);
+    const char *python = getenv("LAYOUTC_PYTHON");
+    const char *command[] = {python, "-P", "-m", BUILDER, layout->digest, target, path, NULL};
+    FILE *text = extract_text(layout, file);
+    posix_spawn_file_actions_t actions;
+    pid_t builder = 0;
+    int error = text ? posix_spawn_file_actions_init(&actions) : errno;
+    if (text && !error) {
+        posix_spawn_file_actions_adddup2(&actions, fileno(text), STDIN_FILENO);
+        posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
+        error = posix_spawn(&builder, python, &actions, NULL, (char *const *)command, environ);
+        posix_spawn_file_actions_destroy(&actions);
+    }
+    if (text) fclose(text);
+    if (error) lc_say("cannot start %s: %s", python, strerror(error));
+    return error ? 0 : builder;
+}
+
+/* The exit status is no use where the program ignores SIGCHLD, so success is the library's existing. */
+static void wait_for(pid_t *builder) {
+    while (*builder && waitpid(*builder, NULL, 0) < 0 && errno == EINTR) continue;
+    *builder = 0;
+}
+
+bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *target, kernel **found) {
+    if (!getenv("LAYOUTC_KERNELS") || !getenv("LAYOUTC_PYTHON")) return false;
+    pid_t builders[MAX_BUILDERS] = {0};
+    for (int i = 0, started = 0; i < header->layout_count; i++) {
+        const struct lc_layout *layout = &header->layouts[i];
+        if (!layout->user || found[i] || (found[i] = load(layout, target))) continue;
+        pid_t *builder = &builders[started++ % MAX_BUILDERS];
+        wait_for(builder);
+        *builder = start_builder(layout, file, target);
+    }
+    for (int i = 0; i < MAX_BUILDERS; i++) wait_for(&builders[i]);
+    for (int i = 0; i < header->layout_count; i++)
+        if (header->layouts[i].user && !found[i]) found[i] = load(&header->layouts[i], target);
+    return true;
+}
+
+#else
+
+bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *target, kernel **found) {
+    (void)header, (void)file, (void)target, (void)found;
+    return false;
+}
+
+#endif

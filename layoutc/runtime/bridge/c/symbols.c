@@ -1,0 +1,144 @@
+/* Finds the real ggml. The preloaded library has no undefined ggml symbol, so any program can load it. */
+#define _GNU_SOURCE
+#include "bridge.h"
+
+void lc_missing(const char *name) {
+    lc_stop("the program called %s, which no ggml in this process has; run it without the layoutc bridge", name);
+}
+
+#if defined(LAYOUTC_WRAP) || defined(__APPLE__)
+/* The linker has done the finding. A weak reference is NULL where this ggml lacks the function. */
+
+#ifdef LAYOUTC_WRAP
+#define ORIGINAL(name) __real_##name
+#define CALLED_LINKAGE
+#else
+#define ORIGINAL(name) name
+#define CALLED_LINKAGE __attribute__((weak))
+#endif
+
+#define DECLARE_CALLED(result, name, parameters) CALLED_LINKAGE result name parameters;
+#define DECLARE_ORIGINAL(result, name, parameters) __attribute__((weak)) result ORIGINAL(name) parameters;
+CALLED_FUNCTIONS(DECLARE_CALLED)
+WRAPPED_FUNCTIONS(DECLARE_ORIGINAL)
+__attribute__((weak)) bool ggml_is_numa(void);
+
+#ifndef LAYOUTC_WRAP
+#define INTERPOSE(result, name, parameters) {(const void *)WRAPPER(name), (const void *)name},
+__attribute__((used, section("__DATA,__interpose"))) static const void *const interposed[][2] = {
+    WRAPPED_FUNCTIONS(INTERPOSE)};
+#endif
+
+const struct lc_ggml *lc_ggml(void) {
+#define POINT_TO_CALLED(result, name, parameters) name,
+#define POINT_TO_ORIGINAL(result, name, parameters) ORIGINAL(name),
+    static const struct lc_ggml linked = {CALLED_FUNCTIONS(POINT_TO_CALLED) WRAPPED_FUNCTIONS(POINT_TO_ORIGINAL)};
+    return &linked;
+}
+
+void lc_survey_libraries(bool rewritten) { (void)rewritten; }
+
+bool lc_is_numa(void) { return ggml_is_numa && ggml_is_numa(); }
+
+#else
+/* RTLD_NEXT cannot see a ggml that was opened with RTLD_LOCAL, as ctypes does, so look in every loaded library. */
+
+#include <dlfcn.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct paths {
+    char **each;
+    size_t count;
+};
+
+/* Opening a library inside this callback could deadlock with another thread's dlopen. */
+static int note_path(struct dl_phdr_info *library, size_t size, void *list) {
+    (void)size;
+    struct paths *paths = list;
+    char **grown = realloc(paths->each, (paths->count + 1) * sizeof *grown);
+    if (!grown) return 1;
+    paths->each = grown;
+    if (library->dlpi_name && library->dlpi_name[0] && (grown[paths->count] = strdup(library->dlpi_name)))
+        paths->count++;
+    return 0;
+}
+
+struct definition {
+    void *library; /* a handle that reaches it, and keeps it loaded */
+    void *address;
+    void *rival; /* a second definition */
+};
+
+static struct definition find_loaded(const char *symbol) {
+    struct paths paths = {0};
+    struct definition found = {0};
+    dl_iterate_phdr(note_path, &paths);
+    for (size_t i = 0; i < paths.count; i++) {
+        void *library = dlopen(paths.each[i], RTLD_LAZY | RTLD_NOLOAD);
+        void *address = library ? dlsym(library, symbol) : NULL;
+        if (address && !found.address) {
+            found = (struct definition){library, address, NULL};
+        } else if (library) {
+            if (address && address != found.address) found.rival = address;
+            dlclose(library);
+        }
+        free(paths.each[i]);
+    }
+    free(paths.each);
+    dlerror(); /* leave no error of ours for the program to find */
+    return found;
+}
+
+static const char *file_of(void *address) {
+    Dl_info info;
+    return dladdr(address, &info) ? info.dli_fname : "?";
+}
+
+/* Calls meant for either copy arrive here, with nothing to tell them apart. */
+static void *only_ggml(void) {
+    struct definition found = find_loaded("ggml_init");
+    if (found.rival)
+        lc_stop("two copies of ggml are loaded, %s and %s, and the bridge can serve only one; use them in separate "
+                "processes", file_of(found.address), file_of(found.rival));
+    return found.library;
+}
+
+static struct lc_ggml real;
+static bool in_global_scope;
+static bool (*_Atomic is_numa)(void);
+
+static void resolve(void) {
+    in_global_scope = dlsym(RTLD_NEXT, "ggml_init") != NULL;
+    void *library = in_global_scope ? RTLD_NEXT : only_ggml();
+    if (!library) return;
+#define RESOLVE(result, name, parameters) real.name = (result(*) parameters)dlsym(library, #name);
+    CALLED_FUNCTIONS(RESOLVE)
+    WRAPPED_FUNCTIONS(RESOLVE)
+    dlerror();
+}
+
+const struct lc_ggml *lc_ggml(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, resolve);
+    return &real;
+}
+
+void lc_survey_libraries(bool rewritten) {
+    lc_ggml();
+    /* A copy in the global scope would get every call without the bridge too, so plain models lose nothing. */
+    if (rewritten || !in_global_scope) only_ggml();
+    if (rewritten && !is_numa) { /* it belongs to the CPU backend, which may be a plug-in */
+        void *address = dlsym(RTLD_DEFAULT, "ggml_is_numa");
+        is_numa = (bool (*)(void))(address ? address : find_loaded("ggml_is_numa").address);
+    }
+}
+
+bool lc_is_numa(void) {
+    bool (*ask)(void) = atomic_load_explicit(&is_numa, memory_order_relaxed);
+    return ask && ask();
+}
+
+#endif

@@ -1,0 +1,140 @@
+/* The mark on an interleaved tensor, and its guard outside graphs. The mark lives in the tensor's own op_params, which
+   a leaf does not use: llama.cpp copies tensors by value, so a table keyed by address would lose track. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "bridge.h"
+
+#define MAGIC UINT64_C(0x016374756f79616c) /* "layoutc", version 1 */
+
+struct mark {
+    uint64_t magic;
+    kernel *code;
+    int64_t k;
+};
+
+/* Set once the program may hold these weights in source order, which must not be written back. */
+enum { SEALED = sizeof(struct mark) / sizeof(int32_t) };
+
+atomic_bool lc_active;
+
+void lc_mark(tensor *weights, kernel *code) {
+    memcpy(weights->op_params, &(struct mark){MAGIC, code, weights->ne[0]}, sizeof(struct mark));
+    lc_active = true;
+}
+
+kernel *lc_kernel_of(const tensor *weights) {
+    /* Some versions of ggml start an op's result as a duplicate of its input, so only leaves count. */
+    if (!lc_active || !weights || weights->op != OP_NONE) return NULL;
+    struct mark mark;
+    memcpy(&mark, weights->op_params, sizeof mark);
+    if (mark.magic != MAGIC) return NULL;
+    if (weights->ne[0] != mark.k || weights->ne[1] % mark.code->tile_rows ||
+        weights->nb[1] != (size_t)(mark.k / mark.code->block_size * mark.code->block_bytes))
+        lc_stop("tensor '%s' is interleaved, and this program reshapes it across its tiles; rewrite the model with "
+                "--exclude for it", weights->name);
+    return mark.code;
+}
+
+const tensor *lc_interleaved(const tensor *any) {
+    if (!lc_active || !any) return NULL;
+    const tensor *root = any->view_src ? any->view_src : any;
+    return lc_kernel_of(root) ? root : NULL;
+}
+
+tensor *WRAPPER(ggml_dup_tensor)(context *ctx, const tensor *original) {
+    tensor *copy = REAL(ggml_dup_tensor)(ctx, original);
+    kernel *code = lc_kernel_of(original);
+    if (code) {
+        lc_mark(copy, code);
+        memcpy(copy->name, original->name, sizeof copy->name); /* for our messages */
+        copy->op_params[SEALED] = original->buffer && original->data;
+    }
+    return copy;
+}
+
+static void refuse(const tensor *any, const char *verb) {
+    const tensor *weights = lc_interleaved(any);
+    if (weights)
+        lc_stop("tensor '%s' is interleaved, and this program %s its bytes as if it were not; rewrite the model with "
+                "--exclude for it, or " USE_THE_ORIGINAL, weights->name, verb);
+}
+
+/* Reads any range of bytes as they were in the original file, a group of rows at a time. */
+static void read_unpacked(const tensor *weights, kernel *code, char *out, size_t offset, size_t size) {
+    size_t total = REAL(ggml_nbytes)(weights), group_bytes = weights->nb[1] * (size_t)code->tile_rows;
+    if (size == 0) return;
+    char *group = malloc(group_bytes);
+    if (!group || !weights->data || offset > total || size > total - offset ||
+        (weights->buffer && !REAL(ggml_backend_buffer_is_host)(weights->buffer)))
+        lc_stop("cannot read %zu bytes at %zu of interleaved tensor '%s'; " USE_THE_ORIGINAL, size, offset,
+                weights->name);
+    __atomic_store_n((int32_t *)&weights->op_params[SEALED], 1, __ATOMIC_RELAXED);
+    for (size_t end = offset + size, piece; offset < end; offset += piece, out += piece) {
+        size_t within = offset % group_bytes;
+        piece = MIN(group_bytes - within, end - offset);
+        code->unpack(group, (const char *)weights->data + offset - within, code->tile_rows, weights->ne[0]);
+        memcpy(out, group + within, piece);
+    }
+    free(group);
+}
+
+static bool read_if_interleaved(const tensor *from, void *out, size_t offset, size_t size) {
+    kernel *code = lc_kernel_of(from);
+    if (code) read_unpacked(from, code, out, offset, size);
+    else refuse(from, "views");
+    return code != NULL;
+}
+
+void WRAPPER(ggml_backend_tensor_get)(const tensor *from, void *out, size_t offset, size_t size) {
+    if (!read_if_interleaved(from, out, offset, size)) REAL(ggml_backend_tensor_get)(from, out, offset, size);
+}
+
+void WRAPPER(ggml_backend_tensor_get_async)(backend *on, const tensor *from, void *out, size_t offset, size_t size) {
+    if (!read_if_interleaved(from, out, offset, size)) REAL(ggml_backend_tensor_get_async)(on, from, out, offset, size);
+}
+
+/* Loaders fill a marked tensor with the file's bytes, so that must pass. */
+void WRAPPER(ggml_backend_tensor_set)(tensor *to, const void *bytes, size_t offset, size_t size) {
+    const tensor *weights = lc_interleaved(to);
+    if (weights && weights->op_params[SEALED]) refuse(weights, "replaces");
+    REAL(ggml_backend_tensor_set)(to, bytes, offset, size);
+}
+
+void WRAPPER(ggml_backend_tensor_get_2d)(const tensor *from, void *out, size_t offset, size_t size, size_t count,
+                                         size_t from_stride, size_t out_stride) {
+    refuse(from, "reads");
+    REAL(ggml_backend_tensor_get_2d)(from, out, offset, size, count, from_stride, out_stride);
+}
+
+void WRAPPER(ggml_backend_tensor_get_2d_async)(backend *on, const tensor *from, void *out, size_t offset, size_t size,
+                                               size_t count, size_t from_stride, size_t out_stride) {
+    refuse(from, "reads");
+    REAL(ggml_backend_tensor_get_2d_async)(on, from, out, offset, size, count, from_stride, out_stride);
+}
+
+void WRAPPER(ggml_backend_tensor_get_n)(const tensor *const *from, void *out, const size_t *offsets,
+                                        const size_t *sizes, const size_t *out_offsets, size_t count) {
+    for (size_t i = 0; i < count; i++) refuse(from[i], "reads");
+    REAL(ggml_backend_tensor_get_n)(from, out, offsets, sizes, out_offsets, count);
+}
+
+static void refuse_copy(const tensor *from, const tensor *to) {
+    refuse(from, "copies");
+    refuse(to, "replaces");
+}
+
+void WRAPPER(ggml_backend_tensor_copy)(const tensor *from, tensor *to) {
+    refuse_copy(from, to);
+    REAL(ggml_backend_tensor_copy)(from, to);
+}
+
+void WRAPPER(ggml_backend_tensor_copy_async)(backend *from_on, backend *to_on, const tensor *from, tensor *to) {
+    refuse_copy(from, to);
+    REAL(ggml_backend_tensor_copy_async)(from_on, to_on, from, to);
+}
+
+void WRAPPER(ggml_backend_tensor_copy_n)(const tensor *const *from, tensor *const *to, size_t count) {
+    for (size_t i = 0; i < count; i++) refuse_copy(from[i], to[i]);
+    REAL(ggml_backend_tensor_copy_n)(from, to, count);
+}

@@ -1,0 +1,93 @@
+"""Puts the bridge into a process. This copy holds no kernels: it has each built when a model first needs it."""
+
+import ctypes
+import hashlib
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NoReturn
+
+from layoutc.errors import LayoutcError
+from layoutc.hardware.cpu import host_architecture
+from layoutc.runtime import schedules
+from layoutc.runtime.bridge import core
+from layoutc.runtime.cache import cache_dir, cached, generator_version
+from layoutc.runtime.toolchain import find_compiler
+
+_MACOS = sys.platform == "darwin"
+_PRELOAD = "DYLD_INSERT_LIBRARIES" if _MACOS else "LD_PRELOAD"
+
+
+def on_demand_bridge() -> tuple[Path, dict[str, str]]:
+    """The library, and the variables that tell it where its kernels are and who builds them."""
+    if os.name != "posix":
+        raise LayoutcError("the llama.cpp bridge cannot work on Windows. Use WSL, or the original model.")
+    compiler = find_compiler()
+    symbols: dict[str, list[str]] = {target: [] for target in core.targets_of(host_architecture())}
+    library = cached(
+        ("bridge", core.core_version(), core.registry_text(symbols), compiler.identity),
+        ".dylib" if _MACOS else ".so",
+        lambda path: core.link(compiler, path, symbols, ["-DLAYOUTC_ON_DEMAND"]),
+    )
+    # The C knows a kernel by digest and target alone, so all else that shapes one is in its folder's name.
+    inputs = (generator_version(), schedules.fingerprint(), compiler.identity, host_architecture())
+    kernels = cache_dir() / f"kernels-{hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]}"
+    return library, {"LAYOUTC_KERNELS": str(kernels), "LAYOUTC_PYTHON": sys.executable}
+
+
+def bridged_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """`base`, changed so that a program started with it can load rewritten files."""
+    library, settings = on_demand_bridge()
+    environment = {**base, **settings}
+
+    def prepend(variable: str, entry: object) -> None:
+        others = (each for each in environment.get(variable, "").split(":") if each and each != str(entry))
+        environment[variable] = ":".join([str(entry), *others])
+
+    if set(str(library)) & set(":;$"):
+        raise LayoutcError(f"{library.parent}: the loader cannot take a path with ':', ';' or '$'. Set LAYOUTC_CACHE.")
+    if " " in str(library) and not _MACOS:  # LD_PRELOAD splits at spaces, but the search path does not
+        prepend("LD_LIBRARY_PATH", library.parent)
+        prepend(_PRELOAD, library.name)
+    else:
+        prepend(_PRELOAD, library)
+    return environment
+
+
+def run(command: Sequence[str]) -> NoReturn:
+    """Becomes the command."""
+    environment = bridged_environment()
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is no program's name"
+        raise LayoutcError(f"cannot run '{command[0]}': {cause}. Give the path of a llama.cpp program.") from error
+
+
+@cache
+def preload() -> None:
+    """Lets llama-cpp-python load rewritten files. Call it before importing `llama_cpp`."""
+    if _MACOS:
+        raise LayoutcError("macOS takes the bridge only when a program starts: use `layoutc run -- python ...`.")
+    if hasattr(ctypes.CDLL(None), "layoutc_ggml_problem"):  # `layoutc run` or LD_PRELOAD has done it
+        return
+    if "llama_cpp" in sys.modules or _ggml_is_loaded():
+        raise LayoutcError("llama.cpp is loaded already. Call layoutc.runtime.preload() before importing llama_cpp.")
+    library, settings = on_demand_bridge()
+    os.environ.update(settings)
+    try:
+        ctypes.CDLL(str(library), os.RTLD_GLOBAL | os.RTLD_NODELETE)
+    except OSError as error:
+        raise LayoutcError(f"cannot load the bridge ({error}). Set LAYOUTC_CACHE to another folder.") from error
+
+
+def _ggml_is_loaded() -> bool:
+    try:
+        return b"/libggml-base" in Path("/proc/self/maps").read_bytes()
+    except OSError:
+        return False

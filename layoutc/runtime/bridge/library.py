@@ -1,0 +1,133 @@
+"""Builds the bridge ahead of time, with its kernels inside: as a library, or as C for someone else's build."""
+
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+from typing import TypeVar
+
+from layoutc.compiler.canonical import digest
+from layoutc.compiler.model import Layout
+from layoutc.compiler.targets import target_named
+from layoutc.errors import LayoutcError
+from layoutc.hardware.cpu import host_architecture
+from layoutc.runtime.bridge import core
+from layoutc.runtime.building import kernel_object, kernel_text
+from layoutc.runtime.toolchain import Compiler, NoCompilerError, find_compiler, working_compilers
+
+OLD_GLIBC = "2.28"  # Debian 10, RHEL 8
+CMAKE_FILE = "layoutc.cmake"
+Progress = Callable[[int, int], None]
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    layout: Layout
+    target: str
+
+    @property
+    def prefix(self) -> str:
+        """Names do not tell layouts apart."""
+        return f"lc_{self.target.replace('-', '_')}_{digest(self.layout)[:12]}_"
+
+    @property
+    def symbol(self) -> str:
+        return f"{self.prefix}{self.layout.name}_kernel"
+
+    def compile(self, compiler: Compiler) -> Path:
+        return kernel_object(self.layout, self.target, compiler, self.prefix)
+
+
+@dataclass(frozen=True)
+class Built:
+    architecture: str
+    old_glibc: bool  # else it needs a C library as new as the compiler's
+
+
+def build_library(
+    layouts: Iterable[Layout], targets: Sequence[str], out: Path, progress: Progress | None = None
+) -> Built:
+    """Every layout for every target, in one library for Linux (for macOS, if its name ends in .dylib)."""
+    architecture = _one_architecture(targets)
+    zig = _zig_for_old_glibc(architecture) if out.suffix != ".dylib" else None
+    compiler = zig if sys.platform == "darwin" and out.suffix != ".dylib" else find_compiler(architecture)
+    if compiler is None:
+        raise NoCompilerError("a Linux library needs zig here: install layoutc with its [zig] extra, and unset CC.")
+    kernels = _kernels(layouts, targets)
+    with tempfile.TemporaryDirectory(prefix=".layoutc-", dir=out.parent) as scratch:
+        objects = _in_parallel(lambda kernel: kernel.compile(compiler), kernels, progress)
+        fresh = Path(scratch, f"bridge{'.dylib' if out.suffix == '.dylib' else '.so'}")
+        core.link(zig or compiler, fresh, _symbols(kernels, targets), objects)
+        fresh.replace(out)  # never written in place: a running program may have the old one mapped
+    return Built(architecture, zig is not None)
+
+
+def write_source(
+    layouts: Iterable[Layout], targets: Sequence[str], folder: Path, progress: Progress | None = None
+) -> None:
+    """The same as C, with a CMake file that builds those targets that suit the architecture in hand."""
+    kernels = _kernels(layouts, targets)
+    texts = _in_parallel(lambda kernel: kernel_text(kernel.layout, kernel.target).source, kernels, progress)
+    (folder / "kernels").mkdir(parents=True, exist_ok=True)
+    for path in core.core_files():
+        shutil.copyfile(path, folder / path.name)
+    (folder / "registry.c").write_text(core.registry_text(_symbols(kernels, targets)))
+    calls = []
+    for kernel, text in zip(kernels, texts, strict=True):
+        target, name = target_named(kernel.target), f"kernels/{kernel.symbol}.c"
+        (folder / name).write_text(f"#define LAYOUTC_PREFIX {kernel.prefix}\n{text}")
+        calls.append(f"_layoutc_kernel({' '.join([name, target.architecture or 'any', *target.flags])})")
+    cmake = Template(Path(__file__).with_name(CMAKE_FILE).read_text()).safe_substitute(
+        generated_core=" ".join(path.name for path in core.core_files() if path.suffix == ".c"),
+        generated_functions="\n  ".join(core.wrapped_functions()),
+        generated_kernels="\n".join(calls),
+    )
+    (folder / CMAKE_FILE).write_text(cmake)
+
+
+def _kernels(layouts: Iterable[Layout], targets: Sequence[str]) -> list[Kernel]:
+    distinct = {digest(layout): layout for layout in layouts}
+    return [Kernel(layout, target) for target in dict.fromkeys(targets) for layout in distinct.values()]
+
+
+def _symbols(kernels: Sequence[Kernel], targets: Sequence[str]) -> dict[str, list[str]]:
+    return {target: [kernel.symbol for kernel in kernels if kernel.target == target] for target in targets}
+
+
+def _in_parallel(
+    make: Callable[[Kernel], _Result], kernels: Sequence[Kernel], progress: Progress | None
+) -> list[_Result]:
+    results = []
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for result in pool.map(make, kernels):
+            results.append(result)
+            if progress:
+                progress(len(results), len(kernels))
+    return results
+
+
+def _one_architecture(targets: Sequence[str]) -> str:
+    architectures = {target_named(name).architecture or "" for name in targets} - {""}
+    if len(architectures) > 1:
+        raise LayoutcError(
+            f"one library cannot hold both {' and '.join(sorted(architectures))} code. Build one for each."
+        )
+    return architectures.pop() if architectures else host_architecture()
+
+
+def _zig_for_old_glibc(architecture: str) -> Compiler | None:
+    """zig can link against an older glibc than this machine's, but not where CC or another C library is meant."""
+    native = sys.platform != "darwin" and architecture == host_architecture()
+    if os.environ.get("CC") or (native and platform.libc_ver()[0] != "glibc"):
+        return None
+    zig = next((each for each in working_compilers(architecture) if Path(each.command[0]).name == "zig"), None)
+    return zig and Compiler(
+        (zig.command[0], "cc", "-mcpu=baseline", "-target", f"{architecture}-linux-gnu.{OLD_GLIBC}")
+    )

@@ -1,0 +1,65 @@
+"""Builds one kernel for a bridge that lacks it. c/on_demand.c starts this, with the layout's text as its input.
+
+python -m layoutc.runtime.bridge.on_demand DIGEST TARGET LIBRARY
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from layoutc.compiler.canonical import digest
+from layoutc.compiler.language import parse_standalone
+from layoutc.compiler.model import Layout
+from layoutc.errors import LayoutcError, printable
+from layoutc.runtime.bridge.core import KERNEL_HEADER
+from layoutc.runtime.bridge.library import Kernel
+from layoutc.runtime.building import kernel_text
+from layoutc.runtime.toolchain import find_compiler
+
+_MOST_TEXT = 1 << 24  # only bounds the read; the parser has a lower limit
+
+
+def _layout_with(wanted: str, text: bytes) -> Layout:
+    for layout in parse_standalone(text.decode(errors="replace"), "the model's layout"):
+        if layout.source and digest(layout) == wanted:
+            return layout
+    raise LayoutcError("a layout in the model does not match its digest, so the file is damaged.")
+
+
+def _build(kernel: Kernel, library: Path) -> None:
+    compiler = find_compiler()
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="building-", dir=library.parent) as scratch:
+        entry, fresh = Path(scratch, "entry.c"), Path(scratch, library.name)
+        entry.write_text(
+            f"extern const struct layoutc_kernel {kernel.symbol};\n"
+            f"const struct layoutc_kernel *const layoutc_kernel_entry = &{kernel.symbol};\n"
+        )
+        compiler.run(["-fPIC", "-shared", "-include", KERNEL_HEADER, entry, kernel.compile(compiler), "-o", fresh])
+        with fresh.open("rb") as written:
+            os.fsync(written.fileno())  # a library cut short would crash whoever maps it
+        fresh.replace(library)
+
+
+def _say(message: object) -> None:
+    sys.stderr.write("layoutc: " + "\n".join(map(printable, str(message).split("\n"))) + "\n")
+
+
+def main(wanted: str, target: str, library: str) -> int:
+    try:
+        layout = _layout_with(wanted, sys.stdin.buffer.read(_MOST_TEXT))
+        _say(f"compiling {layout.name} for {target}, once")
+        _build(Kernel(layout, target), Path(library))
+        for warning in kernel_text(layout, target).warnings:
+            _say(warning)
+    except (LayoutcError, OSError) as error:
+        _say(error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
