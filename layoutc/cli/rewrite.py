@@ -74,8 +74,6 @@ def command(
         click.echo(json.dumps(_as_json(result, commands) | {"report": report}, indent=2))
         return
     say(f"{_outcome(result, options['dry_run'], options['shard'])}\n\n{tensors.summary(result.plan.choices)}\n")
-    if program:
-        say("This forecast is for layoutc's kernels. ik_llama.cpp's differ, but have the same bandwidth ceiling.")
     say(after_rewrite(result.plan, device, bandwidth).text().rstrip())
     say(_how_to_run(commands, device, bool(program)))
 

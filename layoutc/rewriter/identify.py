@@ -12,10 +12,10 @@ _IMATRIX = "an importance matrix (imatrix)"
 
 _SIGNATURES = (
     (rb"\Z", "an empty file", "Download it again."),
+    (rb'.{4}\0{4}\{\s*"', "a safetensors file", _CONVERT),
     (rb"version https://git-lfs", "a Git LFS pointer", "Run `git lfs pull`, or download the file itself."),
     (rb"(\xef\xbb\xbf)?\s*<", "a web page (HTML)", "Download the file itself, not the page that links to it."),
     (rb"\0+\Z", "a file that starts with zeros, like an unfinished download", "Finish or repeat the download."),
-    (rb'.{4}\0{4}\{\s*"', "a safetensors file", _CONVERT),
     (rb"\s*\{", "JSON text, perhaps a server's error message", "Check the address, and download it again."),
     (rb"PK\x03\x04", "a zip archive or a PyTorch checkpoint", _CONVERT),
     (rb"lmgg|fmgg|tjgg", "a GGML file from before GGUF", _CONVERT),

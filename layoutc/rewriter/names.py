@@ -44,13 +44,14 @@ def output_paths(model: Path, count: int, asked: Path | None, default_stem: str)
     """`asked` names a file, a set of `count` shards, or a folder. The shard ending always comes last."""
     if asked is None or asked.is_dir():
         beside = Path() if _OLLAMA_BLOB.fullmatch(model.name) else model.parent
-        name = ShardName(asked or beside, default_stem)
+        name = replace(ShardName.of(model), folder=asked or beside, stem=default_stem)
+        if count == 1:
+            return (name.path(name.number),)
     elif count == 1:
         return (asked,)
     else:
         name = ShardName.of(asked)
-    name = replace(name, count=count if count > 1 else 0)
-    return tuple(name.path(number) for number in range(1, count + 1))
+    return tuple(replace(name, count=count).path(number) for number in range(1, count + 1))
 
 
 def is_ollama_blob(path: Path) -> bool:

@@ -3,22 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from dataclasses import replace as changed
 from itertools import islice
 from pathlib import Path
 
-from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
-from layoutc.rewriter.conversion import Conversion, to_interleaved, to_standard
+from layoutc.rewriter.conversion import to_interleaved, to_standard
 from layoutc.rewriter.foreign import describe_foreign
+from layoutc.rewriter.given import read_given_layouts
 from layoutc.rewriter.jobs import Progress
 from layoutc.rewriter.model import Model, PathLike, Paths, open_model
 from layoutc.rewriter.names import is_ollama_blob, output_paths, restored_stem, rewritten_stem
 from layoutc.rewriter.plan import Options, Plan, plan_model
 from layoutc.rewriter.roles import Role, role_of
-from layoutc.rewriter.stamp import describe, parse_stored
-from layoutc.rewriter.tensors import TYPES
 from layoutc.rewriter.writing import Writer
 
 
@@ -59,7 +56,7 @@ def rewrite(
         raise LayoutcError("ik_llama.cpp runs only its own layouts: leave out either --layout or --for ik_llama.")
     source = open_model(model)
     _refuse_foreign(source)
-    given = tuple(layout for path in layouts for layout in _read_layouts(path))
+    given = tuple(layout for path in layouts for layout in read_given_layouts(path))
     plan = plan_model(source, Options(resolve_target(target), given, tuple(include), tuple(exclude), for_ik_llama))
     limits.LAYOUTS.check(source.path, len(plan.layouts))
     if not (plan.layouts or dry_run or force):
@@ -87,7 +84,7 @@ def restore(
 ) -> Restored:
     """Gives back the original of a rewritten model, or standard types for one that another program interleaved."""
     source = open_model(model)
-    conversions: list[Conversion] = [to_standard(each) for each in source.shards]
+    conversions = [to_standard(each) for each in source.shards]
     if not replace and all(conversion.changes_nothing for conversion in conversions):
         raise LayoutcError(f"{source.path}: this is a plain model, not a rewritten one: there is nothing to restore.")
     paths = _destinations(source, output, replace, restored_stem(source.path))
@@ -127,24 +124,6 @@ def _refuse_foreign(model: Model) -> None:
                     f"{shard.path}: tensor {printable(tensor.name)} has {describe_foreign(record.type_id)}. "
                     "Run `layoutc restore` on the model first, which gives it standard types."
                 )
-
-
-def _read_layouts(path: PathLike) -> list[Layout]:
-    """Each as a reader of the rewritten file will get it back, so that one it could not read fails now."""
-    from layoutc.compiler.language.builtin import source_type_id
-    from layoutc.runtime.sources import read_layouts
-
-    layouts = []
-    for layout in read_layouts(path):
-        type_id = source_type_id(layout)
-        if type_id is None or layout.source is None:
-            raise LayoutcError(
-                f"{path}: the format of {layout.name} is none of the GGUF types that layoutc knows, so no tensor can "
-                "take it. Check its formula and its one-row layout."
-            )
-        digest, text = describe(changed(layout, source=changed(layout.source, type_id=type_id), type_id=None))
-        layouts.append(parse_stored(text, digest, TYPES[type_id]))
-    return layouts
 
 
 def _nothing_to_interleave(plan: Plan) -> LayoutcError:

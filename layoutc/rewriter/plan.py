@@ -8,6 +8,7 @@ from math import prod
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
+from layoutc.grammars import builtin_texts, why_out_of_reach
 from layoutc.rewriter import limits
 from layoutc.rewriter.foreign import IK_LLAMA_ROWS, IK_LLAMA_TYPES, foreign_layout
 from layoutc.rewriter.model import Model, distinct, is_tied
@@ -134,12 +135,12 @@ def _ragged(tensor: Tensor, group: int) -> str:
 
 @cache
 def _default(kind: TensorType, target: str) -> Layout | str:
-    from layoutc.compiler.language.builtin import source_layouts
+    from layoutc.compiler.language.builtin import source_layout
     from layoutc.hardware.defaults import default_layout, reason_to_stay_plain
 
-    source = source_layouts().get(kind.id)
-    if source is None:
-        return f"no layout describes {kind.name}"
+    if kind.name not in builtin_texts("formats"):
+        return why_out_of_reach(kind.name) or f"no built-in layout describes {kind.name}"
+    source = source_layout(kind.name)
     return reason_to_stay_plain(source, target) or default_layout(source, target)
 
 

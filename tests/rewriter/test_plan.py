@@ -1,0 +1,182 @@
+"""Which tensors are interleaved, and the reason for each that is not."""
+
+import pytest
+
+from layoutc import rewriter
+from layoutc.compiler.canonical import digest
+from layoutc.compiler.language.builtin import source_layouts
+from layoutc.compiler.targets import TARGET_NAMES
+from layoutc.hardware import defaults
+from layoutc.rewriter import plan
+from tests.support.gguf_files import Tensor, weight, write_gguf
+from tests.support.rewriting import TARGET, layout_file, refused, rewrite, round_trip
+
+HEAD = Tensor("output.weight", "Q6_K")
+TABLE = Tensor("token_embd.weight")
+
+
+@pytest.fixture
+def choose(tmp_path):
+    """The choice for the first tensor."""
+
+    def run(*tensors, keys=(), **options):
+        path = write_gguf(tmp_path / "m.gguf", tensors, keys, sparse=True)
+        choice = rewrite(path, dry_run=True, **options).plan.choices[0]
+        assert (choice.layout is None) == bool(choice.reason)
+        return choice
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        HEAD,
+        *map(weight, ["attn_qkv", "attn_q_b", "attn_output_b", "ffn_up_shexp", "ssm_in", "shortconv.in_proj"]),
+        Tensor("blk.117.ffn_down.weight", "Q5_0", (576, 8)),
+        weight("ffn_up_exps", shape=(256, 8, 3)),
+    ],
+    ids=lambda tensor: tensor.name,
+)
+def test_matmul_weights_are_interleaved(choose, tensor):
+    assert choose(tensor).layout.source.format.name == tensor.type
+
+
+@pytest.mark.parametrize(
+    ("tensor", "reason", "can_be_forced"),
+    [
+        (TABLE, "only looked up", True),
+        (Tensor("position_embd.weight"), "only looked up", True),
+        (weight("attn_kv_b", "Q8_0", (256, 32)), "MLA", True),
+        (Tensor("v.blk.0.attn_q.weight"), "not a known", True),
+        (Tensor("blk.0.attn_q.weight.extra"), "not a known", True),
+        (Tensor("blk.0.attn_q.weight\n"), "not a known", True),
+        (Tensor("blk.N.attn_q.weight"), "not a known", True),
+        (weight("attn_k_b", "Q8_0", (128, 32, 2)), "head by head", False),
+        (weight("attn_v_b", "Q8_0", (128, 32)), "head by head", False),
+        (weight("attn_output_a", "Q8_0", (64, 16)), "reshapes", False),
+        (weight("time_mix_w2"), "reshapes", False),
+        (Tensor("per_layer_token_embd.weight"), "parts of it", False),
+        (Tensor("token_types.weight"), "parts of it", False),
+        (weight("attn_q", shape=(256, 16, 2)), "dimensions", False),
+        (weight("ffn_up_exps", shape=(256, 16, 2, 2)), "dimensions", False),
+        (weight("ffn_up_exps", shape=(256, 6, 2)), "per expert, 6,", False),
+        (weight("attn_q", shape=(256,)), "row count, 1,", False),
+        (weight("attn_q", shape=(1 << 22, 16)), "too long", False),
+        (weight("attn_q", shape=(256, 0)), "empty", False),
+        (weight("attn_q", "F16"), "F16 is not a quantised", False),
+        (weight("attn_q", "IQ2_XS"), "vector code book", False),
+        (weight("attn_q", "TQ1_0"), "base-3", False),
+        (weight("attn_q", "TQ2_0"), "no built-in layout describes TQ2_0", False),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_other_tensors_stay_plain(choose, tensor, reason, can_be_forced):
+    assert reason in choose(tensor, HEAD).reason
+    assert bool(choose(tensor, HEAD, include=["."]).layout) == can_be_forced
+
+
+def test_a_tied_table_is_interleaved(choose):
+    assert choose(TABLE).layout
+
+
+def test_a_hadamard_folded_model_stays_plain(choose):
+    assert "Hadamard" in choose(HEAD, keys={"prism.hadamard.version": 1}, include=["."]).reason
+
+
+@pytest.mark.parametrize("target", TARGET_NAMES)
+def test_the_tallest_tile_that_fits_is_used(choose, target):
+    default = defaults.default_layout(source_layouts()[14], target)
+    for rows, tallest in {1: 0, 7: 0, 33: 0, 6: 0, 12: 4, 24: 8, 48: 16, 64: 64}.items():
+        choice = choose(Tensor("output.weight", "Q6_K", (256, rows)), target=target)
+        if tallest:
+            assert choice.layout.rows == min(tallest, default.rows)
+        else:
+            assert f"row count, {rows}," in choice.reason
+    assert digest(choice.layout) == digest(default)
+
+
+def test_a_lower_tile_keeps_the_chunk(tmp_path):
+    from layoutc.compiler.language import interleave
+
+    source = source_layouts()[12]
+    lower = plan._with_fewer_rows(interleave(source, 16, 8, "tall"), 4)
+    assert digest(lower) == digest(interleave(source, 4, 8, "low"))
+
+
+def test_a_type_stays_plain_where_we_would_be_slower(choose, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "_default", plan._default.__wrapped__)
+    monkeypatch.setattr(defaults, "reason_to_stay_plain", lambda source, target: f"slower on {target}")
+    assert choose(weight("attn_q")).reason == f"slower on {TARGET}"
+    assert choose(weight("attn_q"), layouts=[layout_file(tmp_path)]).layout
+
+
+def test_a_given_layout_replaces_the_default_for_its_format_alone(choose, tmp_path):
+    mine = [layout_file(tmp_path, rows=8)]
+    assert choose(weight("attn_q"), layouts=mine).layout.name == "mine_q4_k_x8"
+    assert choose(HEAD, layouts=mine).layout is choose(HEAD).layout
+    experts = weight("ffn_up_exps", shape=(256, 12, 2))
+    assert "12, is not a multiple of 8" in choose(experts, layouts=mine).reason
+    assert choose(experts, layouts=[*mine, layout_file(tmp_path, rows=2)]).layout.rows == 2
+
+
+OWN_FORMAT = """
+format Mine[32] {{ f16 s; i8 w [k]; value = {formula}; }}
+layout row of Mine {{ s: s; w: [k] w; }}
+layout pairs of Mine rows 2 {{ s: [r] s; w: [k r] w; }}
+"""
+
+
+def test_a_declared_format_is_matched_by_meaning_and_not_by_name(tmp_path):
+    path, mine = write_gguf(tmp_path / "m.gguf", [weight("attn_q", "Q8_0")]), tmp_path / "mine.layout"
+    mine.write_text(OWN_FORMAT.format(formula="s*w"))
+    (choice,) = rewriter.inspect(round_trip(path, layouts=[mine]))
+    assert (choice.layout.name, choice.tensor.type.name) == ("pairs", "Q8_0")
+    mine.write_text(OWN_FORMAT.format(formula="s*(w - 1)"))
+    with refused(tmp_path, "mine.layout", "none of the GGUF types"):
+        rewrite(path, layouts=[mine])
+
+
+TERNARY = """
+format Ternary[256] {{ f16 d; u2 q [k]; value = d*(q - {zero}); }}
+layout row of Ternary type {type_id} {{ qs: [k7 k4:0 k6:5] q; d: d; }}
+layout ternary_x4 = interleave Ternary rows 4 chunk 4;
+"""
+
+
+def test_a_format_that_is_not_built_in_names_its_type_and_is_checked_against_gguf(tmp_path):
+    path, mine = write_gguf(tmp_path / "m.gguf", [weight("attn_q", "TQ2_0")]), tmp_path / "mine.layout"
+    mine.write_text(TERNARY.format(zero=1, type_id=35))
+    assert rewriter.inspect(round_trip(path, layouts=[mine]))[0].layout.name == "ternary_x4"
+    for zero, type_id, words in ((2, 35, "as TQ2_0"), (1, 12, "as Q4_K"), (1, 999, "none of the GGUF types")):
+        mine.write_text(TERNARY.format(zero=zero, type_id=type_id))
+        with refused(tmp_path, "mine.layout", words):
+            rewrite(path, layouts=[mine])
+
+
+def test_include_and_exclude(choose):
+    assert choose(HEAD, include=["ffn"]).reason == "--include does not match it"
+    assert choose(HEAD, include=["ffn", "^output"]).layout
+    assert choose(HEAD, include=["output"], exclude=["put"]).reason == "--exclude matches it"
+
+
+def test_warnings(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", [Tensor("novel.weight")])
+    unused, forced = rewrite(path, layouts=[layout_file(tmp_path, "Q8_0")], include=["novel"]).warnings
+    assert "mine_q8_0_x8" in unused and "novel.weight" in forced
+
+
+def test_refusals(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", [weight("attn_q", "F16")])
+    with refused(tmp_path, "nothing to interleave", "F16", "llama-quantize"):
+        rewrite(path)
+    with refused(tmp_path, "not a regular expression"):
+        rewrite(path, exclude=["("])
+
+
+def test_inspect_gives_the_reasons_of_the_rewrite_itself(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", [HEAD, weight("attn_q"), TABLE])
+    assert [choice.reason for choice in rewriter.inspect(path)][:2] == ["not rewritten yet"] * 2
+    result = rewrite(path, exclude=["output"])
+    assert [c.reason for c in rewriter.inspect(result.paths)] == [c.reason for c in result.plan.choices]
+    assert result.plan.choices[0].reason == "--exclude matches it"

@@ -1,0 +1,62 @@
+"""Assertions that the rewriter's tests share."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from layoutc import rewriter
+from layoutc.errors import LayoutcError
+from layoutc.rewriter.model import open_model
+
+TARGET = "neon-dotprod"  # fixed, so that every host plans alike
+
+
+def rewrite(model, output=None, **options):
+    return rewriter.rewrite(model, output, **{"target": TARGET} | options)
+
+
+def rewritten(model, output=None, **options):
+    return rewrite(model, output, **options).paths[0]
+
+
+def round_trip(path, **options):
+    """Rewrites, verifies and restores one file. Gives the rewritten one."""
+    result = rewritten(path, path.with_name("there.gguf"), **{"force": True} | options)
+    rewriter.verify(result, against=path)
+    back = rewriter.restore(result, path.with_name("back.gguf"), force=True).paths[0]
+    assert back.read_bytes() == path.read_bytes() != result.read_bytes()
+    return result
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def refused(folder, *words):
+    """One line that holds the words, and no file in the folder is made or changed."""
+    before = contents(folder)
+    with pytest.raises(LayoutcError) as caught:
+        yield
+    message = str(caught.value).replace(str(folder), "")
+    assert all(word in message for word in words) and message.isprintable(), message
+    assert contents(folder) == before
+
+
+def stored_bytes(path):
+    """Each tensor's bytes, as they lie in the file."""
+    shard = open_model(path).shards[0]
+    data = shard.path.read_bytes()[shard.header.data_start :]
+    return {r.name: data[r.offset :][: t.size] for r, t in zip(shard.header.records, shard.tensors, strict=True)}
+
+
+def patch(path, offset, data):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def layout_file(folder, format="Q4_K", rows=8, chunk=8):
+    path = folder / f"{format}-{rows}-{chunk}.layout"
+    path.write_text(f"layout mine_{format.lower()}_x{rows} = interleave {format} rows {rows} chunk {chunk};")
+    return path
