@@ -7,7 +7,7 @@ from lark import Token
 from numpy.typing import NDArray
 
 from layoutc.compiler.language import syntax
-from layoutc.compiler.language.diagnostics import Diagnostics
+from layoutc.compiler.language.diagnostics import Diagnostics, offset_of
 from layoutc.compiler.language.digits import Axes
 from layoutc.compiler.language.placement import Placement, Placer, element_digits, layout_axes
 from layoutc.compiler.model import Array, Format
@@ -59,7 +59,7 @@ class _Ledger:
             clashes[region] = self._stored_by[region] >= 0
             first = self._diagnostics.position(int(self._stored_by[clashes][0]))
             self._diagnostics.add(placement.where, f"{self._first_of(clashes)} is stored twice (first at {first})")
-        self._stored_by[region] = placement.where.start_pos
+        self._stored_by[region] = offset_of(placement.where)
         bits = np.arange(len(placement.bits))
         addresses = placement.start + bits
         for digit in reversed(self._digits):

@@ -112,7 +112,7 @@ class _Checker:
         if any(item.keyword != "layout" and item.name in (name, "") for item in self._unreadable):
             return None
         if self._scope and name in self._scope.names:
-            return self._scope.source(name).format
+            return self._scope.source(str(name)).format
         if reason := why_out_of_reach(name):
             raise Mistake(name, f"{reason}; such tensors stay plain")
         raise unknown("format", name, dict.fromkeys([*self._formats, *(self._scope.names if self._scope else ())]))
@@ -120,8 +120,8 @@ class _Checker:
     def _source(self, name: Token, format: Format) -> Layout | None:
         if name in self._sources:
             return self._sources[name]
-        if self._scope and name in self._scope.names and self._scope.source(name).format == format:
-            return self._scope.source(name)
+        if self._scope and name in self._scope.names and self._scope.source(str(name)).format == format:
+            return self._scope.source(str(name))
         if self._unreadable:
             return None
         raise Mistake(name, f"{name} has no one-row layout to pack from; add `layout NAME of {name} {{ ... }}`")
@@ -149,7 +149,7 @@ class _Checker:
             raise Mistake(where, f"this tile has {weights} weights in {size} bytes, and the limits are {allowed}")
         self._addresses += weights * sum(array.bits for array in format.arrays)
         if self._addresses > limits.ADDRESSES:
-            raise Mistake(where, "together these layouts are too large for one file; split it into several")
+            self._diagnostics.stop(where, "together these layouts are too large for one file; split it into several")
 
     def _expand(self, declaration: syntax.Shorthand, format: Format, rows: int) -> syntax.LongForm:
         if self._scope is None:

@@ -4,13 +4,14 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from lark import Token
 
 from layoutc.compiler.language import limits
 from layoutc.errors import LayoutcError, printable
 
-_SHOWN_BEFORE, _SHOWN_AFTER = 80, 40  # characters around a mistake, should its line be long
+_SHOWN = 120  # characters on each side of a mistake, should its line be long
 
 
 class Mistake(Exception):
@@ -18,7 +19,7 @@ class Mistake(Exception):
 
     def __init__(self, where: Token | int, message: str) -> None:
         super().__init__(message)
-        self.offset = _offset(where)
+        self.offset = offset_of(where)
 
 
 class Diagnostics:
@@ -32,9 +33,14 @@ class Diagnostics:
         return len(self._found)
 
     def add(self, where: Token | int, message: str) -> None:
-        self._found.append((_offset(where), message))
+        self._found.append((offset_of(where), message))
         if self.count >= limits.ERRORS:
             raise LayoutcError(f"{self._report()}\n{printable(self.filename)}: stopped after {self.count} errors")
+
+    def stop(self, where: Token | int, message: str) -> NoReturn:
+        """For a mistake that all that follows would only repeat."""
+        self.add(where, message)
+        raise LayoutcError(self._report())
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
@@ -48,7 +54,7 @@ class Diagnostics:
             raise LayoutcError(self._report())
 
     def position(self, where: Token | int) -> str:
-        offset = _offset(where)
+        offset = offset_of(where)
         line = self.text.count("\n", 0, offset) + 1
         return f"{line}:{offset - self._line_start(offset) + 1}"
 
@@ -59,8 +65,8 @@ class Diagnostics:
         return "\n".join(self._describe(*found) for found in sorted(self._found))
 
     def _describe(self, offset: int, message: str) -> str:
-        before = _shown(self.text[max(self._line_start(offset), offset - _SHOWN_BEFORE) : offset])
-        after = _shown(self.text[offset : offset + _SHOWN_AFTER].partition("\n")[0])
+        before = _shown(self.text[max(self._line_start(offset), offset - _SHOWN) : offset])
+        after = _shown(self.text[offset : offset + _SHOWN].partition("\n")[0])
         heading = printable(f"{self.filename}:{self.position(offset)}: {message}")
         return f"{heading}\n    {before}{after}\n    {' ' * len(before)}^"
 
@@ -85,7 +91,7 @@ def power_of_two(what: str, number: Token, least: int, greatest: int) -> int:
     return value
 
 
-def _offset(where: Token | int) -> int:
+def offset_of(where: Token | int) -> int:
     return where if isinstance(where, int) else where.start_pos or 0
 
 

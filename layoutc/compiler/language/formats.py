@@ -18,6 +18,7 @@ def check_format(declaration: syntax.FormatDeclaration, diagnostics: Diagnostics
     """The format, or None if it has errors."""
     errors_before = diagnostics.count
     name = declaration.name
+    _check_new_name(name, [])
     block_size = power_of_two("the block size", declaration.block_size, limits.MIN_BLOCK_SIZE, limits.BLOCK_SIZE)
     axes = {"k": block_size.bit_length() - 1}
     # None stands for a name whose declaration has an error.

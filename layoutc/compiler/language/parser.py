@@ -12,6 +12,7 @@ from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, suggesti
 from layoutc.grammars import grammar_text
 
 _HEAD = re.compile(r"\b(format|layout)\s+(\w+)")
+_LABEL = re.compile(r"\b([A-Za-z_]\w*)\s*$")
 _LONG_WORD = re.compile(rf"\w{{{limits.WORD_LENGTH + 1}}}")
 _TERMINAL_WORDS = {
     "NAME": "a name",
@@ -105,13 +106,16 @@ def _check_remaining_statements(code: str, offset: int, rule: str, diagnostics: 
 
 def _parse(code: str, start: int, rule: str) -> Any:
     _check_nesting(code, start)
-    parser = _lark().parse_interactive(" " * start + code[start:], rule)  # padded, so tokens keep their offsets
+    parser: Any = _lark().parse_interactive(" " * start + code[start:], rule)  # padded, so tokens keep their offsets
     try:
         return parser.resume_parse()
     except (UnexpectedCharacters, UnexpectedToken) as error:
         at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
         offset = len(code) if at_end else error.pos_in_stream or 0
-        raise Mistake(offset, _unexpected(code[offset:], parser.accepts())) from None
+        terminals = parser.accepts()
+    if code.startswith(":", offset) and {"AT", "SEMICOLON"} <= terminals and (label := _LABEL.search(code, 0, offset)):
+        raise Mistake(label.start(), f"expected ';' before the section {label[1]}")
+    raise Mistake(offset, _unexpected(code[offset:], terminals))
 
 
 def _check_nesting(code: str, start: int) -> None:

@@ -67,7 +67,7 @@ class Placer:
     def _piece(self, piece: syntax.Piece, repeated: tuple[Digit, ...]) -> None:
         name = piece.array
         if len(self.placements) >= limits.PIECES:
-            raise Mistake(name, f"a layout may have at most {limits.PIECES} pieces; repeat them with brackets")
+            self._diagnostics.stop(name, f"a layout may have at most {limits.PIECES} pieces; repeat them with brackets")
         if name not in self._arrays:
             raise unknown("array", name, self._arrays)
         array = self._arrays[name]

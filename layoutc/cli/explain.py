@@ -1,0 +1,103 @@
+"""`layoutc explain`: what a layout stores where, and what its kernels do."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from textwrap import indent
+from typing import TYPE_CHECKING
+
+import click
+
+from layoutc.compiler.targets import TARGET_NAMES
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from layoutc.compiler.model import Layout
+
+_ROW_COLOURS = ("red", "green", "blue", "yellow", "magenta", "cyan", "dark_orange", "medium_purple")
+_MANY_ROWS = "*"
+
+
+@click.command("explain", short_help="Draw a layout's bytes, and show its kernel plan.")
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.option("--target", type=click.Choice(TARGET_NAMES), help="Whose plan to show. [default: this CPU's]")
+@click.option("--name", help="Explain only the layout of this name.")
+def command(file: Path, target: str | None, name: str | None) -> None:
+    """For each multi-row layout in FILE, show its long form, its bytes, its kernel plan and the operation counts.
+
+    A FILE that does not exist is looked up among the built-in layouts.
+
+    \b
+    Examples:
+      layoutc explain q4k_x4.layout --target neon-i8mm
+      layoutc explain mine.layout --name q6k_x8
+    """
+    from rich.console import Console
+
+    from layoutc.compiler.canonical import layout_text
+    from layoutc.compiler.generate import generate
+    from layoutc.hardware.cpu import host_target
+    from layoutc.runtime.schedules import schedule_for
+    from layoutc.runtime.sources import read_layout, read_layouts
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    target = target or host_target()
+    for number, layout in enumerate(read_layouts(file) if name is None else [read_layout(file, name)]):
+        generated = generate(layout, target, schedule_for(layout, target))
+        console.print(("\n" if number else "") + _summary(layout), style="bold")
+        parts: dict[str, list[str] | list[Text]] = {
+            "Long form": [indent(layout_text(layout).rstrip(), "  ")],
+            "Bytes of a tile, each shown as its row": list(_picture(layout)),
+            f"Plan for {target}": [indent(generated.plan.rstrip(), "  ")],
+            "Operations per 256 multiply-adds": list(_operation_table(generated.operations)),
+        }
+        for heading, lines in parts.items():
+            console.print(f"\n{heading}", style="bold")
+            console.print(*lines, sep="\n")
+        for warning in generated.warnings:
+            click.echo(f"warning: {warning}", err=True)
+
+
+def _summary(layout: "Layout") -> str:
+    from layoutc.compiler.language.builtin import source_type_id
+
+    format, type_id = layout.format, source_type_id(layout)
+    origin = "which matches no built-in format" if type_id is None else f"GGUF type {type_id}"
+    return (
+        f"{layout.name}: {layout.rows} rows x {format.block_size} weights in {layout.tile_bytes} bytes, "
+        f"packed from {format.name} ({origin})"
+    )
+
+
+def _picture(layout: "Layout") -> Iterator["Text"]:
+    from rich.text import Text
+
+    from layoutc.compiler.picture import LINE_BYTES, draw
+
+    lines = draw(layout)
+    labels = {rows: _label(rows) for line in lines for rows in line.rows}
+    width = max(map(len, labels.values()))
+    for line in lines:
+        text = Text(f"{line.offset:7} ")
+        for column, rows in enumerate((*line.rows, *[()] * (LINE_BYTES - len(line.rows)))):
+            text.append(" " if column % 4 else "  ")
+            text.append(_label(rows).rjust(width), _ROW_COLOURS[rows[0] % len(_ROW_COLOURS)] if len(rows) == 1 else "")
+        yield text.append("   " + "; ".join(line.contents))
+    if shared := [rows for rows in labels if len(rows) == 2]:
+        yield Text(f"  {labels[shared[0]]} is a byte that those two rows share.")
+    if _MANY_ROWS in labels.values():
+        yield Text(f"  {_MANY_ROWS} is a byte that more than two rows share.")
+
+
+def _label(rows: tuple[int, ...]) -> str:
+    return _MANY_ROWS if len(rows) > 2 else "+".join(map(str, rows))
+
+
+def _operation_table(kernels: Mapping[str, Mapping[str, float]]) -> Iterator[str]:
+    names = dict.fromkeys(name for counts in kernels.values() for name in counts)
+    rows = {name: [counts.get(name, 0) for counts in kernels.values()] for name in names}
+    rows["total"] = [sum(counts.values()) for counts in kernels.values()]
+    width = max(map(len, rows))
+    yield " " * (2 + width) + "".join(f"{kernel:>9}" for kernel in kernels)
+    for name, cells in rows.items():
+        yield f"  {name:{width}}" + "".join(f"{cell:9.2f}" if cell else f"{'-':>9}" for cell in cells)

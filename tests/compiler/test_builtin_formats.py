@@ -1,0 +1,53 @@
+"""Each built-in format against the gguf package, and the bytes that the shorthand has promised for it."""
+
+import hashlib
+
+import gguf
+import numpy as np
+import pytest
+
+from layoutc.compiler import reference
+from layoutc.compiler.canonical import digest
+from layoutc.compiler.language import interleave
+from layoutc.compiler.language.builtin import source_layout, source_layouts, source_type_id
+
+# Released shorthands keep their bytes, and rewritten files record digests: never change an entry.
+SHORTHAND_DIGESTS = {
+    "Q4_K": "2fb0eeff936848bb",
+    "Q6_K": "635e7c345f03be90",
+    "Q8_0": "9b068156184c5a0d",
+    "Q4_0": "65d681847b36c6eb",
+}
+each_format = pytest.mark.parametrize("name", SHORTHAND_DIGESTS)
+
+
+def shorthand_digest(name):
+    shapes = [(rows, chunk) for rows in (2, 4, 8, 16) for chunk in (1, 4, 8, 32)]
+    digests = (digest(interleave(source_layout(name), rows, chunk, "pinned")) for rows, chunk in shapes)
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
+
+
+def test_every_file_is_named_after_its_format_and_tested_here():
+    assert {source.format.name for source in source_layouts().values()} == set(SHORTHAND_DIGESTS)
+    assert all(source_layout(name).format.name == name for name in SHORTHAND_DIGESTS)
+
+
+@each_format
+def test_type_id_and_size_are_ggufs(name):
+    source, gguf_type = source_layout(name), gguf.GGMLQuantizationType[name]
+    assert source.type_id == source_type_id(source) == gguf_type
+    assert (source.format.block_size, source.format.block_bytes) == gguf.GGML_QUANT_SIZES[gguf_type]
+
+
+@each_format
+def test_any_bytes_dequantize_as_in_gguf(name):
+    source = source_layout(name)
+    blocks = np.random.default_rng(1).integers(0, 256, (256, 4 * source.format.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        expected = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name])
+    np.testing.assert_array_equal(reference.dequantize(source, blocks), expected)
+
+
+@each_format
+def test_the_shorthand_keeps_its_bytes(name):
+    assert shorthand_digest(name) == SHORTHAND_DIGESTS[name]
