@@ -17,6 +17,9 @@ SHORTHAND_DIGESTS = {
     "Q6_K": "635e7c345f03be90",
     "Q8_0": "9b068156184c5a0d",
     "Q4_0": "65d681847b36c6eb",
+    "Q2_K": "d20cef2d462bd070",
+    "Q3_K": "f4dc0cc4b93affbb",
+    "Q5_K": "16dfacd973d8d3d4",
 }
 each_format = pytest.mark.parametrize("name", SHORTHAND_DIGESTS)
 
