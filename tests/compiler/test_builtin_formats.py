@@ -20,6 +20,9 @@ SHORTHAND_DIGESTS = {
     "Q2_K": "d20cef2d462bd070",
     "Q3_K": "f4dc0cc4b93affbb",
     "Q5_K": "16dfacd973d8d3d4",
+    "Q4_1": "e3d3d9e0a0f7dfc3",
+    "Q5_0": "965227b375310be6",
+    "Q5_1": "3b5e82790270a37b",
 }
 each_format = pytest.mark.parametrize("name", SHORTHAND_DIGESTS)
 
