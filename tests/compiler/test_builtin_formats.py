@@ -23,6 +23,9 @@ SHORTHAND_DIGESTS = {
     "Q4_1": "e3d3d9e0a0f7dfc3",
     "Q5_0": "965227b375310be6",
     "Q5_1": "3b5e82790270a37b",
+    "IQ4_NL": "4b2273ba03b70d8b",
+    "IQ4_XS": "7565e23da81b2f9a",
+    "MXFP4": "3a338d68dde9ecdc",
 }
 each_format = pytest.mark.parametrize("name", SHORTHAND_DIGESTS)
 
