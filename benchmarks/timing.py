@@ -6,17 +6,29 @@ from collections.abc import Callable, Iterable, Sequence
 import click
 
 from layoutc.errors import LayoutcError
+from layoutc.hardware.cpu import host_name, host_target, runnable_targets
+from layoutc.runtime.limits import usable_cpus
 from layoutc.runtime.timing import Sample, alternate, seconds, take_turns
+from layoutc.runtime.toolchain import find_compiler
 
-__all__ = ["Sample", "alternate", "heading", "machine", "main", "progress", "rounds_option", "seconds", "table", "take_turns", "verdict"]
+__all__ = [
+    "Sample",
+    "alternate",
+    "heading",
+    "machine",
+    "main",
+    "progress",
+    "rounds_option",
+    "seconds",
+    "table",
+    "take_turns",
+    "targets_option",
+    "verdict",
+]
 
 
 def machine() -> str:
-    from layoutc.hardware.cpu import host_name, host_target
-    from layoutc.runtime.limits import usable_cpus
-    from layoutc.runtime.toolchain import find_compiler
-
-    return f"{host_name()}, {usable_cpus()} CPUs, {host_target()}; kernels built with {find_compiler().version}"
+    return f"{host_name()}, {usable_cpus()} CPUs; kernels built with {find_compiler().version}"
 
 
 def heading(title: str, method: str) -> None:
@@ -31,10 +43,10 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print()
 
 
-def verdict(ratio: float, must: float, aim: float | None = None) -> str:
-    """A ratio, and how it stands against its goals."""
-    standing = "aim met" if aim is not None and ratio >= aim else "met" if ratio >= must else "**missed**"
-    return f"{ratio:.2f}x {standing}"
+def verdict(ratio: float, goals: Sequence[float]) -> tuple[str, str]:
+    """Two cells: a ratio with its standing, and its goals, which are what it must reach and then what is aimed at."""
+    standing = (" **missed**", " met", " aim met")[sum(ratio >= goal for goal in goals)] if goals else ""
+    return f"{ratio:.2f}x{standing}", " / ".join(f"{goal}x" for goal in goals)
 
 
 def progress(text: str) -> None:
@@ -50,6 +62,12 @@ def main(command: Callable[[], object]) -> None:
 
 def rounds_option(default: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return click.option("--rounds", type=click.IntRange(1), default=default, show_default=True, help="Turns for each.")
+
+
+def targets_option(command: Callable[..., None]) -> Callable[..., None]:
+    """By default the host's best target, and on x86-64 AVX2 too, which has a build of llama.cpp of its own."""
+    choices = [name for name in runnable_targets() if name in (host_target(), "avx2")]
+    return click.option("--target", "targets", type=click.Choice(choices), multiple=True, default=choices)(command)
 
 
 def _row(cells: Iterable[object]) -> str:

@@ -54,7 +54,9 @@ def measure() -> Limits:
     ffi, probes = _probes(runnable_targets()[0])
     bandwidth = _bandwidth(lambda data: functools.partial(probes.probe_read, ffi.from_buffer(data), data.nbytes))
     peaks = {name: _billions_a_second(_probes(name)[1].probe_dot) for name in runnable_targets()}
-    return Limits(bandwidth, _billions_a_second(probes.probe_clock), {name: peak for name, peak in peaks.items() if peak})
+    return Limits(
+        bandwidth, _billions_a_second(probes.probe_clock), {name: peak for name, peak in peaks.items() if peak}
+    )
 
 
 def usable_cpus() -> int:

@@ -1,0 +1,175 @@
+"""`layoutc bench`: kernel speed against this machine's limits."""
+
+import functools
+import json
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from layoutc.cli.measuring import core_option, rounds_option, target_option
+from layoutc.cli.streaming import say, streaming
+from layoutc.errors import LayoutcError
+
+if TYPE_CHECKING:
+    from layoutc.compiler.model import Layout
+    from layoutc.runtime.timing import Sample
+
+COMMON_FORMATS = ("Q4_K", "Q6_K", "Q4_0", "Q8_0")  # few, so that a small board is done within a minute
+PROMPT, GENERATED = 256, 32
+Json = dict[str, Any]
+
+
+@click.command("bench", short_help="Time the kernels against this machine's limits.")
+@click.argument("names", nargs=-1, metavar="[FILE|FORMAT]...")
+@core_option
+@target_option
+@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: every CPU]")
+@rounds_option
+@click.option(
+    "--llama-bench",
+    type=(str, click.Path(path_type=Path, readable=False)),
+    metavar="PATH MODEL",
+    help="Also time a whole model with this llama-bench, with and without layoutc. Needs room for a copy beside it.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(
+    names: tuple[str, ...],
+    core: str | None,
+    target: str | None,
+    threads: int | None,
+    rounds: int,
+    llama_bench: tuple[str, Path] | None,
+    as_json: bool,
+) -> None:
+    """Time kernels against this machine's measured read bandwidth and dot-product peak.
+
+    Give .layout files to compare them side by side, or formats for their default layouts. With none, four common
+    formats are timed.
+
+    \b
+    Examples:
+      layoutc bench
+      layoutc bench --llama-bench build/bin/llama-bench model.gguf
+      layoutc bench mine.layout q4k_x4.layout
+      layoutc bench mine.layout Q4_K --core neoverse-n2
+    """
+    from layoutc.cli import bench_text
+    from layoutc.runtime.building import kernel_text
+    from layoutc.runtime.choices import layouts_named, target_to_measure
+    from layoutc.runtime.limits import usable_cpus
+
+    if core and (llama_bench or threads):
+        raise click.UsageError("--core models one core of another machine: leave out --llama-bench and --threads.")
+    target, threads = target_to_measure(core, target), threads or usable_cpus()
+    layouts = [layout for name in names or COMMON_FORMATS for layout in layouts_named(name, target)]
+    whole = _checked(*llama_bench) if llama_bench else None
+    say(f"Building {', '.join(layout.name for layout in layouts)} for {target}", err=True)
+    result = _modelled(layouts, core, target) if core else _timed(layouts, target, threads, rounds)
+    for layout in layouts:
+        for warning in kernel_text(layout, target).warnings:
+            say(f"warning: {warning}", err=True)
+    if not as_json:
+        say(bench_text.modelled(result) if core else bench_text.timed(result))
+    if whole:
+        result["model"] = _whole_model(*whole, target, threads, rounds)
+        if not as_json:
+            say("\n" + bench_text.whole_model(result["model"]))
+    if as_json:
+        click.echo(json.dumps(result, indent=2))
+
+
+def _timed(layouts: Sequence["Layout"], target: str, threads: int, rounds: int) -> Json:
+    from layoutc.hardware.cpu import host_name
+    from layoutc.runtime.bench import build_all, kernel_speeds
+    from layoutc.runtime.limits import host_limits
+    from layoutc.runtime.toolchain import find_compiler
+
+    kernels = build_all(layouts, target)
+    say("Measuring this machine's limits, then the kernels; keep it otherwise idle", err=True)
+    limits = host_limits(refresh=True)
+    speeds = kernel_speeds(kernels, threads, rounds)
+    return {
+        "modelled": False,
+        "cpu": host_name(),
+        "target": target,
+        "compiler": find_compiler().version,
+        "read_gb_s": {str(count): limits.read_bandwidth(count) for count in speeds[0].gemv},
+        "dot_peak_gmac_s": limits.dot_peak.get(target),
+        "kernels": [
+            {
+                "layout": layout.name,
+                "type": layout.format.name,
+                "gemv_gb_s": {str(count): _figure(sample) for count, sample in speed.gemv.items()},
+                "gemm_gmac_s": _figure(speed.gemm),
+            }
+            for layout, speed in zip(layouts, speeds, strict=True)
+        ],
+    }
+
+
+def _modelled(layouts: Sequence["Layout"], core: str, target: str) -> Json:
+    from layoutc.compiler.language.builtin import source_layouts, source_type_id
+    from layoutc.hardware.costs import core_named
+    from layoutc.runtime.cycles import modeller
+    from layoutc.runtime.cycles_kernel import GEMM, GEMV, KernelModel
+    from layoutc.runtime.toolchain import find_compiler
+
+    tool, compiler, recorded = modeller(), find_compiler("aarch64"), core_named(core, target)
+    works = {"gemv": GEMV, "gemm": GEMM}
+
+    def kernel(layout: "Layout") -> Json:
+        model, source = KernelModel(layout, target, compiler), source_layouts().get(source_type_id(layout) or -1)
+        peers = [recorded.plain(source.format.name), recorded.repacked(source.format.name)] if source else []
+        row: Json = {"layout": layout.name, "type": layout.format.name}
+        for name, work in works.items():
+            theirs = [round(getattr(peer, name) * work.size) for peer in peers if peer]
+            row[f"{name}_cycles"] = round(model.unit_cycles(work, [core])[core] * work.size)
+            row[f"llama_cpp_{name}_cycles"] = min(theirs, default=None)
+        return row
+
+    about = {"modelled": True, "core": core, "target": target, "compiler": compiler.version, "modeller": tool}
+    return {**about, "kernels": [kernel(layout) for layout in layouts]}
+
+
+def _checked(program: str, model: Path) -> tuple[Path, Path, bool]:
+    """The program, the model and whether it is rewritten. Asked first, so that a typo costs no waiting."""
+    from layoutc.rewriter.model import open_model
+
+    found = shutil.which(program) or shutil.which(Path.cwd() / program)
+    if found is None:
+        raise LayoutcError(f"{program}: no such program; give the path of llama.cpp's llama-bench")
+    opened = open_model(model)
+    return Path(found).absolute(), opened.path.absolute(), bool(opened.layouts)
+
+
+def _whole_model(program: Path, model: Path, is_rewritten: bool, target: str, threads: int, rounds: int) -> Json:
+    from layoutc.rewriter import restore, rewrite
+    from layoutc.runtime.bench_llama import LABELS, LAYOUTC, Contender, cases
+    from layoutc.runtime.timing import Sample, take_turns
+
+    # Beside the model, since /tmp is often small, or is memory.
+    with streaming("Copying") as progress, tempfile.TemporaryDirectory(dir=model.parent, prefix="layoutc-") as folder:
+        if is_rewritten:
+            plain, rewritten = restore(model, folder, progress=progress).paths[0], model
+        else:
+            plain, rewritten = model, rewrite(model, folder, target=target, progress=progress).paths[0]
+
+        def speeds(case: str) -> Mapping[str, float]:
+            say(f"Timing {LABELS[case]}", err=True)
+            contender = Contender(case, rewritten if case == LAYOUTC else plain, threads, {"LAYOUTC_TARGET": target})
+            return contender.speeds(program, PROMPT, GENERATED)
+
+        runs = take_turns({case: functools.partial(speeds, case) for case in cases(program)}, rounds)
+    figures = {
+        case: {key: _figure(Sample(tuple(each[key] for each in turns))) for key in turns[0]}
+        for case, turns in runs.items()
+    }
+    return {"file": str(model), "threads": threads, "prompt": PROMPT, "generated": GENERATED, "cases": figures}
+
+
+def _figure(sample: "Sample") -> Json:
+    return {"median": sample.median, "spread": sample.spread}

@@ -1,0 +1,84 @@
+"""The text of `layoutc bench`, made from its JSON so that the two cannot disagree."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from layoutc.report.words import plural, table
+from layoutc.runtime.bench import PREFILL
+from layoutc.runtime.bench_llama import LABELS, LAYOUTC
+from layoutc.runtime.cycles_kernel import GEMM
+
+Json = Mapping[str, Any]
+
+
+def timed(result: Json) -> str:
+    reads, peak = result["read_gb_s"], result["dot_peak_gmac_s"]
+    head = ["Layout", "Type"]
+    for threads in reads:
+        head += [f"gemv, {_threads(threads)}", "of limit"]
+    rows = [[*head, "gemm, 1 thread", "of peak"]]
+    for kernel in result["kernels"]:
+        row = [kernel["layout"], kernel["type"]]
+        for threads, rate in kernel["gemv_gb_s"].items():
+            row += [_figure(rate, " GB/s"), f"{rate['median'] / reads[threads]:.0%}"]
+        gemm = kernel["gemm_gmac_s"]
+        rows.append([*row, _figure(gemm, " GMAC/s"), f"{gemm['median'] / peak:.0%}" if peak else "-"])
+    return "\n".join(
+        [
+            f"{result['cpu']}, {result['target']}, {result['compiler']}",
+            "Read bandwidth:   " + ", ".join(f"{rate:.1f} GB/s on {_threads(count)}" for count, rate in reads.items()),
+            *([f"Dot-product peak: {peak:.1f} GMAC/s (10^9 multiply-adds a second) on 1 thread"] if peak else []),
+            "",
+            *_table(rows),
+            "",
+            f"gemv (decode) reads its weights from memory; gemm (prefill) has {PREFILL.tokens} tokens. "
+            "Medians, with half the range.",
+        ]
+    )
+
+
+def modelled(result: Json) -> str:
+    rows = [["Layout", "Type", "gemv cycles", "against llama.cpp", "gemm cycles", "against llama.cpp"]]
+    for kernel in result["kernels"]:
+        row = [kernel["layout"], kernel["type"]]
+        for key in ("gemv_cycles", "gemm_cycles"):
+            theirs = kernel[f"llama_cpp_{key}"]
+            row += [f"{kernel[key]:,}", f"{theirs / kernel[key]:.2f}x" if theirs else "-"]
+        rows.append(row)
+    return "\n".join(
+        [
+            f"{result['core']}, {result['target']}, modelled with {result['modeller']}; {result['compiler']}",
+            "",
+            *_table(rows),
+            "",
+            f"For {GEMM.rows} rows, k = {GEMM.k} and 1 or {GEMM.tokens} tokens; the peer is llama.cpp's faster kernel.",
+            "The model sees no caches and no memory, which is what limits decode on most machines.",
+        ]
+    )
+
+
+def whole_model(result: Json) -> str:
+    cases = result["cases"]
+    rows = [["", f"pp{result['prompt']}, tokens/s", f"tg{result['generated']}, tokens/s", "peak memory"]]
+    for case, figures in cases.items():
+        speeds = [_figure(figures[key]) for key in ("prefill_tps", "decode_tps")]
+        rows.append([LABELS[case], *speeds, f"{figures['peak_mib']['median']:,.0f} MiB"])
+
+    def gain(key: str) -> str:
+        best = max(figures[key]["median"] for case, figures in cases.items() if case != LAYOUTC)
+        return f"{cases[LAYOUTC][key]['median'] / best:.2f}x"
+
+    rows.append(["against llama.cpp's best", gain("prefill_tps"), gain("decode_tps"), ""])
+    return "\n".join([f"{result['file']}, {_threads(result['threads'])}", "", *table(rows, "<>>>")])
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    return table(rows, "<<".ljust(len(rows[0]), ">"))
+
+
+def _figure(figure: Json, unit: str = "") -> str:
+    return f"{figure['median']:.1f}{unit}" + (f" +-{figure['spread']:.0%}" if figure["spread"] else "")
+
+
+def _threads(count: int | str) -> str:
+    return plural(int(count), "thread")

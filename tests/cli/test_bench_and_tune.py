@@ -1,0 +1,95 @@
+"""What `bench` and `tune` print, write and refuse. No time is judged."""
+
+import json
+import tomllib
+
+import pytest
+
+from layoutc.compiler.schedule import Schedule
+from layoutc.hardware.cpu import host_architecture, host_target
+from layoutc.rewriter.sample import write_sample
+from layoutc.runtime import schedules
+from layoutc.runtime.sources import read_layout
+from tests.support import llama
+
+FOREIGN = "avx2" if host_architecture() == "aarch64" else "neon-i8mm"
+QUICK = ("--rounds", 1, "--threads", 2)
+
+
+@pytest.fixture
+def private(tmp_path, monkeypatch):
+    """Tuning must not leave schedules in the cache that the other tests share."""
+    monkeypatch.setenv("LAYOUTC_CACHE", str(tmp_path / "cache"))
+
+
+def test_bench_times_layouts_side_by_side(cli, tmp_path):
+    (tmp_path / "mine.layout").write_text("layout mine = interleave Q8_0 rows 16 chunk 4;")
+    result = json.loads(cli("bench", "mine.layout", "q4_k", *QUICK, "--json").stdout)
+    assert (result["modelled"], result["target"], list(result["read_gb_s"])) == (False, host_target(), ["1", "2"])
+    assert [kernel["type"] for kernel in result["kernels"]] == ["Q8_0", "Q4_K"]
+    assert result["kernels"][0]["layout"] == "mine"
+    assert all(list(kernel["gemv_gb_s"]) == ["1", "2"] for kernel in result["kernels"])
+
+
+def test_bench_compares_a_whole_model_and_leaves_no_copy(cli, tmp_path):
+    write_sample(tmp_path / "model.gguf", layers=1)
+    out = cli("bench", "Q4_K", *QUICK, "--llama-bench", llama.program("llama-bench"), "model.gguf").stdout
+    for expected in ("Read bandwidth", "of peak", "--repack 0", "repack at load", "layoutc run", "pp256"):
+        assert expected in out
+    assert [path.name for path in tmp_path.iterdir()] == ["model.gguf"]
+
+
+def test_bench_says_that_a_core_is_modelled(cli):
+    arguments = ("bench", "q4k_x4.layout", "Q4_K", "--core", "neoverse-n2")
+    text, result = cli(*arguments).stdout, json.loads(cli(*arguments, "--json").stdout)
+    assert "modelled" in text.splitlines()[0]
+    assert result["modelled"] is True
+    for kernel in result["kernels"]:
+        assert kernel["gemv_cycles"] < kernel["gemm_cycles"] < kernel["llama_cpp_gemm_cycles"]
+        assert f"{kernel['gemm_cycles']:,}" in text
+
+
+def test_tune_writes_the_winner_and_remembers_its_schedule(cli, tmp_path, private):
+    out = cli("tune", "Q8_0", "--core", "neoverse-n2").stdout
+    assert "modelled" in out
+    assert "prefetch distance were not searched" in out
+    winner, pasted = read_layout(tmp_path / "q8_0_tuned.layout"), tomllib.loads(out[out.index("\n#") :])["neon-i8mm"]
+    assert pasted["formats"]["Q8_0"]["rows"] == winner.rows
+    assert schedules.schedule_for(winner, "neon-i8mm") == Schedule(**pasted["cores"]["neoverse-n2"])
+    assert "Forgot 1" in cli("tune", "--forget").stdout
+
+
+def test_tune_on_the_host_can_keep_the_layout(cli, tmp_path, private):
+    out = cli("tune", "Q8_0", "--keep-layout", "--target", "portable", "--rounds", 1).stdout
+    assert "Nothing beats" in out  # portable code has no schedule to search
+    assert not list(tmp_path.glob("*.layout"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "said"),
+    [
+        (["bench", "missing.layout"], 1, "missing.layout"),
+        (["bench", "Q4K"], 1, "Q4_K"),
+        (["bench", "--target", FOREIGN], 1, "cannot time"),
+        (["bench", "--core", "neoverse-n1", "--target", "neon-i8mm"], 1, "cannot run"),
+        (["bench", "--core", "neoverse-n1", "--target", "portable"], 1, "cannot run"),
+        (["bench", "--core", "neoverse-n1", "--threads", "2"], 2, "leave out"),
+        (["bench", "--llama-bench", "nowhere/llama-bench", "model.gguf"], 1, "no such program"),
+        (["bench", "--llama-bench", "true", "two.layout"], 1, "two.layout"),
+        (["tune", "two.layout"], 1, "holds 2 layouts"),
+        (["tune", "-o", "two.layout"], 1, "--force"),
+        (["tune", "-o", "nowhere/best.layout"], 1, "cannot write"),
+        (["tune", "--keep-layout", "-o", "best.layout"], 2, "-o"),
+        (["tune", "Q4_K", "--forget"], 2, "no other arguments"),
+    ],
+)
+def test_refusals(cli, tmp_path, arguments, status, said):
+    text = "layout a = interleave Q8_0 rows 4 chunk 4;\nlayout b = interleave Q8_0 rows 8 chunk 4;\n"
+    (tmp_path / "two.layout").write_text(text)
+    result = cli(*arguments, status=status)
+    assert said in result.stderr
+    assert (result.stdout, (tmp_path / "two.layout").read_text()) == ("", text)
+
+
+def test_the_model_names_the_tool_that_is_missing(cli, tmp_path):
+    assert "llvm-mca" in cli("bench", "--core", "neoverse-n1", status=1, env={"PATH": tmp_path}).stderr

@@ -1,0 +1,64 @@
+"""The search, with a judge whose favourite is known."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from layoutc.compiler.canonical import digest
+from layoutc.compiler.language import interleave, parse
+from layoutc.hardware.defaults import default_schedule
+from layoutc.runtime.choices import formats
+from layoutc.runtime.sources import read_layout
+from layoutc.runtime.tune import Candidate, Speed, layout_file, search, shape_of
+
+TARGET = "neon-dotprod"
+
+
+class Judge:
+    target, unit, margin = TARGET, "points", 1.01
+
+    def __init__(self, sees_memory=True, weight=1.0):
+        self.sees_memory, self.weight, self.seen = sees_memory, weight, []
+
+    def compare(self, best, rival):
+        self.seen.append(rival)
+        return self.speed(best), self.speed(rival)
+
+    def speed(self, candidate):
+        layout, schedule = candidate.layout, candidate.schedule
+        gemv = (shape_of(layout) == (8, 4)) + (schedule.prefetch == 4096)
+        gemm = (schedule.gemm_vectors, schedule.gemm_tokens) == (1, 8)
+        return Speed(math.exp(gemv * self.weight), math.exp(gemm * self.weight))
+
+
+@pytest.fixture
+def start():
+    schedule = replace(default_schedule(TARGET), gemm_vectors=2, gemm_tokens=4, prefetch=1024)
+    return Candidate(interleave(formats()["Q8_0"], 4, 4, "start"), schedule)
+
+
+def test_the_search_finds_the_favourite_and_tries_nothing_twice(start):
+    judge = Judge()
+    best = search(start, judge, True, print)
+    assert shape_of(best.layout) == (8, 4)
+    assert best.schedule == replace(start.schedule, gemm_vectors=1, gemm_tokens=8, prefetch=4096)
+    assert len({(rival.layout.body, rival.schedule) for rival in judge.seen}) == len(judge.seen)
+
+
+def test_a_judge_that_sees_no_memory_is_not_asked_about_it(start):
+    judge = Judge(sees_memory=False)
+    assert search(start, judge, False, print).layout is start.layout
+    asked = {(rival.schedule.prefetch, rival.schedule.panel_bytes) for rival in judge.seen}
+    assert asked == {(start.schedule.prefetch, start.schedule.panel_bytes)}
+
+
+def test_a_gain_within_the_noise_changes_nothing(start):
+    assert search(start, Judge(weight=0.01), False, print) == start
+
+
+def test_the_written_file_reads_back_as_the_same_layout(start):
+    assert layout_file(start.layout) == "layout start = interleave Q8_0 rows 4 chunk 4;\n"
+    long_form = read_layout("q4k_x4.layout")
+    for layout in (start.layout, long_form):
+        assert digest(parse(layout_file(layout), "tuned.layout")[-1]) == digest(layout)

@@ -1,0 +1,55 @@
+"""Guards the speed of the Arm kernels with counts and modelled cycles, which are deterministic. Nothing is timed."""
+
+import json
+
+import pytest
+
+from benchmarks import arm, ceilings, peer_arm
+from layoutc.hardware.costs import core_named
+from layoutc.hardware.defaults import default_layout
+from layoutc.runtime.choices import formats
+from layoutc.runtime.cycles_kernel import GEMM, GEMV
+
+RECORDED = json.loads(ceilings.TABLE.read_text())
+JUDGED = [(target, name) for target, goals in arm.GOALS.items() for name in goals]
+
+
+@pytest.mark.parametrize("case", ceilings.CASES)
+def test_instruction_counts_stay_under_their_ceilings(case):
+    family = case.split()[0]
+    slack = 1.02 if ceilings.compiler_version(family) == RECORDED[family] else 1.2
+    over = {name: count for name, count in ceilings.counts(case).items() if count > RECORDED[case][name] * slack}
+    assert not over, f"recorded: {RECORDED[case]}; if the change is worth it, run python -m benchmarks.ceilings"
+
+
+@pytest.mark.parametrize(("target", "type_name"), JUDGED)
+def test_modelled_speed_against_llama_cpp(target, type_name):
+    core = arm.CORES[target][0]
+    peer = core_named(core).repacked(type_name)
+    for entry in arm.entries(type_name, target):
+        for work, (must, *_) in entry.goals.items():
+            kernel = arm.KERNEL_NAMES[work]
+            ours = arm.modelled(entry.layout, target).unit_cycles(work, [core])[core]
+            assert getattr(peer, kernel) / ours >= must, f"{entry.label}, {kernel}"
+
+
+@pytest.mark.parametrize(("target", "type_name"), JUDGED)
+def test_gcc_stays_close_to_clang(target, type_name):
+    core, layout = arm.CORES[target][0], default_layout(formats()[type_name], target)
+    for work in (GEMV, GEMM):
+        clang, gcc = (arm.modelled(layout, target, cc).run(work, [core]).cycles[core] for cc in ("clang", "gcc"))
+        assert gcc / clang <= arm.GCC_ALLOWANCE, arm.KERNEL_NAMES[work]
+
+
+@pytest.mark.parametrize(("target", "type_name"), JUDGED)
+def test_the_cost_table_describes_todays_kernels(target, type_name):
+    core, layout = arm.CORES[target][0], default_layout(formats()[type_name], target)
+    recorded, model = core_named(core).layout(layout), arm.modelled(layout, target)
+    now = [model.unit_cycles(work, [core])[core] for work in (GEMV, GEMM)]
+    assert now == pytest.approx([recorded.gemv, recorded.gemm], rel=0.1), "run python -m benchmarks.costs"
+
+
+def test_the_recorded_peer_is_what_its_source_gives():
+    cycles = peer_arm.peer_cycles("Q4_K", "neon-dotprod", False, ["neoverse-n1"])["neoverse-n1"]
+    recorded = core_named("neoverse-n1").plain("Q4_K")
+    assert [cycles.gemv / GEMV.size, cycles.gemm / GEMM.size] == pytest.approx([recorded.gemv, recorded.gemm], rel=0.05)
