@@ -14,14 +14,18 @@ from pathlib import Path
 import layoutc
 
 
-def cache_dir() -> Path:
-    """$LAYOUTC_CACHE, else the user's cache folder; a private temporary folder if that cannot be written."""
+def preferred_cache_dir() -> Path:
+    """$LAYOUTC_CACHE, else the user's cache folder."""
     if chosen := os.environ.get("LAYOUTC_CACHE"):
-        folder = Path(chosen).absolute()
-    else:
-        from platformdirs import user_cache_path
+        return Path(os.path.expanduser(chosen)).absolute()
+    from platformdirs import user_cache_path
 
-        folder = user_cache_path("layoutc")
+    return user_cache_path("layoutc").absolute()
+
+
+def cache_dir() -> Path:
+    """The preferred folder, or a private temporary one if that cannot be written."""
+    folder = preferred_cache_dir()
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK | os.X_OK):

@@ -11,6 +11,7 @@ import numpy as np
 from cffi import FFI
 from numpy.typing import ArrayLike, NDArray
 
+from layoutc.compiler import reference
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
@@ -55,9 +56,7 @@ class Repacker:
         return result
 
     def _move(self, way: str, to: Bytes, start: Bytes, k: int) -> None:
-        from layoutc.compiler import reference
-
-        to[...] = (reference.pack if way == "pack" else reference.unpack)(self.layout, start)
+        (reference.pack if way == "pack" else reference.unpack)(self.layout, start, to)
 
     def _weights(self, weights: Bytes) -> tuple[Bytes, int, int]:
         """The array, made contiguous, with its count of rows and its k."""

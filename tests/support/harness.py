@@ -8,9 +8,11 @@ tests/support/kernel_checks.py compares a machine with the reference.
 """
 
 import os
+import re
 import shutil
 import struct
 import subprocess
+import sys
 import tempfile
 from collections import namedtuple
 from functools import cache
@@ -22,8 +24,8 @@ from layoutc.compiler.targets import target_named
 from layoutc.hardware.cpu import host_architecture, runnable_targets
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.cache import cached
-from layoutc.runtime.toolchain import working_compilers
-from tests.support.folders import ROOT
+from layoutc.runtime.toolchain import find_program, working_compilers
+from tests.support.folders import DEV_CACHE, ROOT
 
 # The oldest core that has each target's instructions, so that a newer instruction is a crash.
 QEMU_CPUS = {"neon": "cortex-a72", "neon-dotprod": "cortex-a76", "neon-i8mm": "max,sve=off"}
@@ -50,16 +52,42 @@ def compiler_named(family, architecture=None):
     return found
 
 
-def emulator(cpu):
+def emulator(cpu, root=None):
     """The words that run an AArch64 program as that core."""
     assert shutil.which("qemu-aarch64"), "the tests need qemu-user"
-    return ["qemu-aarch64", "-cpu", cpu, *([] if host_architecture() == "aarch64" else ["-L", _arm_root()])]
+    return ["qemu-aarch64", "-cpu", cpu, *([] if host_architecture() == "aarch64" else ["-L", root or _arm_root()])]
 
 
 @cache
 def _arm_root():
     libc = compiler_named("gcc", "aarch64").run(["-print-file-name=libc.so.6"]).strip()
     return str(Path(libc).resolve().parents[1])
+
+
+def arm_python(cpu, script):
+    """What a script prints in an arm64 Python on that core. It compiles with this host's compiler for AArch64."""
+    environment = {**os.environ, "CC": str(compiler_named("gcc", "aarch64"))}
+    command = [*emulator(cpu), sys.executable]
+    if host_architecture() != "aarch64":
+        root = DEV_CACHE / "arm64-python"
+        assert (root / "ready").exists(), "the tests need scripts/setup_arm64_python.sh to have run"
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, (root / "site", ROOT)))
+        command = [*emulator(cpu, root), root / "usr/bin/python3"]
+    result = subprocess.run([*command, "-c", script], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def llvm(tool, *args):
+    """The output of one of LLVM's binary tools, which read code for any architecture."""
+    program = find_program(f"llvm-{tool}")
+    assert program, f"the tests need llvm-{tool}"
+    return subprocess.run([program, *args], check=True, capture_output=True, text=True).stdout
+
+
+def instructions(library):
+    """The mnemonics in its disassembly."""
+    return set(re.findall(r"^ *[0-9a-f]+:\s+(\w+)", llvm("objdump", "-d", "--no-show-raw-insn", library), re.M))
 
 
 def compile_c(source, compiler, flags, suffix):

@@ -11,7 +11,7 @@ from math import prod
 
 from layoutc.compiler.model import Factor, Format, Layout, Term
 from layoutc.compiler.scalar.fields import emit_fields, field_name
-from layoutc.compiler.scalar.text import braces, loop, paragraphs
+from layoutc.compiler.scalar.text import braces, linear, loop, paragraphs
 
 SUM_DIGITS = 4  # activations come with a sum for every 2 ** SUM_DIGITS of them
 
@@ -59,8 +59,8 @@ def products_of(format: Format) -> list[Product]:
 
 
 def integer_type(magnitude: int, least: int = 16) -> str:
-    """Past 64 bits nothing is exact, and a double is as close as the result's float can tell."""
-    return next((f"int{bits}_t" for bits in (16, 32, 64) if bits >= least and magnitude < 1 << bits - 1), "double")
+    """The language limits products, so that even a block's sum fits 64 bits."""
+    return next(f"int{bits}_t" for bits in (16, 32, 64) if bits >= least and magnitude < 1 << bits - 1)
 
 
 def emit_dequantize(layout: Layout) -> str:
@@ -103,9 +103,7 @@ def _evaluate(format: Format, product: Product, tables: list[tuple[int, ...]]) -
         elif array.kind == "i":
             sign = 1 << array.bits - 1
             stored, offset = f"({stored} ^ {sign:#x})", offset - sign
-        # Before its offset, a number may be larger than the product.
-        wide = integer_type(max(product.magnitude + abs(offset), 1 << array.bits), least=32)
-        stored = stored if wide == "int32_t" and array.bits <= 16 else f"({wide}){stored}"
+        stored = f"(int64_t){stored}" if kind == "int64_t" else stored
         return f"({stored} {'-' if offset < 0 else '+'} {abs(offset)})" if offset else stored
 
     def whole(index: _Index) -> str:
@@ -131,7 +129,7 @@ def _dequantize_row(layout: Layout, products: list[Product]) -> list[str]:
             f"(float)t.whole{each.number}[{index(each.whole_digits)}]"
             for each in products
         )
-        return f"y[{index(range(format.k_digits))}] = {' + '.join(terms)};"
+        return f"y[{index(range(format.k_digits))}] = " + " +\n    ".join(terms) + ";"
 
     read = [digits for each in products for digits in (each.scale_digits, each.whole_digits)]
     per_block = [
@@ -159,22 +157,24 @@ def _sweep(digits: range, read: Sequence[Sequence[int]], statement: Callable[[_I
     has_outer = split < digits.stop
 
     def index(own: Sequence[int]) -> str:
-        parts = _gather_digits(own, split) + (["j"] if digits.start in own else [])
+        parts = _gather_digits(own, range(split, digits.stop)) + (["j"] if digits.start in own else [])
         return " + ".join(parts) or "0"
 
-    lines = [statement(index)]
+    lines = statement(index).splitlines()
     if split > digits.start:
         lines = loop("j", 1 << split - digits.start, lines)
     return loop("i", 1 << digits.stop - split, lines) if has_outer else lines
 
 
-def _gather_digits(own: Sequence[int], split: int) -> list[str]:
-    """The parts of an element's index that come from `i`, which holds the digits of k from `split` up."""
+def _gather_digits(own: Sequence[int], held: range) -> list[str]:
+    """The parts of an element's index that come from `i`, which holds some top digits of k."""
     parts = []
-    outer = [(digit - split, position) for position, digit in enumerate(own) if digit >= split]
+    outer = [(digit - held.start, position) for position, digit in enumerate(own) if digit in held]
     for _, neighbours in groupby(outer, lambda pair: pair[0] - pair[1]):
         run = list(neighbours)
         digit, position = run[0]
-        field = f"({f'i >> {digit}' if digit else 'i'} & {(1 << len(run)) - 1})"
-        parts.append(f"{1 << position} * {field}" if position else field)
+        field = f"(i >> {digit})" if digit else "i"
+        if digit + len(run) < len(held):
+            field = f"({field} & {(1 << len(run)) - 1})"
+        parts.append(linear([(1 << position, field)]))
     return parts

@@ -94,7 +94,7 @@ def _value(piece: Piece, pointer: str) -> str:
     value = f"get{8 * piece.size}({pointer})"
     least = piece.shifts[0]
     if piece.keep != (1 << 8 * piece.size) - 1:
-        value = f"({value} & {piece.keep:#x}u)"
+        value = f"({value} & 0x{piece.keep:0{2 * piece.size}x}u)"
     if len(piece.shifts) == 1:
         return f"({value}{_shift(least)})" if least else value
     multiplier = sum(1 << shift - least for shift in piece.shifts)

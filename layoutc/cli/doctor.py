@@ -1,0 +1,88 @@
+"""`layoutc doctor`: what is installed, what is missing, and what that costs."""
+
+import sys
+from collections.abc import Iterator
+
+import click
+
+from layoutc import __version__
+from layoutc.errors import LayoutcError, printable
+
+_Line = tuple[bool, str, str]  # fine or not, topic, text
+
+
+@click.command("doctor", short_help="Say what is installed, what is missing, and if your llama.cpp will do.")
+@click.argument("program", required=False)
+def command(program: str | None) -> None:
+    """Say what is installed and what is missing, and whether a llama.cpp can run rewritten models.
+
+    PROGRAM is a llama.cpp program or library; by default, the one on the PATH. The exit status is 1 only if a
+    PROGRAM is named and cannot be used.
+
+    \b
+    Examples:
+      layoutc doctor
+      layoutc doctor ~/llama.cpp/build/bin/llama-server
+    """
+    from layoutc.runtime.bridge import diagnose
+
+    click.echo(f"layoutc {__version__}, Python {sys.version.split()[0]}")
+    for section in (_machine, _compilers, _model_tools):
+        for line in section():
+            _show(line)
+    findings = diagnose(program)
+    for finding in findings:
+        _show((finding.ok, "llama.cpp", finding.text))
+    if program is not None and not any(finding.ok for finding in findings):
+        sys.exit(1)
+
+
+def _show(line: _Line) -> None:
+    fine, topic, text = line
+    mark = click.style("ok", fg="green") if fine else click.style("no", fg="yellow")
+    click.echo(f"{mark}  {topic:14}  " + f"\n{'':20}".join(map(printable, text.split("\n"))))
+
+
+def _machine() -> Iterator[_Line]:
+    from layoutc.hardware import cpu
+    from layoutc.runtime.cache import cache_dir, preferred_cache_dir
+
+    features = " ".join(sorted(cpu.host_features())) or "no vector features that layoutc uses"
+    yield True, "CPU", f"{cpu.host_name()} ({cpu.host_architecture()}: {features})"
+    best, *others = cpu.runnable_targets()
+    yield True, "targets", best + (f" (the default), {', '.join(others)}" if others else "")
+    folder, preferred = cache_dir(), preferred_cache_dir()
+    if folder == preferred:
+        yield True, "cache", str(folder)
+    else:
+        yield False, "cache", f"{preferred} cannot be written, so {folder} stands in. Set LAYOUTC_CACHE to move it."
+
+
+def _compilers() -> Iterator[_Line]:
+    from layoutc.hardware.cpu import host_architecture
+    from layoutc.runtime.toolchain import ARCHITECTURES, find_compiler
+
+    needs = [(None, "C compiler", "rewrite and restore work without one, more slowly; run, bench and tune do not.")]
+    crosses = [
+        (architecture, f"for {architecture}", f"Only needed to build for an {architecture} device on this machine.")
+        for architecture in ARCHITECTURES
+        if architecture != host_architecture()
+    ]
+    for architecture, topic, consequence in (*needs, *crosses):
+        try:
+            compiler = find_compiler(architecture)
+            yield True, topic, f"{compiler} ({compiler.version})"
+        except LayoutcError as error:
+            yield False, topic, f"{error}\n{consequence}"
+
+
+def _model_tools() -> Iterator[_Line]:
+    from layoutc.runtime.toolchain import find_program
+
+    for name, package in (("qemu-aarch64", "qemu-user"), ("llvm-mca", "LLVM 19 or later")):
+        path = find_program(name) or find_program(f"{name}-static")
+        yield (
+            bool(path),
+            name,
+            path or f"not found. Only needed to model Arm cores in bench and tune: install {package}.",
+        )
