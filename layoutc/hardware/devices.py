@@ -1,10 +1,8 @@
 """The machines that a model can be rewritten for and forecast on: devices.toml, a user's file, or this host."""
 
-import difflib
 import functools
-import math
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
@@ -16,6 +14,7 @@ from layoutc.hardware.memory import Memory, memory_named
 HOST = "host"
 MAX_FILE_BYTES = 1 << 16
 MAX_CORES = 4096
+_LISTING = "`layoutc devices` lists the known ones"
 _KINDS: Mapping[str, type] = {
     "like": str,
     "title": str,
@@ -87,10 +86,7 @@ def device_named(name: str) -> Device:
         return known_devices()[name.lower()]
     if Path(name).is_file():
         return _read_file(Path(name))
-    raise LayoutcError(
-        f"{name}: no such device or device file.{_suggestion(name.lower(), [*known_devices(), HOST])} "
-        "`layoutc devices` lists the known ones"
-    )
+    raise _misspelt(f"{name}: no such device or device file", name, [*known_devices(), HOST], _LISTING)
 
 
 @functools.cache
@@ -116,12 +112,13 @@ def _read_file(path: Path) -> Device:
             figures = _inherited(figures.pop("like").value, figures) | figures
         return _checked(_device(path.stem, figures))
     except (LayoutcError, ValueError, RecursionError) as error:
-        raise LayoutcError(f"{path}: {error}. `layoutc devices rpi5` prints a device file to start from") from None
+        cause = "its values are nested too deeply" if isinstance(error, RecursionError) else error
+        raise LayoutcError(f"{path}: {cause}\n`layoutc devices rpi5` prints a device file to start from.") from None
 
 
 def _inherited(name: str, own: Mapping[str, Figure]) -> dict[str, Figure]:
     if name not in known_devices():
-        raise LayoutcError(f"like = {name!r} is no known device.{_suggestion(name, list(known_devices()))}".rstrip("."))
+        raise _misspelt(f"like = {name!r} is no known device", name, known_devices(), _LISTING)
     stale = {"title", "bandwidth"} if {"memory", "bus_bits"} & own.keys() else {"title"}
     return {key: figure for key, figure in known_devices()[name].figures.items() if key not in stale}
 
@@ -130,7 +127,7 @@ def _figures(table: Mapping[str, Any], sources: Mapping[str, str], origin: str) 
     figures = {}
     for key, entry in table.items():
         if key not in _KINDS:
-            raise LayoutcError(f"unknown key {key!r}.{_suggestion(key, list(_KINDS))} The keys are {', '.join(_KINDS)}")
+            raise _misspelt(f"unknown key {key!r}", key, _KINDS, f"the keys are {', '.join(_KINDS)}")
         parts = entry if isinstance(entry, dict) else {"value": entry}
         source = str(parts.get("assumed") or parts.get("source") or origin)
         figures[key] = Figure(_value(key, parts.get("value")), sources.get(source, source), "assumed" in parts)
@@ -142,13 +139,15 @@ def _value(key: str, value: Any) -> Any:
     if type(value) is not kind and (kind, type(value)) != (float, int):
         raise LayoutcError(f"{key} must be {_KIND_NAMES[kind]}")
     low, high = _RANGES.get(key, (0.01, 1e6))
-    if kind in (int, float) and not (low <= value <= high and math.isfinite(value)):
+    if kind in (int, float) and not low <= value <= high:
         raise LayoutcError(f"{key} = {value} is not between {low:g} and {high:g}")
     return kind(value)
 
 
 def _device(name: str, figures: Mapping[str, Figure]) -> Device:
-    values = {"title": name, "target": "portable"} | {key: figure.value for key, figure in figures.items()}
+    values: dict[str, Any] = {"title": name, "target": "portable"} | {
+        key: figure.value for key, figure in figures.items()
+    }
     if ("memory" in values) != ("bus_bits" in values):
         raise LayoutcError("memory and bus_bits go together")
     if "memory" in values:
@@ -178,5 +177,7 @@ def _checked(device: Device) -> Device:
     return device
 
 
-def _suggestion(word: str, choices: list[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, choices, n=1))
+def _misspelt(what: str, word: str, known: Iterable[str], otherwise: str) -> LayoutcError:
+    from layoutc.compiler.language.diagnostics import suggestion
+
+    return LayoutcError(what + suggestion(word, known, f"; {otherwise}"))

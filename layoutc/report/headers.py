@@ -1,11 +1,11 @@
 """Finds the header that a name stands for, and gives its tensors the layouts that `rewrite` would."""
 
-import difflib
 import glob
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from layoutc.compiler.language.diagnostics import suggestion
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
 from layoutc.report.presets import preset_named, presets
@@ -21,8 +21,8 @@ def header_named(model: Paths) -> Header:
         if preset := preset_named(name):
             return preset
         if not (os.path.lexists(name) or glob.glob(name)):
-            near = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name.lower(), presets(), 1))
-            raise LayoutcError(f"{name}: no such file or preset.{near} The presets are {', '.join(presets())}.")
+            listing = f"; the presets are {', '.join(presets())}"
+            raise LayoutcError(f"{name}: no such file or preset{suggestion(name, presets(), listing)}")
     return header_of(open_model(names))
 
 
