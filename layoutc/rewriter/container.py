@@ -12,12 +12,11 @@ from gguf.constants import GGUFValueType as ValueType
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
 from layoutc.rewriter.files import FileState, Input, damaged
-from layoutc.rewriter.values import Cursor, Value, encode_string
+from layoutc.rewriter.values import Allowance, Cursor, Value, encode_string
 
 PREAMBLE = struct.Struct("<4sIQQ")  # magic, version, tensor count, key count
 OWN_PREFIX = "layoutc."
 PADDING_KEY = "layoutc.padding"
-_KEPT_BYTES = 4096  # of one value: enough for an array with a number for each layer
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +93,8 @@ def _check_version(path: Path, version: int) -> None:
 
 def _read_keys(cursor: Cursor, count: int) -> dict[str, Key]:
     keys: dict[str, Key] = {}
+    theirs = Allowance(4096, 2 * limits.MIB)  # enough for arrays with a number for each layer
+    ours = Allowance(limits.OWN_KEY_BYTES.most, 2 * limits.OWN_KEY_BYTES.most)
     own_bytes = 0
     for _ in range(count):
         start = cursor.position
@@ -102,7 +103,7 @@ def _read_keys(cursor: Cursor, count: int) -> dict[str, Key]:
             raise damaged(cursor.file.path, f"key {printable(name)} occurs twice" if name else "a key has no name")
         kind = cursor.integer("I")
         own = name.startswith(OWN_PREFIX) and name != PADDING_KEY
-        value = cursor.value(name, kind, limits.OWN_KEY_BYTES.most if own else _KEPT_BYTES)
+        value = cursor.value(name, kind, ours if own else theirs)
         own_bytes += cursor.position - start if own else 0
         limits.OWN_KEY_BYTES.check(cursor.file.path, own_bytes)
         keys[name] = Key(kind, value, start, cursor.position)

@@ -1,5 +1,6 @@
 """`rewrite` and `restore`."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,10 +67,11 @@ def rewrite(
     stem = rewritten_stem(source.path, "ik_llama" if for_ik_llama else plan.target)
     paths = _destinations(source, output, replace, stem)
     part = _part(source, shard)
-    if all(conversion.changes_nothing for conversion in conversions):
-        return Rewritten(plan, tuple(s.path for s in source.shards), (), True, ())
+    unchanged = all(conversion.changes_nothing for conversion in conversions)
+    if unchanged and not replace:
+        return Rewritten(plan, tuple(s.path for s in source.shards), (), unchanged, ())
     written = () if dry_run else Writer(force, replace, jobs, progress).write(source, conversions[part], paths[part])
-    return Rewritten(plan, paths, written, False, _warnings(plan))
+    return Rewritten(plan, paths, written, unchanged, _warnings(plan))
 
 
 def restore(
@@ -101,6 +103,8 @@ def resolve_target(target: str | None) -> str:
 
 
 def _destinations(model: Model, output: PathLike | None, replace: bool, stem: str) -> tuple[Path, ...]:
+    if output is not None and os.fspath(output).endswith(os.sep) and not os.path.isdir(output):
+        raise LayoutcError(f"{output}: the folder does not exist. Create it first.")
     if not replace:
         return output_paths(model.path, len(model.shards), None if output is None else Path(output), stem)
     if output is not None:

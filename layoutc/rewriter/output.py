@@ -24,7 +24,7 @@ _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux 
 def partial_path(path: Path) -> Path:
     """The same for every run, so that the next one clears what a killed one left. Short enough for any name."""
     name = os.fsencode(path.name)
-    return path.with_name(f".{os.fsdecode(name[:200].decode('ascii', 'ignore'))}.{xxh3_64_hexdigest(name)[:8]}.partial")
+    return path.with_name(f".{name[:200].decode('ascii', 'ignore')}.{xxh3_64_hexdigest(name)[:8]}.partial")
 
 
 def require_space(path: Path, size: int) -> None:
@@ -105,6 +105,12 @@ def open_output(path: Path, mode: int) -> Iterator[Output]:
             f"{path}: cannot write it: {error.strerror or error}. The input is unharmed. "
             f"{way_out}, or write elsewhere with -o."
         ) from error
+
+
+def clear_leftovers(path: Path) -> None:
+    """Frees the space of a killed run, even for a shard that this run will skip."""
+    with suppress(LayoutcError, OSError):
+        _remove_abandoned(path, partial_path(path))
 
 
 def _remove_abandoned(path: Path, partial: Path) -> None:

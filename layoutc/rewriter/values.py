@@ -12,6 +12,8 @@ from layoutc.rewriter import limits
 from layoutc.rewriter.files import Input, cut_off, damaged
 
 _WINDOW = 1 << 18
+_SHORT_BYTES = 64
+_OBJECT_BYTES = 64  # what Python adds to each element of an array
 _LENGTH = struct.Struct("<Q")
 _NUMBER_CODES = {
     ValueType.UINT8: "B",
@@ -40,6 +42,23 @@ class Unread:
 
 Scalar = int | float | bool | str
 Value = Scalar | tuple[Scalar, ...] | Unread
+
+
+@dataclass
+class Allowance:
+    """Which values are worth decoding, and the memory that is left for them. Short ones are always kept."""
+
+    each: int
+    total: int
+
+    def admits(self, size: int, elements: int = 0) -> bool:
+        cost = size + elements * _OBJECT_BYTES
+        if size <= _SHORT_BYTES:
+            return True
+        if size > self.each or cost > self.total:
+            return False
+        self.total -= cost
+        return True
 
 
 class Cursor:
@@ -77,8 +96,8 @@ class Cursor:
         limit.check(self.file.path, length)
         return decode(self.take(length))
 
-    def value(self, key: str, kind: int, keep: int) -> Value:
-        """Steps over a value, and decodes it if it takes at most `keep` bytes."""
+    def value(self, key: str, kind: int, keep: Allowance) -> Value:
+        """Steps over a value, and decodes it if `keep` admits it."""
         if kind == ValueType.ARRAY:
             return self._array(key, keep)
         if kind == ValueType.STRING:
@@ -86,21 +105,21 @@ class Cursor:
         number: Scalar = self.numbers(self._code(key, kind))[0]
         return number
 
-    def _string(self, keep: int) -> str | Unread:
+    def _string(self, keep: Allowance) -> str | Unread:
         length = self.integer("Q")
-        if length <= keep:
+        if keep.admits(length):
             return decode(self.take(length))
         self.skip(length)
         return Unread(length)
 
-    def _array(self, key: str, keep: int) -> Value:
+    def _array(self, key: str, keep: Allowance) -> Value:
         kind, count = self.numbers("IQ")
         start = self.position
         if kind == ValueType.STRING:
             self._skip_strings(count)
         else:
             self.skip(count * struct.calcsize("<" + self._code(key, kind)))
-        if self.position - start > keep:
+        if not keep.admits(self.position - start, count):
             return Unread(count)
         self.position = start
         if kind == ValueType.STRING:

@@ -11,7 +11,7 @@ from layoutc.rewriter.files import open_input
 from layoutc.rewriter.jobs import Jobs, Progress
 from layoutc.rewriter.model import Model
 from layoutc.rewriter.names import in_ollama_store, is_ollama_blob
-from layoutc.rewriter.output import Output, open_output, partial_path, require_space
+from layoutc.rewriter.output import Output, clear_leftovers, open_output, partial_path, require_space
 from layoutc.rewriter.shard import open_shard
 from layoutc.rewriter.stamp import Checksums
 from layoutc.rewriter.transfer import Advance, Write, damage_error, discard, find_damage, transfer
@@ -38,7 +38,9 @@ class Writer:
             for task in tasks:
                 _check_replaceable(task.path)
         else:
-            _check_destinations(model, [task.path for task in tasks])
+            _check_destinations(model, paths)
+        for path in paths:
+            clear_leftovers(path)
         existing = [task for task in tasks if not self._may_take(task.path)]
         wanted = [task for task in tasks if self._may_take(task.path)]
         self._check_space(wanted)
@@ -54,7 +56,7 @@ class Writer:
     def _check_space(self, tasks: list[_Task]) -> None:
         """A file that takes another's place needs room for both until it is finished, and then for its growth."""
         overlaps = [min(task.conversion.size, _size(task.path)) for task in tasks]
-        growth = sum(task.conversion.size - _size(partial_path(task.path)) for task in tasks) - sum(overlaps)
+        growth = sum(task.conversion.size for task in tasks) - sum(overlaps)
         if tasks:
             require_space(tasks[0].path, growth + sum(sorted(overlaps)[-self.jobs :]))
 
@@ -121,7 +123,7 @@ def _size(path: Path) -> int:
         return 0
 
 
-def _check_destinations(model: Model, paths: list[Path]) -> None:
+def _check_destinations(model: Model, paths: Sequence[Path]) -> None:
     inputs = {(shard.header.state.device, shard.header.state.inode): shard.path for shard in model.shards}
     for path in paths:
         if not path.parent.is_dir():

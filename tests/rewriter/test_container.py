@@ -11,6 +11,7 @@ from layoutc import rewriter
 from layoutc.errors import LayoutcError
 from layoutc.rewriter import limits
 from layoutc.rewriter.model import open_model
+from layoutc.rewriter.values import Unread
 from tests.support.gguf_files import Tensor, usual_tensors, weight, write_gguf
 from tests.support.rewriting import patch, refused, rewrite, round_trip
 
@@ -182,6 +183,13 @@ def test_huge_counts_are_refused_before_they_are_read(tmp_path, limit, header):
         file.truncate(1 << 32)
     with pytest.raises(LayoutcError, match=f"{limit.what} is past the limit"):
         open_model(tmp_path / "m.gguf")
+
+
+def test_many_small_arrays_do_not_fill_the_memory(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", keys={f"k{n}": (Kind.UINT8, [0] * 4000) for n in range(100)})
+    metadata = open_model(round_trip(path)).metadata
+    assert isinstance(metadata["k0"], tuple) and isinstance(metadata["k99"], Unread)
+    assert metadata["general.architecture"] == "llama"
 
 
 def test_a_fork_that_reused_a_recent_type_id_is_not_misread(tmp_path):

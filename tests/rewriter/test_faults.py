@@ -168,9 +168,9 @@ def test_outputs_that_are_refused(model, tmp_path):
     for output in ("m.gguf", "soft", "hard", "folder/m.gguf"):
         with refused(tmp_path, "same file as the input"):
             rewrite(model, tmp_path / output, force=True)
-    for output, words in (("pipe", "not a regular file"), ("missing/out", "does not exist")):
+    for output, words in (("pipe", "not a regular file"), ("missing/out", "does not exist"), ("new/", "not exist")):
         with refused(tmp_path, words):
-            rewrite(model, tmp_path / output, force=True)
+            rewrite(model, f"{tmp_path}/{output}", force=True)
     for name, words in (("soft", "symbolic link"), ("hard", "hard links"), ("pipe", "a pipe"), ("folder", "a folder")):
         with refused(tmp_path, words):
             rewrite(tmp_path / name, replace=True)
@@ -253,19 +253,24 @@ def test_sigkill_at_seeded_points(tmp_path, mode):
     assert kills > 20 and partials > 10
 
 
+def test_leftovers_go_even_if_their_shard_is_skipped(model):
+    partial_path(model).write_text("from a killed rewrite --replace")
+    assert rewriter.restore(model, replace=True).written == ()
+    assert not partial_path(model).exists()
+
+
 STALL_AT_THE_FLUSH = """
-import os, signal, sys, threading, time
+import signal
 from layoutc.cli.main import main
 from layoutc.rewriter.jobs import Jobs
+from layoutc.rewriter.output import Output
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 started = []
 Jobs.__init__ = (lambda real: lambda self, *args: started.append(self) or real(self, *args))(Jobs.__init__)
-def stall(descriptor):
-    if threading.current_thread() is not threading.main_thread():
-        print(flush=True)
-        started[0]._stop.wait(60)
-from layoutc.rewriter.output import Output
+def stall(output):
+    print(flush=True)
+    started[0]._stop.wait(60)
 Output.flush = stall
 main()
 """

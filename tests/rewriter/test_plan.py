@@ -4,6 +4,7 @@ import pytest
 
 from layoutc import rewriter
 from layoutc.compiler.canonical import digest
+from layoutc.compiler.language import interleave
 from layoutc.compiler.language.builtin import source_layouts
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.hardware import defaults
@@ -96,9 +97,7 @@ def test_the_tallest_tile_that_fits_is_used(choose, target):
     assert digest(choice.layout) == digest(default)
 
 
-def test_a_lower_tile_keeps_the_chunk(tmp_path):
-    from layoutc.compiler.language import interleave
-
+def test_a_lower_tile_keeps_the_chunk():
     source = source_layouts()[12]
     lower = plan._with_fewer_rows(interleave(source, 16, 8, "tall"), 4)
     assert digest(lower) == digest(interleave(source, 4, 8, "low"))
