@@ -36,11 +36,11 @@ def draw(layout: Layout) -> list[Line]:
 def _describe(array: Array, here: NDArray[np.bool_]) -> str:
     """`here` marks [row, k, bit]."""
     text = array.name
-    bits = here.any(axis=(0, 1))
+    bits = here.max(axis=(0, 1))
     if not bits.all():
         text += "." + ",".join(f"{high}:{low}" if high > low else str(low) for low, high in reversed(_runs(bits)))
     if array.digits:
-        ranges = [f"{low}-{high}" if high > low else str(low) for low, high in _runs(here.any(axis=(0, 2)))]
+        ranges = [f"{low}-{high}" if high > low else str(low) for low, high in _runs(here.max(axis=(0, 2)))]
         text += " k=" + ",".join(ranges[:_MOST_RANGES]) + (",..." if len(ranges) > _MOST_RANGES else "")
     return text
 

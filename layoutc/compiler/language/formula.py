@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from lark import Token
 
@@ -10,7 +11,16 @@ from layoutc.compiler.language import limits, syntax
 from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, unknown
 from layoutc.compiler.model import Array, Factor, Term
 
-_Polynomial = dict[tuple[Factor, ...], float]  # the coefficient of each product
+
+class _Symbol(NamedTuple):
+    """A factor by name, which is far cheaper to hash and to sort than one that holds its table."""
+
+    array: str
+    table: str = ""
+    offset: int = 0
+
+
+_Polynomial = dict[tuple[_Symbol, ...], float]  # the coefficient of each product
 
 
 @dataclass(frozen=True)
@@ -22,7 +32,7 @@ class Expander:
     def terms(self, formula: syntax.Formula) -> tuple[Term, ...]:
         errors_before = self.diagnostics.count
         polynomial = self._sum(formula.sum, formula.keyword)
-        terms = tuple(Term(coefficient, factors) for factors, coefficient in polynomial.items())
+        terms = tuple(Term(coefficient, self._factors(symbols)) for symbols, coefficient in polynomial.items())
         for term in terms:
             _check_term(term, formula.keyword)
         complete = self.diagnostics.count == errors_before and all([*self.arrays.values(), *self.tables.values()])
@@ -30,22 +40,35 @@ class Expander:
             raise Mistake(formula.keyword, "the formula needs an array that differs between weights, like `u4 q [k];`")
         return terms
 
+    def _factors(self, symbols: tuple[_Symbol, ...]) -> tuple[Factor, ...]:
+        """In the order in which their arrays were declared."""
+        symbols = tuple(sorted(symbols, key=lambda symbol: (symbol.offset, self.tables.get(symbol.table) or ())))
+        return tuple(
+            Factor(array, symbol.offset, self.tables.get(symbol.table))
+            for array in self.arrays.values()
+            for symbol in symbols
+            if array and symbol.array == array.name
+        )
+
     def _sum(self, written: syntax.Sum, where: Token) -> _Polynomial:
         total: _Polynomial = {}
         for sign, operands in written.products:
             product: _Polynomial = {(): float(sign)}
             for operand in operands:
-                product = self._multiply(product, self._operand(operand, where), where)
+                product = _multiply(product, self._operand(operand, where), where)
             total = _collect([*total.items(), *product.items()], where)
-        return _fold_offset(total)
+        return self._fold_offset(total)
 
-    def _multiply(self, left: _Polynomial, right: _Polynomial, where: Token) -> _Polynomial:
-        order = list(self.arrays)
-
-        def rank(factor: Factor) -> tuple[int, int, tuple[int, ...]]:
-            return order.index(factor.array.name), factor.offset, factor.table or ()
-
-        return _collect(((tuple(sorted(a + b, key=rank)), left[a] * right[b]) for a in left for b in right), where)
+    def _fold_offset(self, polynomial: _Polynomial) -> _Polynomial:
+        """Makes one factor of `array + integer` or `integer - array`."""
+        if sorted(map(len, polynomial)) != [0, 1]:
+            return polynomial
+        (symbol,) = max(polynomial, key=len)
+        array, sign = self.arrays[symbol.array], polynomial[symbol,]
+        offset = symbol.offset + sign * polynomial[()]
+        if array and not array.is_float and abs(sign) == 1 and offset.is_integer() and abs(offset) <= limits.CONSTANT:
+            return {(symbol._replace(offset=int(offset)),): sign}
+        return polynomial
 
     def _operand(self, operand: Token | syntax.Variable | syntax.Sum, where: Token) -> _Polynomial:
         if isinstance(operand, syntax.Sum):
@@ -53,17 +76,17 @@ class Expander:
         if isinstance(operand, Token):
             return {(): float(operand)}
         with self.diagnostics.recovering():
-            if factor := self._factor(operand):
-                return {(factor,): 1.0}
+            if symbol := self._symbol(operand):
+                return {(symbol,): 1.0}
         return {}  # the error is on record; zero lets the rest of the formula be checked
 
-    def _factor(self, variable: syntax.Variable) -> Factor | None:
+    def _symbol(self, variable: syntax.Variable) -> _Symbol | None:
         name = variable.name
         if variable.index is None:
             if name in self.tables:
                 raise Mistake(name, f"{name} is a table; say what to look up, as in {name}[q]")
             array = self._array(name)
-            return Factor(array) if array else None
+            return _Symbol(array.name) if array else None
         if name in self.arrays:
             raise Mistake(name, f"{name} is an array and takes no index; write just {name}")
         if name not in self.tables:
@@ -75,7 +98,8 @@ class Expander:
             raise Mistake(variable.index, f"a table's index must be unsigned (uN), and {array.name} is not")
         if len(table) != 1 << array.bits:
             raise Mistake(name, f"{name} has {len(table)} entries, but {array.name} has {1 << array.bits} values")
-        return Factor(array, table=table)
+        first_alike = next(other for other, entries in self.tables.items() if entries == table)
+        return _Symbol(array.name, first_alike)
 
     def _array(self, name: Token) -> Array | None:
         if name not in self.arrays:
@@ -83,7 +107,11 @@ class Expander:
         return self.arrays[name]
 
 
-def _collect(products: Iterable[tuple[tuple[Factor, ...], float]], where: Token) -> _Polynomial:
+def _multiply(left: _Polynomial, right: _Polynomial, where: Token) -> _Polynomial:
+    return _collect(((tuple(sorted(a + b)), left[a] * right[b]) for a in left for b in right), where)
+
+
+def _collect(products: Iterable[tuple[tuple[_Symbol, ...], float]], where: Token) -> _Polynomial:
     total: _Polynomial = {}
     for factors, coefficient in products:
         total[factors] = total.get(factors, 0.0) + coefficient
@@ -92,18 +120,6 @@ def _collect(products: Iterable[tuple[tuple[Factor, ...], float]], where: Token)
         if len(total) > limits.TERMS:
             raise Mistake(where, f"the formula, multiplied out, may have at most {limits.TERMS} terms")
     return {factors: coefficient for factors, coefficient in total.items() if coefficient}
-
-
-def _fold_offset(polynomial: _Polynomial) -> _Polynomial:
-    """Makes one factor of `array + integer` or `integer - array`."""
-    if sorted(map(len, polynomial)) != [0, 1]:
-        return polynomial
-    (factor,) = max(polynomial, key=len)
-    sign = polynomial[factor,]
-    offset = factor.offset + sign * polynomial[()]
-    if factor.array.is_float or abs(sign) != 1 or not offset.is_integer() or abs(offset) > limits.CONSTANT:
-        return polynomial
-    return {(replace(factor, offset=int(offset)),): sign}
 
 
 def _check_term(term: Term, where: Token) -> None:
