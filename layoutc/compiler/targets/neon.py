@@ -15,6 +15,7 @@ typedef int8x16_t bytes16;
 #define S8(v) ((int8x16_t)(v))
 #define U8(v) ((uint8x16_t)(v))
 #define U32(v) ((uint32x4_t)(v))
+#define REGISTER "w"
 
 /* gcc would copy one shared zero into each accumulator. A copy takes a vector slot, and this idiom does not. */
 __attribute__((unused)) static inline ints fresh_zero(void) {

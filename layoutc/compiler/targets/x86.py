@@ -11,6 +11,7 @@ _PRELUDE = """\
 #include <simde/x86/fma.h>
 #else
 #include <immintrin.h>
+#define REGISTER "v"
 #endif
 
 typedef __m{bits}i ints, narrow;
@@ -96,8 +97,8 @@ _AVX2_ONLY = {
 _AVX2_PRELUDE = """\
 /* Keeps the C compiler from turning a chain of additions into a tree, which needs more registers than there are. */
 __attribute__((unused)) static inline ints in_order(ints sum) {
-#ifdef __AVX2__
-    __asm__("" : "+x"(sum));
+#ifdef REGISTER
+    __asm__("" : "+" REGISTER(sum));
 #endif
     return sum;
 }

@@ -16,6 +16,13 @@ __attribute__((unused)) static inline void write_planes(uint8_t *p, int high, in
     p[low] = (uint8_t)(sum & 127);
 }
 
+/* Has a value finished before anything later is loaded. Left alone, a C compiler overlaps phases, and spills. */
+#ifdef REGISTER
+#define settle(value) __asm__ volatile("" : : REGISTER(value) : "memory")
+#else
+#define settle(value) (void)(value)
+#endif
+
 /* A prefetch reads nothing and cannot fault, so its address may lie past the weights. */
 #define prefetch_near(p, offset) __builtin_prefetch((const void *)((uintptr_t)(p) + (uintptr_t)(offset)), 0, 3)
 #define prefetch_far(p, offset) __builtin_prefetch((const void *)((uintptr_t)(p) + (uintptr_t)(offset)), 0, 2)

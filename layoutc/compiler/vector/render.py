@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.ir import OPERATIONS, Address, Argument, Reads, Value, Variable, inputs
@@ -19,24 +20,26 @@ class Renderer:
     def statements(self, values: Sequence[Value]) -> list[str]:
         """A value gets a line if it has a name or several uses; the others stand where they are used."""
         uses = Counter(argument for value in values for argument in inputs(value))
+        last_use = {argument: value for value in values for argument in inputs(value)}
         numbers: Counter[str] = Counter()
         self._names = {}
-        lines, phase = [], ""
-        for value in values:
-            kind = OPERATIONS[value.operation].result
-            if kind != "void" and (value.reads == Reads.NOTHING or not (value.name or uses[value] > 1)):
-                continue
-            if value.phase != phase:
-                phase = value.phase
-                lines.append(f"/* {phase} */")
-            if kind == "void":
-                lines.append(f"{self.expression(value)};")
-                continue
-            stem = value.name or ("act" if Reads.TOKENS in value.reads else "weights")
-            name = f"{stem}_{numbers[stem]}"
-            numbers[stem] += 1
-            lines.append(f"const {kind} {name} = {self.expression(value)};")
-            self._names[value] = name
+        lines = []
+        for phase, members in groupby(filter(lambda value: _gets_line(value, uses), values), lambda value: value.phase):
+            lines.append(f"/* {phase} */")
+            results = []
+            for value in members:
+                kind = OPERATIONS[value.operation].result
+                if kind == "void":
+                    lines.append(f"{self.expression(value)};")
+                    continue
+                stem = value.name or ("act" if Reads.TOKENS in value.reads else "weights")
+                name = f"{stem}_{numbers[stem]}"
+                numbers[stem] += 1
+                lines.append(f"const {kind} {name} = {self.expression(value)};")
+                self._names[value] = name
+                if value.name and last_use.get(value, value).phase != phase:
+                    results.append(f"settle({name});")
+            lines += [" ".join(results)] if results else []
         return lines
 
     def expression(self, argument: Argument) -> str:
@@ -68,3 +71,7 @@ class Renderer:
                 yield f"#define v_{name}({operation.parameters}) ({self.isa.spellings[name]}) /* {operation.meaning} */"
         for data, name in self._constants.items():
             yield f"static const _Alignas({len(data)}) uint8_t {name}[] = {{{', '.join(map(str, data))}}};"
+
+
+def _gets_line(value: Value, uses: Counter[Value]) -> bool:
+    return value.operation == "store" or (value.reads != Reads.NOTHING and (bool(value.name) or uses[value] > 1))
