@@ -69,33 +69,37 @@ class Activations:
 
 
 def emit_quantize_block(activations: Activations) -> str:
-    """C that quantises one block of one token of a group."""
+    """C that quantises one block of one token into `copies` places of its group, from `place` on."""
     granule = 1 << min([4, *(digit for sums in activations.sums for digit in sums.outer + sums.inner)])
+    each_copy = "for (int token = place; token < place + copies; token++) {"
+    if activations.group == 1:
+        store = ["memcpy(block + k, &q, 16);"]
+    else:
+        halves = (f"    memcpy(block + 2 * k + 8 * token + {16 * i}, (const char *)&q + {8 * i}, 8);" for i in (0, 1))
+        store = [each_copy, *halves, "}"]
+    declare, add_up = [], []
+    if activations.sums and granule == 16:
+        declare, add_up = ["int32_t sums[BLOCK_SIZE / 16];"], ["sums[k / 16] = sum16(q);"]
+    elif activations.sums:
+        declare = [f"int32_t sums[BLOCK_SIZE / {granule}] = {{0}};"]
+        add_up = [f"for (int i = 0; i < 16; i++) sums[(k + i) / {granule}] += ((const int8_t *)&q)[i];"]
     lines = [
         "const float largest = largest_magnitude(x, BLOCK_SIZE);",
         "const int negligible = largest < 0x1p-120f; /* 127 / largest could overflow */",
         "const float factor = negligible ? 0 : 127 / largest;",
-        f"write_float(block + {activations.offset(None)} + 4 * token, negligible ? 0 : largest / 127);",
+        *declare,
+        "#pragma GCC unroll 16",
+        "for (int k = 0; k < BLOCK_SIZE; k += 16) {",
+        *(f"    {line}" for line in ["const bytes16 q = round16(x + k, factor);", *store, *add_up]),
+        "}",
+        each_copy,
+        *(f"    {line}" for sums in activations.sums for line in _write_sums(activations, sums, granule)),
+        f"    write_float(block + {activations.offset(None)} + 4 * token, negligible ? 0 : largest / 127);",
+        "}",
     ]
-    if activations.sums:
-        lines.append(f"int32_t sums[BLOCK_SIZE / {granule}]{'' if granule == 16 else ' = {0}'};")
-    lines += ["for (int k = 0; k < BLOCK_SIZE; k += 16) {", "    const bytes16 q = round16(x + k, factor);"]
-    if activations.group == 1:
-        lines.append("    memcpy(block + k, &q, 16);")
-    else:
-        lines += [
-            "    memcpy(block + 2 * k + 8 * token, &q, 8);",
-            "    memcpy(block + 2 * k + 8 * token + 16, (const char *)&q + 8, 8);",
-        ]
-    if activations.sums and granule == 16:
-        lines.append("    sums[k / 16] = sum16(q);")
-    elif activations.sums:
-        lines.append(f"    for (int i = 0; i < 16; i++) sums[(k + i) / {granule}] += ((const int8_t *)&q)[i];")
-    lines.append("}")
-    for sums in activations.sums:
-        lines += _write_sums(activations, sums, granule)
+    signature = "quantize_block(uint8_t *block, int place, int copies, const float *x)"
     body = "".join(f"    {line}\n" for line in lines)
-    return f"static inline void quantize_block(uint8_t *block, int token, const float *x) {{\n{body}}}\n"
+    return f"__attribute__((always_inline)) static inline void {signature} {{\n{body}}}\n"
 
 
 def _write_sums(activations: Activations, sums: Sums, granule: int) -> Iterator[str]:

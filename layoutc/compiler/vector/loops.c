@@ -15,12 +15,14 @@ static size_t act_size(int64_t tokens, int64_t k) {
 }
 
 static void quantize(void *act, const float *x, int64_t x_stride, const int64_t *x_index, int64_t tokens, int64_t k) {
-    for (int64_t place = 0; place < (tokens + TOKEN_GROUP - 1) / TOKEN_GROUP * TOKEN_GROUP; place++) {
-        const int64_t token = least(place, tokens - 1); /* the last token fills its group */
+    for (int64_t token = 0; token < tokens; token++) {
+        const int place = (int)(token % TOKEN_GROUP), lone = TOKEN_GROUP > 1 && place == 0 && token == tokens - 1;
         const float *in = x + (x_index ? x_index[token] : token) * x_stride;
-        uint8_t *block = (uint8_t *)act + (size_t)(place / TOKEN_GROUP) * group_bytes(k);
-        for (int64_t done = 0; done < k; done += BLOCK_SIZE, block += ACT_BLOCK_BYTES)
-            quantize_block(block, (int)(place % TOKEN_GROUP), in + done);
+        uint8_t *block = (uint8_t *)act + (size_t)(token / TOKEN_GROUP) * group_bytes(k);
+        for (int64_t done = 0; done < k; done += BLOCK_SIZE, block += ACT_BLOCK_BYTES) {
+            if (lone) quantize_block(block, 0, TOKEN_GROUP, in + done); /* it fills its group */
+            else quantize_block(block, place, 1, in + done);
+        }
     }
 }
 
@@ -94,8 +96,8 @@ static void gemm(const struct job *job, int64_t rows, int64_t tokens) {
 static void matmul(float *y, int64_t y_stride, const int64_t *y_index, const void *w, const void *act, int64_t rows,
                    int64_t tokens, int64_t k) {
     const struct job job = {y, y_stride, y_index, w, act, k / BLOCK_SIZE, (int64_t)group_bytes(k)};
-    /* A panel pays for itself once it is swept twice. */
-    const int many = tokens > STREAM_TOKENS && tokens >= 2 * SWEEP_TOKENS && k > 0;
+    /* Filling a panel costs about as much as three tokens, and pays for itself at about sixteen. */
+    const int many = tokens >= 16 && tokens >= SWEEP_TOKENS && k > 0;
     const int64_t panel_rows = many ? rows - rows % PANEL_ROWS : 0, swept = tokens - tokens % SWEEP_TOKENS;
     if (panel_rows) gemm(&job, panel_rows, swept);
     if (swept < tokens) stream(&job, 0, panel_rows, swept, tokens);
