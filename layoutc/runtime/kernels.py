@@ -131,7 +131,7 @@ class Kernels(_CompiledRepacker):
         x = np.asarray(x)
         if x.dtype != np.float32 or x.shape[-1:] != (k,):
             raise self._error(f"x must be float32 [tokens, {k}] for these weights, not {_describe(x)}")
-        x = np.require(x, requirements="CA")
+        x = np.require(x, requirements=["C", "A"])
         y = self._output(out, (*x.shape[:-1], rows), np.float32, packed, x)
         if y.size:
             tokens, null = x.size // k, self._ffi.NULL

@@ -12,7 +12,7 @@ from tests.support.kernel_checks import GENERAL_CHECKS, check_layout, layout_nam
 # The block size, the format's members, and its one-row layout.
 FORMATS = {
     "one_byte_block": (8, "u1 q [k]; value = q;", "[k] q"),
-    "no_weights_at_all": (8, "f16 d; u8 m; value = d*m + 0.5;", "d m"),
+    "terms_without_scales": (8, "f16 d; u8 m; i2 q [k]; value = q + d*m + 0.5;", "d m [k] q"),
     "unaligned_floats": (16, "f32 d; f16 e; u3 a; u5 b; i3 q [k]; value = d*e*q - a*b;", "a d^5 e b [k] q"),
     "greatest_product": (32, "i16 s [k4]; i16 q [k]; u1 t; u7 pad; value = s*q*(t + 1);", "[k4] s [k] q t pad"),
     "scale_for_two_weights": (32, "f16 d [k4:1]; u4 q [k]; value = d*(q - 8);", "[k4:1] { d [k0] q }"),

@@ -31,6 +31,7 @@ from tests.support.folders import DEV_CACHE, ROOT
 QEMU_CPUS = {"neon": "cortex-a72", "neon-dotprod": "cortex-a76", "neon-i8mm": "max,sve=off"}
 STRICT = ("-Wall", "-Wextra", "-Werror")
 SANITIZE = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+SIMDE = ("-O0", "-Wno-psabi", "-lm")  # optimising it takes far longer than running it
 KERNEL_H = ROOT / "layoutc/compiler/kernel.h"
 
 _SIMPLE = ("pack", "unpack", "act_size", "quantize", "matmul")
@@ -113,10 +114,11 @@ class Machine:
         cpu = cpu or (QEMU_CPUS.get(target) if foreign else None)
         simde = simde or (foreign and not cpu)
         tool = compiler_named(compiler, "aarch64" if cpu else None)
-        options = ("-DLAYOUTC_SIMDE", "-O1", "-Wno-psabi", "-lm") if simde else (*STRICT, *table.flags)
+        options = SIMDE if simde else (*STRICT, *table.flags)
         checks = SANITIZE if sanitize else ()
         self.text = kernel_text(layout, target, schedule)
-        self.library = compile_c(self.text.source, tool, [*C_FLAGS, "-shared", *options, *checks, *flags], ".so")
+        source = (Path(__file__).with_name("simde_gaps.h").read_text() if simde else "") + self.text.source
+        self.library = compile_c(source, tool, [*C_FLAGS, "-shared", *options, *checks, *flags], ".so")
         driver = Path(__file__).with_suffix(".c").read_text().replace('#include "kernel.h"', KERNEL_H.read_text())
         program = compile_c(driver, tool, ["-O1", "-ldl", *checks, *(["-DPOISON"] if sanitize else [])], ".exe")
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 WORD_BYTES = 8
+STRAY_BITS = 2  # so few, moving together, are worth sharing a multiplication with others
 ZERO = -1  # as the origin of a bit: it is cleared
 
 
@@ -80,9 +81,10 @@ class _RowMaker:
     source_bytes: int
 
     def cheapest(self, start: int, size: int) -> list[Word]:
-        """One word, or its halves if they take no more operations."""
+        """One word, or its halves if they take no more operations, as they may where products gather stray bits."""
         whole = self._word(start, size)
-        if size == 1 or len(whole.recipe.pieces) <= 1:
+        strays = sum(piece.mask.bit_count() <= STRAY_BITS * len(piece.shifts) for piece in whole.recipe.pieces)
+        if size == 1 or strays <= 1:
             return [whole]
         halves = self.cheapest(start, size // 2) + self.cheapest(start + size // 2, size // 2)
         return halves if sum(word.cost for word in halves) <= whole.cost else [whole]
@@ -113,7 +115,7 @@ class _RowMaker:
     def _join(self, groups: list[tuple[int, _Bits]], row: int, bits: _Bits) -> None:
         """Adds bits to a group that one multiplication can still move, or else starts a group."""
         for index, (other_row, others) in enumerate(groups):
-            if other_row == row and len(bits) <= 2 and self._multipliable(joined := sorted(others + bits)):
+            if other_row == row and len(bits) <= STRAY_BITS and self._multipliable(joined := sorted(others + bits)):
                 groups[index] = row, joined
                 return
         groups.append((row, bits))

@@ -1,0 +1,42 @@
+/* Stands before a kernel that runs through SIMDe: the AVX-512 intrinsics that Debian 12's SIMDe lacks. */
+#define LAYOUTC_SIMDE
+#define SIMDE_NO_NATIVE /* the same code on every host */
+#define SIMDE_NO_INLINE /* builds in a fraction of the time */
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+
+#undef _mm512_madd_epi16 /* its alias has the wrong arguments */
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+#define LOW_HALF(a) _mm512_castsi512_si256(a)
+#define HIGH_HALF(a) _mm512_extracti64x4_epi64(a, 1)
+
+static inline __m512i join_ints(__m256i low, __m256i high) {
+    return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
+}
+
+static inline __m512 join_floats(__m256 low, __m256 high) {
+    return _mm512_castsi512_ps(join_ints(_mm256_castps_si256(low), _mm256_castps_si256(high)));
+}
+
+#ifndef _mm512_srai_epi32
+#define _mm512_srai_epi32(a, n) join_ints(_mm256_srai_epi32(LOW_HALF(a), n), _mm256_srai_epi32(HIGH_HALF(a), n))
+#endif
+
+#ifndef _mm512_cvtepi32_ps
+#define _mm512_cvtepi32_ps(a) join_floats(_mm256_cvtepi32_ps(LOW_HALF(a)), _mm256_cvtepi32_ps(HIGH_HALF(a)))
+#endif
+
+#ifndef _mm512_cvtph_ps
+static inline __m512 _mm512_cvtph_ps(__m256i a) {
+    return join_floats(_mm256_cvtph_ps(_mm256_castsi256_si128(a)), _mm256_cvtph_ps(_mm256_extracti128_si256(a, 1)));
+}
+#endif
+
+#ifndef _mm512_cvtepi32_epi16
+static inline __m256i _mm512_cvtepi32_epi16(__m512i a) {
+    const __m512i low = _mm512_and_si512(a, _mm512_set1_epi32(0xffff));
+    return _mm256_permute4x64_epi64(_mm256_packus_epi32(LOW_HALF(low), HIGH_HALF(low)), 0xd8);
+}
+#endif
