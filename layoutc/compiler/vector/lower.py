@@ -41,14 +41,15 @@ class _Step(NamedTuple):
 
 
 def lower(plan: Plan, kernel: Kernel) -> Block:
-    build = Builder()
-    updates: dict[Variable, Value] = {}
-    outputs: dict[tuple[int, int], Value] = {}
+    block = Block([], {}, {})
     for first in range(0, kernel.vectors, kernel.pass_vectors):
+        build = Builder()  # passes share nothing: loading again is cheaper than keeping
         one_pass = _Pass(build, plan, kernel, range(first, min(first + kernel.pass_vectors, kernel.vectors)))
-        updates |= one_pass.updates()
-        outputs |= one_pass.outputs()
-    return Block(build.needed_for(updates.values()), updates, outputs)
+        updates = one_pass.updates()
+        block.values.extend(build.needed_for(updates.values()))
+        block.updates.update(updates)
+        block.outputs.update(one_pass.outputs())
+    return block
 
 
 class _Pass:
@@ -70,7 +71,7 @@ class _Pass:
                 totals = self._dot_term(term, outer_k) if isinstance(term, DotTerm) else self._sum_term(term, outer_k)
                 for slot in self.slots:
                     block[slot] = self._add_scaled(block.get(slot), totals[slot], term.nest, slot, outer_k)
-        self.build.phase = "the activations' scale"
+        self._begin("the activations' scale")
         offset = self.plan.activations.offset(None)
         return {
             self._variable(slot): self.build(
@@ -93,6 +94,9 @@ class _Pass:
             for slot in self.slots
         }
 
+    def _begin(self, phase: str) -> None:
+        self.build.phase = f"rows from {self.slots[0].vector * self.plan.isa.lanes}: {phase}"
+
     # Terms
 
     def _dot_term(self, term: DotTerm, outer_k: int) -> Registers:
@@ -102,7 +106,7 @@ class _Pass:
         sums: Registers = {}
         for middle_k, next_k in zip(middles, [*middles[1:], None], strict=True):
             k = outer_k | middle_k
-            self.build.phase = f"{1 << len(nest.inner)} weights from k = {k}"
+            self._begin(f"{1 << len(nest.inner)} weights from k = {k}")
             ks = [k | inner_k for inner_k in positions(nest.inner)]
             steps = self._steps(term.operand, term.bias, ks, [self.plan.activations.byte(k) for k in ks])
             if term.start is not None:
@@ -131,7 +135,7 @@ class _Pass:
         return {slot: self.build("to_floats", totals[slot]) for slot in self.slots}
 
     def _sum_term(self, term: SumTerm, outer_k: int) -> Registers:
-        self.build.phase = "a term that needs only sums of activations"
+        self._begin("a term that needs only sums of activations")
         activations, sums, scale = self.plan.activations, term.sums, term.nest.scale
         if scale is None:
             offset = activations.word(sums, sums.number(outer_k, 0))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from layoutc.compiler.vector.ir import OPERATIONS, Address, Builder, Reads, Value, inputs
+from layoutc.compiler.vector.ir import OPERATIONS, Address, Reads, Value, inputs
 from layoutc.compiler.vector.lower import Block
 
 
@@ -14,37 +14,38 @@ class Panel:
 
 
 def split(block: Block, vector_bytes: int) -> Panel:
-    addresses: dict[Value, Address] = {}
-    sweep = Builder()
-    copies: dict[Value, Value] = {}
+    token_work = [value for value in block.values if Reads.TOKENS in value.reads]
+    handed_over = dict.fromkeys(each for value in token_work for each in inputs(value) if each.reads == Reads.WEIGHTS)
+    places = {value: Address("panel", i * vector_bytes, Reads.WEIGHTS) for i, value in enumerate(handed_over)}
+    return Panel(_fill(block, places), _sweep(block, token_work, places), len(places) * vector_bytes)
 
-    def copy(value: Value) -> Value:
-        if value not in copies and value.reads == Reads.WEIGHTS:
-            addresses[value] = Address("panel", len(addresses) * vector_bytes, Reads.WEIGHTS)
-            loaded = sweep("load", addresses[value])
-            copies[value] = sweep("as_floats", loaded) if _is_float(value) else loaded
-        elif value not in copies:
-            arguments = (copy(a) if isinstance(a, Value) else a for a in value.arguments)
-            copies[value] = sweep(value.operation, *arguments, name=value.name)
-        return copies[value]
 
+def _fill(block: Block, places: dict[Value, Address]) -> list[Value]:
+    values = []
     for value in block.values:
-        if Reads.TOKENS in value.reads:
-            sweep.phase = value.phase
-            copy(value)
+        if value.reads == Reads.WEIGHTS:
+            values.append(value)
+        if value in places:
+            bits = _applied("as_ints", value) if _is_float(value) else value
+            values.append(replace(value, operation="store", arguments=(places[value], bits)))
+    return values
+
+
+def _sweep(block: Block, token_work: list[Value], places: dict[Value, Address]) -> Block:
+    copies: dict[Value, Value] = {}  # in the order in which they run
+    for value in token_work:
+        for each in inputs(value):
+            if each in places and each not in copies:
+                loaded = Value("load", (places[each],), Reads.WEIGHTS, "", value.phase)
+                copies[each] = _applied("as_floats", loaded) if _is_float(each) else loaded
+        arguments = (copies.get(each, each) if isinstance(each, Value) else each for each in value.arguments)
+        copies[value] = replace(value, arguments=tuple(arguments))
     updates = {variable: copies[value] for variable, value in block.updates.items()}
+    return Block(list(copies.values()), updates, block.outputs)
 
-    fill: list[Value] = []
-    for value in block.values:
-        if Reads.TOKENS not in value.reads:
-            fill.append(value)
-        if value in addresses:
-            stored = replace(value, operation="as_ints", arguments=(value,)) if _is_float(value) else value
-            fill += [stored] * (stored is not value)
-            fill.append(replace(value, operation="store", arguments=(addresses[value], stored)))
-    used = {argument for value in fill for argument in inputs(value)}
-    fill = [value for value in fill if value.operation == "store" or value in used]
-    return Panel(fill, Block(sweep.needed_for(updates.values()), updates, block.outputs), len(addresses) * vector_bytes)
+
+def _applied(operation: str, value: Value) -> Value:
+    return replace(value, operation=operation, arguments=(value,))
 
 
 def _is_float(value: Value) -> bool:

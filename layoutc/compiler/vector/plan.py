@@ -92,8 +92,9 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
         # One token meets each operand once, so adding up two partial sums a row beats regrouping the operands.
         chunk = 8 if unit.tokens == 2 else stored_chunk if tokens == 1 and not unpacked else 4
         terms = _TermPlanner(layout, isa, unit, chunk, group, unpacked).terms()
-        pass_vectors = max(min(vectors, accumulators // tokens), 1)
-        return Kernel(unit, chunk, tokens, max(vectors, layout.rows // isa.lanes), pass_vectors, unpacked, terms)
+        vectors = max(vectors, layout.rows // isa.lanes)
+        pass_vectors = max(min(vectors, accumulators // (tokens if unit.tokens == 2 else tokens * chunk // 4)), 1)
+        return Kernel(unit, chunk, tokens, vectors, pass_vectors, unpacked, terms)
 
     streams = tuple(kernel(tokens, schedule.gemv_vectors, isa.accumulators, False) for tokens in isa.stream_tokens)
     tile_tokens = -(-schedule.gemm_tokens // group) * group
