@@ -10,7 +10,7 @@ import click
 from layoutc.cli import tensors
 from layoutc.cli.streaming import check_output_options, model_argument, name_set, output_options, say, streaming
 from layoutc.compiler.targets import TARGET_NAMES
-from layoutc.errors import printable
+from layoutc.errors import LayoutcError, printable
 
 if TYPE_CHECKING:
     from layoutc.rewriter import Rewritten
@@ -53,7 +53,6 @@ def command(
       layoutc rewrite big-00001-of-00009.gguf --replace
     """
     from layoutc.hardware.devices import device_named
-    from layoutc.report import after_rewrite
     from layoutc.rewriter import rewrite
 
     check_output_options(options)
@@ -69,13 +68,25 @@ def command(
     for warning in result.warnings:
         say(f"warning: {warning}", err=True)
     commands = _commands(result, device)
+    report = _report(result, device, bandwidth, as_json)
     if as_json:
-        report = after_rewrite(result.plan, device, bandwidth).as_json()
         click.echo(json.dumps(_as_json(result, commands) | {"report": report}, indent=2))
         return
     say(f"{_outcome(result, options['dry_run'], options['shard'])}\n\n{tensors.summary(result.plan.choices)}\n")
-    say(after_rewrite(result.plan, device, bandwidth).text().rstrip())
+    say(str(report or "").rstrip())
     say(_how_to_run(commands, device, bool(program)))
+
+
+def _report(result: "Rewritten", device: str | None, bandwidth: float | None, as_json: bool) -> object:
+    """The file is written by now, so a report that cannot be made must not look like a failed rewrite."""
+    from layoutc.report import after_rewrite
+
+    try:
+        report = after_rewrite(result.plan, device, bandwidth)
+        return report.as_json() if as_json else report.text()
+    except LayoutcError as error:
+        say(f"warning: no gain report: {error}", err=True)
+        return None
 
 
 def _outcome(result: "Rewritten", dry_run: bool, shard: int | None) -> str:

@@ -1,12 +1,16 @@
 """Sets of shards, and the names of outputs."""
 
 import os
+import re
 import shutil
+import subprocess
 
 import pytest
 
 from layoutc import rewriter
 from layoutc.rewriter.model import open_model
+from layoutc.rewriter.sample import write_sample
+from tests.support import llama
 from tests.support.gguf_files import Tensor, usual_tensors, write_gguf, write_shards
 from tests.support.rewriting import contents, refused, rewrite, rewritten
 
@@ -114,6 +118,23 @@ def test_a_half_replaced_set_is_resumed_or_restored(shards, tmp_path):
     assert read(rewriter.restore(shards).paths) == [before[path] for path in shards]
     assert rewrite(shards, replace=True).written == (shards[0], shards[2])
     assert read(shards) == whole
+
+
+def test_a_half_replaced_set_runs(tmp_path, cli):
+    write_sample(tmp_path / "sample.gguf")
+    split = [llama.program("llama-gguf-split"), "--split-max-tensors", "8", "sample.gguf", "set"]
+    subprocess.run(split, cwd=tmp_path, check=True, capture_output=True)
+    first = tmp_path / "set-00001-of-00003.gguf"
+    (tmp_path / "text").write_text("the row of a tile is a block of bits " * 8)
+    perplexity = [llama.program("llama-perplexity"), "-m", first, "-f", "text", "-c", 64, "-b", 64, "-t", 1]
+
+    def measured():
+        result = cli("run", "--", *perplexity)
+        return float(re.search(r"PPL = (\S+)", result.stdout + result.stderr)[1])
+
+    plain = measured()
+    assert rewriter.rewrite(first, replace=True, shard=2).written
+    assert measured() == pytest.approx(plain, rel=0.05)
 
 
 @pytest.mark.parametrize(
