@@ -17,7 +17,7 @@ from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_target, runnable_targets, why_not_runnable
 from layoutc.runtime.building import kernel_library, kernel_object, kernel_text, repack_library
-from layoutc.runtime.toolchain import NoCompilerError, find_compiler
+from layoutc.runtime.toolchain import CompileError, NoCompilerError, find_compiler
 
 __all__ = ["Kernels", "LayoutWarning", "Repacker", "build", "kernel_object", "repacker"]
 
@@ -168,7 +168,7 @@ def repacker(layout: Layout) -> Repacker:
     """The same bytes either way: from C, or more slowly from numpy if there is no compiler."""
     try:
         return _CompiledRepacker(layout, repack_library(layout, find_compiler()), "repack")
-    except NoCompilerError:
+    except (NoCompilerError, CompileError, OSError):  # such as a cache on a full disk
         return Repacker(layout)
 
 

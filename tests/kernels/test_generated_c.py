@@ -16,6 +16,7 @@ from tests.support.harness import QEMU_CPUS, Machine, compile_c, compiler_named,
 from tests.support.kernel_checks import check_layout, check_token_counts, layout_named
 
 X86_TARGETS = [name for name in TARGET_NAMES if target_named(name).architecture == "x86_64"]
+REAL_TARGETS = sorted({*runnable_targets(), *QEMU_CPUS})  # which run as their own instructions, not through SIMDe
 
 
 @pytest.mark.parametrize("compiler", ["clang", "gcc"])
@@ -27,7 +28,7 @@ def test_disassembly_holds_the_targets_dot_instructions_and_no_others(target, wa
         assert instructions(machine.library) & {"sdot", "smmla"} == wanted
 
 
-@pytest.mark.parametrize("target", sorted({*runnable_targets(), *QEMU_CPUS}))
+@pytest.mark.parametrize("target", REAL_TARGETS)
 def test_needs_nothing_but_memory_functions(target):
     """No allocation, no threads, no libm."""
     with Machine(layout_named("Q4_K", target), target) as machine:
@@ -55,8 +56,9 @@ def test_guard_pages_catch_an_overrun():
         machine.call("pack", blank, blank, layout.rows, 256)
 
 
-@pytest.mark.parametrize("format", ["Q6_K", "Q5_1"])
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize(
+    ("target", "format"), [*((name, "Q5_1") for name in REAL_TARGETS), (host_target(), "Q6_K"), ("neon-i8mm", "Q4_K")]
+)
 def test_under_address_and_undefined_behaviour_sanitizers(target, format):
     check_layout(layout_named(format, target), target, "gcc", sanitize=True)
 

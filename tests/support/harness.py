@@ -31,7 +31,7 @@ from tests.support.folders import DEV_CACHE, ROOT
 QEMU_CPUS = {"neon": "cortex-a72", "neon-dotprod": "cortex-a76", "neon-i8mm": "max,sve=off"}
 STRICT = ("-Wall", "-Wextra", "-Werror")
 SANITIZE = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-SIMDE = ("-O0", "-Wno-psabi", "-lm")  # optimising it takes far longer than running it
+SIMDE = ("-O0", "-Wno-psabi", "-lm")  # with clang: any other way takes far longer to build than to run
 KERNEL_H = ROOT / "layoutc/compiler/kernel.h"
 
 _SIMPLE = ("pack", "unpack", "act_size", "quantize", "matmul")
@@ -103,7 +103,7 @@ def compile_c(source, compiler, flags, suffix):
 
 
 class Machine:
-    """One layout on one target. `cpu` forces qemu with that core, `simde` forces SIMDe; `flags` come last."""
+    """One layout on one target. `cpu` forces qemu with that core, `simde` forces SIMDe; `flags` tune a real build."""
 
     def __init__(
         self, layout, target, compiler="clang", *, schedule=None, flags=(), sanitize=False, cpu=None, simde=False
@@ -113,12 +113,12 @@ class Machine:
         foreign = target not in runnable_targets()
         cpu = cpu or (QEMU_CPUS.get(target) if foreign else None)
         simde = simde or (foreign and not cpu)
-        tool = compiler_named(compiler, "aarch64" if cpu else None)
-        options = SIMDE if simde else (*STRICT, *table.flags)
+        tool = compiler_named("clang" if simde else compiler, "aarch64" if cpu else None)
+        options = SIMDE if simde else (*STRICT, *table.flags, *flags)
         checks = SANITIZE if sanitize else ()
         self.text = kernel_text(layout, target, schedule)
         source = (Path(__file__).with_name("simde_gaps.h").read_text() if simde else "") + self.text.source
-        self.library = compile_c(source, tool, [*C_FLAGS, "-shared", *options, *checks, *flags], ".so")
+        self.library = compile_c(source, tool, [*C_FLAGS, "-shared", *options, *checks], ".so")
         driver = Path(__file__).with_suffix(".c").read_text().replace('#include "kernel.h"', KERNEL_H.read_text())
         program = compile_c(driver, tool, ["-O1", "-ldl", *checks, *(["-DPOISON"] if sanitize else [])], ".exe")
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
