@@ -33,6 +33,9 @@ struct layoutc_kernel {
                    int64_t tokens, int64_t k);
     /* Writes the k weights of one row of the matrix that starts at w. */
     void (*dequantize_row)(float *y, const void *w, int64_t row, int64_t k);
+    /* Rounds the scales in `act` to f16's 11 significant bits, keeping f32's range, for callers that must follow
+       an engine which stores them as f16. */
+    void (*round_scales)(void *act, int64_t tokens, int64_t k);
 };
 
 #endif

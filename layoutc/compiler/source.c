@@ -11,6 +11,17 @@
 $abi
 $prelude
 $code
+static void round_scales(void *act, int64_t tokens, int64_t k) {
+    for (int64_t token = 0; token < tokens; token++)
+        for (int64_t block = 0; block < k / $block_size; block++) {
+            uint8_t *scale = (uint8_t *)act + scale_offset(token, block, k);
+            uint32_t bits;
+            memcpy(&bits, scale, sizeof bits);
+            if (bits < 0x7f800000) bits = (bits + 0xfff + (bits >> 13 & 1)) >> 13 << 13;
+            memcpy(scale, &bits, sizeof bits);
+        }
+}
+
 #define LAYOUTC_JOIN_(prefix, name) prefix##name
 #define LAYOUTC_JOIN(prefix, name) LAYOUTC_JOIN_(prefix, name)
 #ifdef LAYOUTC_PREFIX
@@ -52,4 +63,5 @@ const struct layoutc_kernel EXPORTED(${name}_kernel) = {
     .quantize = quantize,
     .matmul = matmul,
     .dequantize_row = dequantize_row,
+    .round_scales = round_scales,
 };

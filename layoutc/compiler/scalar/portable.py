@@ -26,6 +26,10 @@ static size_t act_size(int64_t tokens, int64_t k) {{
     return (size_t)tokens * (((size_t)(k / {size}) * sizeof(struct act_block) + 63) / 64 * 64);
 }}
 
+static inline size_t scale_offset(int64_t token, int64_t block, int64_t k) {{
+    return act_size(token, k) + (size_t)block * sizeof(struct act_block) + offsetof(struct act_block, scale);
+}}
+
 static void quantize_block(struct act_block *restrict a, const float *restrict x) {{
     /* Magnitudes order as their bits do, with infinity and NaN on top. */
     int32_t top = 0;

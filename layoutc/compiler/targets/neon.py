@@ -23,6 +23,11 @@ __attribute__((unused)) static inline ints fresh_zero(void) {
     __asm__ volatile("movi %0.2d, #0" : "=w"(zero));
     return zero;
 }
+/* Knowing that both halves of a broadcast are equal, clang would trade one SMLAL2 for an EXT and an SMLAL. */
+__attribute__((unused)) static inline ints opaque(ints value) {
+    __asm__("" : "+w"(value));
+    return value;
+}
 
 static inline floats magnitude16(const float *x) {
     return vmaxq_f32(vmaxq_f32(vabsq_f32(vld1q_f32(x)), vabsq_f32(vld1q_f32(x + 4))),
@@ -84,6 +89,8 @@ _SPELLINGS = {
     "float_multiply_subtract": "vfmsq_f32(sum, a, b)",
 }
 _WIDENING = {
+    "broadcast4": "opaque(vdupq_n_s32(read32(p)))",
+    "broadcast8": "opaque((ints)vdupq_n_s64(read64(p)))",
     "narrow_dot": "(narrow){{vmull_s8(vget_low_s8(S8(w)), vget_low_s8(S8(x))), vmull_high_s8(S8(w), S8(x))}}",
     "narrow_dot_add": "(narrow){{vmlal_s8((sum).val[0], vget_low_s8(S8(w)), vget_low_s8(S8(x))),"
     " vmlal_high_s8((sum).val[1], S8(w), S8(x))}}",

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.digits import describe
@@ -14,7 +15,7 @@ MULTIPLY_ADDS = 256  # operations are counted per this many
 
 def plan_text(lowered: Lowered) -> str:
     plan = lowered.plan
-    sums = ", ".join(f"{1 << len(s.outer + s.inner)} sums as {s.encoding}" for s in plan.activations.sums)
+    sums = ", ".join(f"{1 << len(s.outer + s.inner)} x sum ({s.encoding})" for s in plan.activations.sums)
     counts = ", ".join(str(kernel.tokens) for kernel in plan.streams)
     lines = [
         f"operands: {plan.stored_chunk} weights of a row side by side, "
@@ -38,8 +39,9 @@ def _term_text(kernel: Kernel, term: DotTerm | SumTerm) -> Iterator[str]:
         yield f"sum over {describe(nest.inner)}: from the quantiser"
     else:
         width = f"16 bits, widened every {term.run} steps" if kernel.unit.narrow else "32 bits"
-        bias = f", less {term.bias}, which activation sums restore" if term.bias else ""
-        yield f"sum over {describe(nest.inner)}: {_factor_text(term.operand)}{bias}; in {width}"
+        operand = _factor_text(replace(term.operand, offset=term.operand.offset - term.bias))
+        bias = f", plus {term.bias} times the activations' sum" if term.bias else ""
+        yield f"sum over {describe(nest.inner)}: {operand} in {width}{bias}"
     if nest.scale:
         yield f"  sum over {describe(nest.middle)}: times {_factor_text(nest.scale)}, in integers"
     floats = [f"{nest.coefficient:g}"] * (nest.coefficient != 1) + [_factor_text(factor) for factor in nest.floats]

@@ -42,6 +42,7 @@ def emit_vector(lowered: Lowered) -> str:
         "TILE_BYTES": plan.layout.tile_bytes,
         "TOKEN_GROUP": plan.activations.group,
         "ACT_BLOCK_BYTES": plan.activations.block_bytes,
+        "ACT_SCALE_OFFSET": plan.activations.offset(None),
         "STREAM_ROWS": plan.streams[0].vectors * plan.isa.lanes,
         "STREAM_TOKENS": plan.streams[-1].tokens,
         "PANEL_ROWS": plan.tile.vectors * plan.isa.lanes,

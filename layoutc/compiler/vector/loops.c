@@ -14,6 +14,11 @@ static size_t act_size(int64_t tokens, int64_t k) {
     return (size_t)((tokens + TOKEN_GROUP - 1) / TOKEN_GROUP) * group_bytes(k);
 }
 
+static inline size_t scale_offset(int64_t token, int64_t block, int64_t k) {
+    const size_t in_group = (size_t)(block * ACT_BLOCK_BYTES + ACT_SCALE_OFFSET + token % TOKEN_GROUP * 4);
+    return (size_t)(token / TOKEN_GROUP) * group_bytes(k) + in_group;
+}
+
 static void quantize(void *act, const float *x, int64_t x_stride, const int64_t *x_index, int64_t tokens, int64_t k) {
     for (int64_t token = 0; token < tokens; token++) {
         const int place = (int)(token % TOKEN_GROUP), lone = TOKEN_GROUP > 1 && place == 0 && token == tokens - 1;
