@@ -1,14 +1,16 @@
 #!/usr/bin/env bash
 # Builds the llama.cpp copies that the tests and benchmarks use. Finished steps are skipped.
-#   setup_llama_cpp.sh [native] [aarch64] [conda]     (default: all three)
-# native   the peer: every tool, built for this CPU          -> $cache/native/bin
-# aarch64  the libraries alone, for Armv8.0, to run in qemu  -> $cache/aarch64/bin
-# conda    conda-forge's older build, if it can be had       -> $cache/conda/bin
+#   setup_llama_cpp.sh [native] [aarch64] [conda] [bindings]     (default: all)
+# native    the peer: every tool, built for this CPU          -> $cache/native/bin
+# aarch64   the libraries alone, for Armv8.0, to run in qemu  -> $cache/aarch64/bin
+# conda     conda-forge's older build, if it can be had       -> $cache/conda/bin
+# bindings  llama-cpp-python, to use with the native build   -> $cache/bindings
+# It needs cmake, ninja and clang with its OpenMP runtime; on x86-64, also g++-aarch64-linux-gnu.
 set -euo pipefail
 cache=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}
 sdist=0.3.38 # llama-cpp-python's source package holds llama.cpp f5e6915
 conda_build=9222
-clang=$(command -v clang-22 || command -v clang)
+clang=$(command -v clang-22 || command -v clang) || { echo "clang is not installed" >&2 && exit 1; }
 common=(-G Ninja -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL=OFF -DGGML_CCACHE=OFF
   -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
   -DCMAKE_C_COMPILER="$clang" -DCMAKE_CXX_COMPILER="$(dirname "$clang")/$(basename "$clang" | sed s/clang/clang++/)")
@@ -44,18 +46,29 @@ aarch64() {
 }
 
 conda() {
-  if ! command -v micromamba >/dev/null || ! micromamba search -c conda-forge "llama.cpp=$conda_build" >/dev/null; then
+  local create=(micromamba create -q -y -p "$PWD/conda" -c conda-forge "llama.cpp=$conda_build=cpu*")
+  rm -rf conda
+  if ! "${create[@]}" --dry-run >/dev/null 2>&1; then # no micromamba, or no build for this architecture
     echo "conda-forge's llama.cpp b$conda_build is not available here; its tests will be skipped" >&2
     exit 0
   fi
-  micromamba create -q -y -p "$PWD/conda" -c conda-forge "llama.cpp=$conda_build=cpu*"
+  "${create[@]}"
+}
+
+bindings() {
+  rm -rf bindings
+  python3 -m venv bindings/venv
+  local install=(bindings/venv/bin/pip install -q --no-deps --target bindings)
+  CMAKE_ARGS=-DLLAMA_BUILD=OFF "${install[@]}" --no-binary llama-cpp-python --no-cache-dir "llama-cpp-python==$sdist"
+  "${install[@]}" diskcache typing_extensions
+  rm -rf bindings/venv
 }
 
 mkdir -p "$cache" && cd "$cache"
-[ $# -gt 0 ] || set -- native aarch64 conda
+[ $# -gt 0 ] || set -- native aarch64 conda bindings
 for build in "$@"; do
   case $build in
-    native | aarch64 | conda) [ -e "$build/ready" ] || ("$build"; touch "$build/ready") ;;
-    *) echo "unknown build '$build': choose native, aarch64 or conda" >&2 && exit 2 ;;
+    native | aarch64 | conda | bindings) [ -e "$build/ready" ] || ("$build"; touch "$build/ready") ;;
+    *) echo "unknown build '$build': choose native, aarch64, conda or bindings" >&2 && exit 2 ;;
   esac
 done

@@ -7,16 +7,15 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from scripts import make_model
+from tests.support.folders import DEV_CACHE, ROOT
 
-CACHE = make_model.CACHE
-SOURCE = CACHE / "llama.cpp"
+SOURCE = DEV_CACHE / "llama.cpp"
 BUILDS = ("native", "conda")  # f5e6915 and b9222, both for this host
 
 
 def build_dir(build):
-    """CI must have built `native` and `aarch64`. conda-forge has no build for some hosts."""
-    folder = CACHE / build
+    """CI must have built all but `conda`. conda-forge has no build for some hosts."""
+    folder = DEV_CACHE / build
     if not (folder / "ready").exists():
         stop = pytest.skip if build == "conda" else pytest.fail
         stop(f"the {build} build of llama.cpp is missing: run scripts/setup_llama_cpp.sh {build}")
@@ -39,9 +38,9 @@ def include_dirs(build="native"):
 
 def model(name, quant="Q4_K_M") -> Path:
     """A real model, made on first use. It is shared between tests: never write to it or beside it."""
-    path = CACHE / "models" / f"{name}-{quant}.gguf"
+    path = DEV_CACHE / "models" / f"{name}-{quant}.gguf"
     if not path.exists():
         build_dir("native")
-        with FileLock(CACHE / "models.lock"):
-            subprocess.run([sys.executable, make_model.__file__, name, "--quant", quant], check=True)
+        with FileLock(DEV_CACHE / "models.lock"):
+            subprocess.run([sys.executable, ROOT / "scripts/make_model.py", name, "--quant", quant], check=True)
     return path

@@ -52,7 +52,7 @@ def main(wanted: str, target: str, library: str) -> int:
         _say(f"compiling {layout.name} for {target}, once")
         _build(Kernel(layout, target), Path(library))
         for warning in kernel_text(layout, target).warnings:
-            _say(warning)
+            _say(f"warning: {warning}")
     except (LayoutcError, OSError) as error:
         _say(error)
         return 1

@@ -1,0 +1,26 @@
+/* Preloaded behind the bridge, each of these makes a real ggml look like one that the tests cannot have. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stddef.h>
+#include <string.h>
+
+#if defined(GPU)
+#define NEXT(name) ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))
+static char gpu; /* every scheduler's first backend, and its device */
+int ggml_backend_sched_get_n_backends(void *sched) { return 1 + NEXT(ggml_backend_sched_get_n_backends)(sched); }
+void *ggml_backend_sched_get_backend(void *sched, int i) {
+    return i ? NEXT(ggml_backend_sched_get_backend)(sched, i - 1) : &gpu;
+}
+void *ggml_backend_get_device(void *backend) { return backend == &gpu ? &gpu : NEXT(ggml_backend_get_device)(backend); }
+const char *ggml_backend_name(void *backend) { return backend == &gpu ? "MockGPU" : NEXT(ggml_backend_name)(backend); }
+int ggml_backend_dev_type(void *device) { return device == &gpu ? 1 : NEXT(ggml_backend_dev_type)(device); }
+#elif defined(NUMA)
+_Bool ggml_is_numa(void) { return 1; }
+#elif defined(LARGER_TENSOR)
+size_t ggml_tensor_overhead(void) { return 384; }
+#elif defined(MOVED_FIELD)
+void *ggml_set_name(char *tensor, const char *name) {
+    strcpy(tensor + 264, name);
+    return tensor;
+}
+#endif

@@ -1,0 +1,359 @@
+"""Hand-built ggml graphs. test_graphs.py runs each in a process of its own, with the bridge preloaded:
+
+python -m tests.bridge.scenarios SCENARIO PLAIN.gguf REWRITTEN.gguf [ARGUMENT]
+"""
+
+import ctypes
+import sys
+from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+
+import numpy as np
+
+from tests.bridge.ggml import (
+    F16,
+    F32,
+    File,
+    call,
+    compute,
+    context,
+    from_array,
+    graph_of,
+    new_tensor,
+    op,
+    op_name,
+    scheduler,
+)
+
+DENSE, TALL, LONG = "blk.0.attn_q.weight", "blk.0.ffn_up.weight", "blk.0.ffn_down.weight"
+SHORT = [f"blk.{layer}.attn_k.weight" for layer in range(3)]
+EXPERTS = ["blk.0.ffn_up_exps.weight", "blk.0.ffn_down_exps.weight"]
+TABLE = "token_embd.weight"
+TENSORS = {  # type, and shape in GGUF order
+    DENSE: ("Q4_K", (512, 48)),
+    TALL: ("Q4_K", (512, 2064)),
+    LONG: ("Q6_K", (768, 80)),
+    SHORT[0]: ("Q4_K", (256, 8)),
+    SHORT[1]: ("Q4_K", (256, 16)),
+    SHORT[2]: ("Q4_K", (256, 24)),
+    EXPERTS[0]: ("Q4_K", (256, 176, 6)),
+    EXPERTS[1]: ("Q4_0", (96, 48, 6)),
+    TABLE: ("Q4_K", (256, 16)),
+}
+rng = np.random.default_rng(0)
+
+
+@cache
+def model():
+    return File(sys.argv[3])
+
+
+@cache
+def matrices(name):
+    """[matrix, row, k], as stock ggml decodes them from the plain file."""
+    ctx, weights = context(), File(sys.argv[2])[name]
+    ids = from_array(ctx, np.tile(np.arange(weights.ne[1], dtype=np.int32), (weights.ne[2], 1)))
+    return compute(ctx, op("get_rows", ctx, weights, ids))[0].astype(np.float64)
+
+
+def activations(*shape):
+    """Every vector differs, and quantises exactly in blocks of any size."""
+    x = rng.integers(-127, 128, shape).astype(np.float32)
+    x[..., ::32] = 127
+    return x * np.exp2(rng.integers(-9, -5, (*shape[:-1], 1))).astype(np.float32)
+
+
+def assert_product(y, weights, x):
+    """`weights` is [..., row, k], and broadcasts against x's leading axes."""
+    expected, scale = ((a @ b[..., None])[..., 0] for a, b in ((weights, x), (abs(weights), abs(x))))
+    assert (abs(y.reshape(expected.shape) - expected) <= 2e-5 * scale).all()
+
+
+def product(ctx, name, x):
+    node = op("mul_mat", ctx, model()[name], from_array(ctx, x))
+    assert op_name(node) == "CUSTOM" or name in SHORT  # 8 and 24 rows stay plain in a layout of 16
+    return node
+
+
+def check_product(name, tokens, threads):
+    ctx, x = context(), activations(tokens, model()[name].ne[0])
+    node = product(ctx, name, x)
+    for _ in range(2):  # llama.cpp runs a graph again and again
+        assert_product(compute(ctx, node, threads), matrices(name)[0], x)
+    call("ggml_free", ctx)
+
+
+def check_experts(name, tokens, broadcast, threads, ids=None):
+    ctx, weights = context(), model()[name]
+    ids = np.array([rng.permutation(6)[:3] for _ in range(tokens)] if ids is None else ids, np.int32)
+    x = activations(tokens, 1 if broadcast else 3, weights.ne[0])
+    wider = from_array(ctx, np.pad(ids, ((0, 0), (0, 3)), constant_values=99))  # as top-k leaves them
+    node = op("mul_mat_id", ctx, weights, from_array(ctx, x), op("view_2d", ctx, wider, 3, tokens, wider.nb[1], 0))
+    assert op_name(node) == "CUSTOM"
+    assert_product(compute(ctx, node, threads), matrices(name)[ids] * (ids >= 0)[..., None, None], x)
+    call("ggml_free", ctx)
+
+
+def leftover_batches():
+    for tokens in (*range(1, 10), 15, 17, 19, 33, 150):
+        for name in (DENSE, LONG):
+            check_product(name, tokens, threads=3)
+        for name in EXPERTS:
+            for broadcast in (False, True):
+                check_experts(name, tokens, broadcast, threads=3)
+
+
+def thread_counts():
+    for threads in (1, 3, 6, 26, 64, 128):
+        for name in SHORT:
+            check_product(name, 1, threads)
+        check_product(TALL, 1, threads)
+        check_product(DENSE, 131, threads)
+        check_experts(EXPERTS[0], 1, False, threads)
+        check_experts(EXPERTS[0], 19, True, threads)
+
+
+def skipped_experts():
+    for ids in ([[2, -1, 5]], [[-1, -1, -1]], [[-1, 0, 0], [4, -1, -1]], [[-1, -1, -1]] * 2):
+        check_experts(EXPERTS[0], len(ids), False, 2, ids)
+
+
+def batched_and_strided_activations():
+    ctx = context()
+    x = activations(2, 5, 512)
+    assert_product(compute(ctx, product(ctx, DENSE, x)), matrices(DENSE)[0], x)
+    x = activations(3, 2, 5, 512)
+    permuted = op("permute", ctx, from_array(ctx, x), 0, 3, 1, 2)
+    y = compute(ctx, op("mul_mat", ctx, model()[DENSE], permuted))
+    assert_product(y, matrices(DENSE)[0], x.transpose(2, 0, 1, 3))
+    for tokens in (3, 70):
+        x = activations(tokens, 1024)
+        right_half = op("view_2d", ctx, from_array(ctx, x), 512, tokens, 4096, 2048)
+        assert_product(compute(ctx, op("mul_mat", ctx, model()[DENSE], right_half)), matrices(DENSE)[0], x[:, 512:])
+
+
+def stacked_weights():
+    for name in EXPERTS:
+        ctx, x = context(), activations(2, 12, 3, model()[name].ne[0])
+        assert_product(compute(ctx, product(ctx, name, x)), matrices(name).repeat(2, axis=0)[:, None], x)
+
+
+def no_tokens():
+    ctx = context()
+    node = op("mul_mat", ctx, model()[DENSE], new_tensor(ctx, (0, 512)))
+    assert node.shape == (1, 1, 0, 48)
+    assert call("ggml_graph_compute_with_ctx", ctx, graph_of(ctx, node), 2, result=c_int) == 0
+
+
+def look_ups():
+    for name, ids in ((TABLE, [[15, 0, 7, 7, 8]]), (EXPERTS[1], rng.integers(0, 48, (6, 5)))):
+        ctx, ids = context(), np.array(ids, np.int32)
+        node = op("get_rows", ctx, model()[name], from_array(ctx, ids))
+        assert op_name(node) == "CUSTOM" and node.shape == (1, *ids.shape, model()[name].ne[0])
+        expected = np.take_along_axis(matrices(name), ids[..., None], axis=1)
+        np.testing.assert_allclose(compute(ctx, node, 3)[0], expected, atol=1e-6 * abs(expected).max())
+
+
+def setters():
+    ctx, x = context(), activations(2, 512)
+    node = product(ctx, DENSE, x)
+    call("ggml_mul_mat_set_prec", node, 10)
+    call("ggml_mul_mat_set_hint", node, 1)
+    if hasattr(ctypes.CDLL(None), "ggml_prec_set_acc"):
+        call("ggml_prec_set_acc", node, 10)
+    assert_product(compute(ctx, node), matrices(DENSE)[0], x)
+
+
+def in_backend_memory(name, buffer_type=None):
+    """A duplicate of the file's tensor, as llama.cpp's loader makes."""
+    ctx, original = context(no_alloc=True), model()[name]
+    copy = op("set_name", op("dup_tensor", ctx, original), name)
+    call("ggml_backend_alloc_ctx_tensors_from_buft", ctx, buffer_type or call("ggml_backend_cpu_buffer_type"))
+    if not buffer_type:
+        call("ggml_backend_tensor_set", copy, original.data, 0, call("ggml_nbytes", copy, result=c_size_t))
+    return copy
+
+
+def read_back(tensor, offset, size):
+    out = np.zeros(size, np.uint8)
+    call("ggml_backend_tensor_get", tensor, out, offset, size)
+    return out
+
+
+def raw_reads():
+    weights, plain = in_backend_memory(LONG), File(sys.argv[2])[LONG]
+    row = plain.nb[1]
+    assert ctypes.string_at(weights.data, 80 * row) != ctypes.string_at(plain.data, 80 * row)
+    for offset, size in ((0, 80 * row), (17 * row, row), (15 * row + 5, 2 * row), (80 * row - 1, 1)):
+        assert read_back(weights, offset, size).tobytes() == ctypes.string_at(plain.data + offset, size)
+
+
+def scheduled(build_results, x):
+    """Gives the results, and how many nodes quantise."""
+    ctx, sched = context(no_alloc=True), scheduler()
+    given = new_tensor(ctx, x.shape)
+    call("ggml_set_input", given)
+    results = build_results(ctx, given)
+    for result in results:
+        call("ggml_set_output", result)
+    graph = graph_of(ctx, *results)
+    if not call("ggml_backend_sched_alloc_graph", sched, graph, result=c_bool):
+        raise SystemExit("the scheduler refused the graph")
+    given.array()[...] = x
+    assert call("ggml_backend_sched_graph_compute", sched, graph, result=c_int) == 0
+    nodes = [op("graph_node", graph, n) for n in range(call("ggml_graph_n_nodes", graph, result=c_int))]
+    return [result.array() for result in results], sum(op_name(n) == "CUSTOM" and n.type != F32 for n in nodes)
+
+
+def shared_activations():
+    dense, tall = in_backend_memory(DENSE), in_backend_memory(TALL)
+    for tokens, quantising_nodes in ((1, 0), (70, 1)):
+        x = activations(tokens, 512)
+        ys, count = scheduled(lambda ctx, x: [op("mul_mat", ctx, each, x) for each in (dense, tall, dense)], x)
+        assert count == quantising_nodes
+        for y, name in zip(ys, (DENSE, TALL, DENSE), strict=True):
+            assert_product(y, matrices(name)[0], x)
+
+
+def input_changed_in_place():
+    dense, x = in_backend_memory(DENSE), activations(70, 512)
+
+    def results(ctx, x):
+        return [op("mul_mat", ctx, dense, x), op("scale_inplace", ctx, x, 2.0), op("mul_mat", ctx, dense, x)]
+
+    (before, _, after), count = scheduled(results, x)
+    assert count == 2
+    assert_product(before, matrices(DENSE)[0], x)
+    assert_product(after, matrices(DENSE)[0], 2 * x)
+
+
+def input_outlives_its_graph():
+    given = from_array(context(), activations(70, 512))
+    for _ in range(3):
+        ctx, x = context(), activations(70, 512)
+        given.array()[...] = x
+        assert_product(compute(ctx, op("mul_mat", ctx, model()[DENSE], given)), matrices(DENSE)[0], x)
+        call("ggml_free", ctx)
+
+
+def mark_on_an_op_result():
+    """An older ggml starts some results as duplicates of their input, mark and all."""
+    ctx = context()
+    copy = op("cont", ctx, model()[DENSE])
+    assert op_name(op("mul_mat", ctx, copy, new_tensor(ctx, (1, 512)))) == "MUL_MAT"
+
+
+def plain_graph():
+    (y,), _ = scheduled(lambda ctx, x: [op("scale", ctx, x, 2.0)], x := activations(1, 32))
+    assert model()[DENSE].data and (y == 2 * x).all()
+
+
+def row_ranges(node, threads):
+    """Runs a node's threads one after the other, on a kernel that only notes what it is asked for."""
+    function, _, real = np.frombuffer(bytes(node.op_params), np.uint64, 3).tolist()
+    spy, calls = np.frombuffer(ctypes.string_at(real, 112), np.uint64).copy(), []
+    weights = node.src[0].contents
+
+    @CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64)
+    def matmul(y, y_stride, y_index, w, act, rows, tokens, k):
+        calls[-1].append(((w - weights.data) // weights.nb[1], rows, tokens))
+
+    spy[12] = ctypes.cast(matmul, c_void_p).value  # struct layoutc_kernel's matmul
+    for thread in range(threads):
+        calls.append([])
+        CFUNCTYPE(None, c_void_p, c_int, c_int, c_void_p)(function)(
+            ctypes.addressof(node), thread, threads, spy.ctypes.data
+        )
+    return calls
+
+
+def every_row_once():
+    ctx = context()
+    cases = [(product(ctx, TALL, activations(tokens, 512)), np.full(2064, tokens)) for tokens in (1, 200)]
+    for tokens in (1, 40):
+        ids = rng.choice(6, (tokens, 3), p=[0.7, 0.1, 0.1, 0.05, 0.05, 0]).astype(np.int32)
+        x = from_array(ctx, activations(tokens, 1, 256))
+        node = op("mul_mat_id", ctx, model()[EXPERTS[0]], x, from_array(ctx, ids))
+        cases.append((node, np.bincount(ids.ravel(), minlength=6).repeat(176)))
+    for node, expected in cases:
+        compute(ctx, node)
+        for threads in range(1, 129):
+            met = np.zeros_like(expected)
+            for calls in row_ranges(node, threads):
+                for first, rows, tokens in calls:
+                    met[first : first + rows] += tokens
+            assert (met == expected).all(), threads
+
+
+def fast_thread_takes_over():
+    ctx = context()
+    fast, slow = row_ranges(product(ctx, TALL, activations(1, 512)), 2)
+    assert len(slow) == 1 and slow[0][1] < 2064 / 3
+    assert fast[0][1] > 4 * fast[-1][1]
+
+
+def fixed_ranges():
+    ctx = context()
+    nodes = [product(ctx, TALL, activations(tokens, 512)) for tokens in (1, 70)]
+    decode, prefill = ([[each[:2] for each in calls] for calls in row_ranges(node, 4)] for node in nodes)
+    assert decode == prefill and all(len(calls) == 1 and abs(calls[0][1] - 516) <= 128 for calls in decode)
+    every_row_once()
+
+
+def repack_buffer_type():
+    name = "ggml_backend_dev_get_extra_bufts"
+    registry = call("ggml_backend_cpu_reg")
+    extra = CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(
+        call("ggml_backend_reg_get_proc_address", registry, name).value
+    )
+    types = extra(call("ggml_backend_reg_dev_get", registry, 0))
+    assert call("ggml_backend_buft_name", types[0], result=c_char_p)
+    return c_void_p(types[0])
+
+
+def misuse(name):
+    """Each of these must stop the process."""
+    ctx, w, experts = context(), model()[DENSE], model()[EXPERTS[0]]
+    x, expert_x = new_tensor(ctx, (1, 512)), from_array(ctx, activations(2, 1, 256))
+
+    def ids(*values):
+        return from_array(ctx, np.array(values, np.int32))
+
+    def reshaped_copy():
+        copy = type(w).from_buffer_copy(w)
+        copy.ne[0], copy.ne[1] = 256, 96
+        op("dup_tensor", ctx, copy)
+
+    def write_back():
+        copy = in_backend_memory(DENSE)
+        call("ggml_backend_tensor_set", copy, read_back(copy, 0, 288), 0, 288)
+
+    {
+        "view": lambda: compute(ctx, op("mul_mat", ctx, op("view_2d", ctx, w, 512, 3, w.nb[1], w.nb[1]), x)),
+        "whole view": lambda: compute(ctx, op("mul_mat", ctx, op("view_tensor", ctx, w), x)),
+        "reshape": lambda: compute(ctx, op("get_rows", ctx, op("reshape_2d", ctx, w, 256, 96), ids(1))),
+        "cast": lambda: compute(ctx, op("cast", ctx, w, F32)),
+        "added node": lambda: call("ggml_graph_add_node", graph_of(ctx), op("cast", ctx, w, F32)),
+        "right operand": lambda: compute(ctx, op("mul_mat", ctx, x, w)),
+        "reshaped at load": reshaped_copy,
+        "f16 activations": lambda: op("mul_mat", ctx, w, new_tensor(ctx, (1, 512), F16)),
+        "transposed activations": lambda: op("mul_mat", ctx, w, op("transpose", ctx, new_tensor(ctx, (512, 2)))),
+        "short activations": lambda: op("mul_mat", ctx, w, new_tensor(ctx, (1, 256))),
+        "uneven broadcast": lambda: op("mul_mat", ctx, experts, new_tensor(ctx, (4, 1, 256))),
+        "too few ids": lambda: op("mul_mat_id", ctx, experts, expert_x, ids([0])),
+        "expert 6": lambda: compute(ctx, op("mul_mat_id", ctx, experts, expert_x, ids([0], [6]))),
+        "expert -2": lambda: compute(ctx, op("mul_mat_id", ctx, experts, expert_x, ids([-2], [0]))),
+        "row 48": lambda: compute(ctx, op("get_rows", ctx, w, ids(48))),
+        "row -1": lambda: compute(ctx, op("get_rows", ctx, w, ids(-1))),
+        "repack buffer": lambda: compute(ctx, op("mul_mat", ctx, in_backend_memory(DENSE, repack_buffer_type()), x)),
+        "read a view": lambda: read_back(op("view_tensor", ctx, in_backend_memory(DENSE)), 0, 144),
+        "read in 2-D": lambda: call("ggml_backend_tensor_get_2d", w, np.zeros(99), 0, 144, 2, 288, 144),
+        "copy": lambda: call("ggml_backend_tensor_copy", in_backend_memory(DENSE), new_tensor(ctx, (48, 512), w.type)),
+        "write back": write_back,
+        "add to a file": lambda: call("gguf_add_tensor", call("gguf_init_empty"), w),
+        "write its own file": lambda: call("gguf_write_to_file", model().handle, "copy.gguf", False),
+    }[name]()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[4:])

@@ -1,0 +1,132 @@
+"""The traps that need a hand-built graph, and the faults that users reported of other tools, on both ggml versions."""
+
+import sys
+from math import prod
+
+import numpy as np
+import pytest
+
+from layoutc import rewriter
+from layoutc.compiler.language.builtin import source_layout
+from layoutc.compiler.reference import random_blocks
+from layoutc.hardware.cpu import host_target, runnable_targets
+from layoutc.runtime.bridge.launch import bridged_environment
+from tests.bridge.scenarios import DENSE, EXPERTS, TENSORS
+from tests.support import llama
+from tests.support.bridge import assert_says, mock, run, said
+from tests.support.folders import ROOT
+from tests.support.gguf_files import Tensor, write_gguf
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """The plain file, and the same rewritten for this CPU and for one whose tiles have 4 rows."""
+    folder, rng = tmp_path_factory.mktemp("graphs"), np.random.default_rng(0)
+    tensors = [
+        Tensor(name, type, shape, random_blocks(source_layout(type), prod(shape[1:]), shape[0], rng, True).tobytes())
+        for name, (type, shape) in TENSORS.items()
+    ]
+    plain = write_gguf(folder / "plain.gguf", [*tensors, Tensor("output.weight", "F32")])
+    return {"plain": plain} | {
+        name: rewriter.rewrite(plain, folder / f"{name}.gguf", target=target, include=[".*"]).paths[0]
+        for name, target in (("host", host_target()), ("other", "neon-dotprod"))
+    }
+
+
+@pytest.fixture
+def scenario(files, tmp_path):
+    def play(name, *args, build="native", file="host", env=None, **options):
+        env = {"LD_PRELOAD": bridged_environment()["LD_PRELOAD"], "PYTHONPATH": ROOT, **(env or {})}
+        env["LD_PRELOAD"] += f":{llama.library_dir(build) / 'libggml-cpu.so'}"
+        env |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": 1}  # many threads may share two cores
+        command = [sys.executable, "-m", "tests.bridge.scenarios", name, files["plain"], files[file], *args]
+        return run(*command, env=env, cwd=tmp_path, **options)
+
+    return play
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "leftover_batches",
+        "skipped_experts",
+        "batched_and_strided_activations",
+        "stacked_weights",
+        "no_tokens",
+        "look_ups",
+        "setters",
+        "shared_activations",
+        "input_changed_in_place",
+        "input_outlives_its_graph",
+    ],
+)
+def test_right_answers(scenario, build, name):
+    (line,) = said(scenario(name, build=build))
+    assert line.startswith(f"layoutc: using {host_target()} kernels for ")
+
+
+@pytest.mark.parametrize("name", ["raw_reads", "mark_on_an_op_result"])
+def test_what_needs_no_kernel_node(scenario, build, name):
+    assert said(scenario(name, build=build)) == []
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_a_file_for_another_cpu_runs_on_every_target(scenario, target):
+    assert_says(scenario("leftover_batches", file="other", env={"LAYOUTC_TARGET": target}), f"using {target} kernels")
+
+
+@pytest.mark.parametrize("file", ["host", "other"])
+@pytest.mark.parametrize("name", ["thread_counts", "every_row_once", "fast_thread_takes_over"])
+def test_threads(scenario, name, file):
+    assert_says(scenario(name, file=file), "using")
+
+
+@pytest.mark.parametrize("name", ["fixed_ranges", "thread_counts"])
+def test_numa(scenario, name):
+    assert_says(scenario(name, env=mock("NUMA")), "using")
+
+
+EXCLUDE, ORIGINAL = "--exclude", "layoutc restore"
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    {
+        "view": (DENSE, "VIEW", EXCLUDE),
+        "whole view": (DENSE, "MUL_MAT", EXCLUDE),
+        "reshape": (DENSE, "RESHAPE", EXCLUDE),
+        "cast": (DENSE, "CPY", EXCLUDE),
+        "added node": (DENSE, "CPY", EXCLUDE),
+        "right operand": (DENSE, "MUL_MAT", EXCLUDE),
+        "reshaped at load": (DENSE, "reshapes", EXCLUDE),
+        "f16 activations": (DENSE, "F32 rows", EXCLUDE),
+        "transposed activations": (DENSE, "contiguous", EXCLUDE),
+        "short activations": (DENSE, "as long as"),
+        "uneven broadcast": (EXPERTS[0], "batches"),
+        "too few ids": (EXPERTS[0], "for each token"),
+        "expert 6": (EXPERTS[0], "expert 6"),
+        "expert -2": (EXPERTS[0], "expert -2"),
+        "row 48": (DENSE, "row 48"),
+        "row -1": (DENSE, "row -1"),
+        "repack buffer": (DENSE, "--override-tensor"),
+        "read a view": (DENSE, "views", ORIGINAL),
+        "read in 2-D": (DENSE, "reads", ORIGINAL),
+        "copy": (DENSE, "copies", ORIGINAL),
+        "write back": (DENSE, "replaces", ORIGINAL),
+        "add to a file": (DENSE, "write it to a file", ORIGINAL),
+        "write its own file": ("would write", ORIGINAL),
+    }.items(),
+)
+def test_any_other_use_stops(scenario, tmp_path, build, misuse, words):
+    assert_says(scenario("misuse", misuse, build=build, ok=False), *words)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_gpu_is_refused_only_where_weights_are_interleaved(scenario, build):
+    assert_says(scenario("shared_activations", build=build, env=mock("GPU"), ok=False), DENSE, "MockGPU", "-dev none")
+    assert said(scenario("plain_graph", build=build, env=mock("GPU"))) == []
+
+
+@pytest.mark.parametrize(("drift", "words"), [("LARGER_TENSOR", "another size"), ("MOVED_FIELD", "other fields")])
+def test_a_ggml_whose_structures_differ_is_refused(scenario, drift, words):
+    assert_says(scenario("look_ups", env=mock(drift), ok=False), DENSE, words, ORIGINAL)

@@ -1,0 +1,170 @@
+"""`layoutc run`, the call for Python, and what `layoutc doctor` says."""
+
+import os
+import shutil
+import signal
+import sys
+from dataclasses import replace
+
+import pytest
+
+import layoutc
+from layoutc import rewriter
+from layoutc.hardware.cpu import host_architecture, host_target
+from layoutc.rewriter.model import open_model
+from layoutc.runtime import cache, schedules
+from layoutc.runtime.bridge import diagnose
+from layoutc.runtime.bridge.launch import on_demand_bridge
+from layoutc.runtime.toolchain import find_compiler
+from tests.support import llama
+from tests.support.bridge import assert_close, assert_says, driver, logits, mock_library, run, said
+from tests.support.harness import compile_c, llvm
+from tests.support.rewriting import layout_file
+
+LAYOUTC_RUN = (sys.executable, "-m", "layoutc", "run", "--")
+
+
+def test_run_becomes_the_command(cli):
+    result = cli("run", "--", "sh", "-c", 'echo $PPID "$@"; exit 7', "sh", "--help", "--", "a b", status=7)
+    assert (result.stdout, result.stderr) == (f"{os.getpid()} --help -- a b\n", "")
+    cli("run", "sh", "-c", "kill -PIPE $$", status=-signal.SIGPIPE)
+
+
+def test_run_needs_a_command_and_a_compiler(cli):
+    cli("run", status=2)
+    assert "cannot run 'no-such-program'" in cli("run", "--", "no-such-program", status=1).stderr
+    assert "CC" in cli("run", "--", "true", env={"CC": "false"}, status=1).stderr
+
+
+def test_run_keeps_other_preloads_and_nests(cli):
+    show = ("sh", "-c", "echo $LD_PRELOAD")
+    result = cli("run", "--", *LAYOUTC_RUN, *show, env={"LD_PRELOAD": "libm.so.6"})
+    assert result.stdout == f"{on_demand_bridge()[0]}:libm.so.6\n"
+
+
+def test_programs_without_ggml_are_untouched():
+    assert run("true", env={"LD_BIND_NOW": 1}).stderr == ""
+    library = on_demand_bridge()[0]
+    assert "ggml" not in llvm("nm", "-D", "--undefined-only", library)
+    defined = llvm("nm", "-D", "--defined-only", "--just-symbol-name", library).split()
+    assert {name.split("_")[0] for name in defined} == {"ggml", "gguf", "layoutc"}
+
+
+def test_only_the_first_use_compiles_and_only_what_the_model_needs(tmp_path, sample):
+    """With a layout that is no default, and a cache whose path LD_PRELOAD could not hold."""
+    options = {"layouts": [layout_file(tmp_path, "Q4_K", 8, 8)], "exclude": ["attn_v|ffn_down|token_embd"]}
+    model = rewriter.rewrite(sample.plain, tmp_path / "own.gguf", **options).paths[0]
+    env = {"LAYOUTC_CACHE": tmp_path / "my cache", "PYTHONPROFILEIMPORTTIME": 1}
+    (first, cold), (second, warm) = (
+        logits(tmp_path, *LAYOUTC_RUN, driver(), model, bridged=False, env=env) for _ in range(2)
+    )
+    assert_close(first, logits(tmp_path, driver(), sample.plain)[0])
+    assert (first == second).all()
+    assert cold.stderr.count("layoutc: compiling") == 1 and "layoutc: compiling" not in warm.stderr
+    assert said(warm) == [f"layoutc: using {host_target()} kernels for mine_q4_k_x8"]
+    imported = {line.split("|")[-1].strip() for line in warm.stderr.splitlines() if line.startswith("import time")}
+    assert "click" in imported and not imported & {"numpy", "lark", "gguf", "rich", "cffi"}
+
+
+def test_a_tuned_schedule_or_an_upgrade_gets_fresh_kernels(tmp_path, monkeypatch, sample):
+    def folder():
+        return on_demand_bridge()[1]["LAYOUTC_KERNELS"]
+
+    monkeypatch.setattr(schedules, "cache_dir", lambda: tmp_path)
+    layout, folders = open_model(sample.rewritten).layouts[0], [folder(), folder()]
+    schedules.remember(layout, host_target(), replace(schedules.schedule_for(layout, host_target()), prefetch=64))
+    folders.append(folder())
+    monkeypatch.setattr(layoutc, "__version__", "99")
+    monkeypatch.setattr("layoutc.runtime.bridge.launch.generator_version", cache.generator_version.__wrapped__)
+    assert folders[0] == folders[1] and len({*folders, folder()}) == 3
+
+
+def test_a_damaged_or_misplaced_kernel_is_built_again(tmp_path, sample):
+    env = {"LAYOUTC_KERNELS": tmp_path / "kernels"}
+    expected, _ = logits(tmp_path, driver(), sample.rewritten, env=env)
+    one, other = (tmp_path / "kernels").iterdir()
+    one.replace(other)
+    one.write_bytes(b"")
+    assert (logits(tmp_path, driver(), sample.rewritten, env=env)[0] == expected).all()
+
+
+@pytest.mark.parametrize("broken", [{"CC": "false"}, {"LAYOUTC_PYTHON": "/no/python"}])
+def test_a_layout_that_cannot_be_built_stops(tmp_path, sample, broken):
+    env = {"LAYOUTC_KERNELS": tmp_path / "kernels", **broken}
+    result = run(driver(), sample.rewritten, tmp_path / "out", env=env, ok=False)
+    assert_says(result, "token_embd.weight", "could be built", "layoutc doctor")
+
+
+def test_an_unwritable_cache_is_survived(tmp_path, cli):
+    (tmp_path / "file").touch()
+    env = {"LAYOUTC_CACHE": tmp_path / "file/cache", "TMPDIR": tmp_path}
+    result = cli("run", "--", "sh", "-c", "echo $LD_PRELOAD", env=env)
+    assert result.stdout.startswith(str(tmp_path / "layoutc-")) and result.stderr == ""
+
+
+def test_a_target_of_another_architecture_is_refused(tmp_path, sample):
+    foreign = "avx2" if host_architecture() == "aarch64" else "neon"
+    result = run(driver(), sample.rewritten, tmp_path / "out", env={"LAYOUTC_TARGET": foreign}, ok=False)
+    assert_says(result, f"LAYOUTC_TARGET={foreign}", "portable")
+
+
+def python(script, *args, **options):
+    env = {"PYTHONPATH": llama.build_dir("bindings"), "LLAMA_CPP_LIB_PATH": llama.library_dir()}
+    return run(sys.executable, "-c", script, *args, env=env, **options)
+
+
+COMPLETE = """
+import sys, layoutc.runtime
+layoutc.runtime.preload()
+layoutc.runtime.preload()
+from llama_cpp import Llama
+model = Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=False)
+print(model("The capital of France is", max_tokens=4, temperature=0)["choices"][0]["text"])
+"""
+
+
+@pytest.mark.parametrize("bridged", [False, True], ids=["the call alone", "under layoutc run too"])
+def test_llama_cpp_python(smollm2, bridged):
+    """It opens its libraries with RTLD_LOCAL."""
+    assert "Paris" in python(COMPLETE, smollm2.rewritten, bridged=bridged).stdout
+
+
+def test_the_call_comes_before_the_import():
+    result = python("import llama_cpp, layoutc.runtime; layoutc.runtime.preload()", bridged=False, ok=False)
+    assert "before importing llama_cpp" in result.stderr
+
+
+def test_two_copies_of_ggml_are_refused(tmp_path, sample):
+    base = llama.library_dir() / "libggml-base.so"
+    script = "import ctypes, sys, llama_cpp; ctypes.CDLL(sys.argv[2]); llama_cpp.Llama(sys.argv[1], verbose=True)"
+    copy = shutil.copyfile(base, tmp_path / "libother.so")
+    assert_says(python(script, sample.rewritten, copy, ok=False), "two copies of ggml", "libother.so")
+
+
+def test_doctor_accepts_a_shared_build(build):
+    first, *more = diagnose(llama.program("llama-server", build))
+    assert first.ok and "can run rewritten models" in first.text
+    has_gpu = any(llama.library_dir(build).glob("libggml-vulkan*"))
+    assert ["-dev none" in finding.text for finding in more] == [True] * has_gpu
+
+
+def test_doctor_finds_llama_cpp_on_the_path(monkeypatch):
+    monkeypatch.setenv("PATH", f"{llama.program('').as_posix()}:{os.environ['PATH']}")
+    assert diagnose()[0] == diagnose("llama-server")[0] == diagnose(llama.program("llama-server"))[0]
+
+
+def test_doctor_says_why_not(tmp_path):
+    for name in ("start.sh", "ollama"):
+        (tmp_path / name).write_text("#!/bin/sh\n")
+    old = compile_c("void ggml_init(void) {}", find_compiler(), ["-shared", "-fPIC"], ".so")
+    real = ["-Wl,--no-as-needed", llama.library_dir() / "libggml-base.so", f"-Wl,-rpath,{llama.library_dir()}"]
+    for program, words in {
+        "true": "--source",
+        tmp_path / "start.sh": "script",
+        tmp_path / "ollama": "Ollama",
+        tmp_path / "absent": "no such program",
+        shutil.copyfile(old, tmp_path / "libggml-base.so"): "it lacks",
+        shutil.copyfile(mock_library("LARGER_TENSOR", *real), tmp_path / "libggml-base.so.9"): "another size",
+    }.items():
+        (finding,) = diagnose(program)
+        assert not finding.ok and words in finding.text

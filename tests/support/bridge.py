@@ -1,0 +1,115 @@
+"""Runs programs with the bridge, and makes the small models that its tests need."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from gguf import GGUFValueType as Kind
+
+from layoutc.rewriter.model import open_model
+from layoutc.runtime.bridge.launch import bridged_environment
+from layoutc.runtime.toolchain import find_compiler
+from tests.support import llama
+from tests.support.folders import ROOT
+from tests.support.gguf_files import Tensor, write_gguf
+from tests.support.harness import compile_c
+from tests.support.rewriting import stored_bytes
+
+HERE = ROOT / "tests/bridge"
+RELEASE_FILE = ROOT / "tests/data/sample-0.1.0.layoutc.gguf"
+DRIVER_TOKENS = 40
+
+
+def run(*command, bridged=True, ok=True, env=None, **options):
+    """`ok` says whether it must succeed, or must fail without crashing."""
+    environment = {**(bridged_environment() if bridged else os.environ), **(env or {})}
+    result = subprocess.run(
+        list(map(str, command)),
+        env={name: str(value) for name, value in environment.items()},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=900,
+        **options,
+    )
+    assert result.returncode == 0 if ok else result.returncode > 0, f"exit {result.returncode}\n{result.stderr[-3000:]}"
+    return result
+
+
+def said(result):
+    """The bridge's lines, without those that come only while it fills its cache."""
+    lines = [line[line.index("layoutc: ") :] for line in result.stderr.splitlines() if "layoutc: " in line]
+    return [line for line in lines if not line.startswith(("layoutc: compiling", "layoutc: warning"))]
+
+
+def assert_says(result, *words):
+    assert any(all(word in line for word in words) for line in said(result)), result.stderr[-3000:]
+
+
+def driver(build="native", compiler=None):
+    """tests/bridge/driver.c, linked with that build's libraries."""
+    folder = llama.library_dir(build)
+    includes = [f"-I{each}" for each in llama.include_dirs(build)]
+    flags = [*includes, f"-L{folder}", f"-Wl,-rpath,{folder}", "-Wl,--allow-shlib-undefined", "-lllama"]
+    return compile_c((HERE / "driver.c").read_text(), compiler or find_compiler(), flags, ".driver")
+
+
+def logits(folder, *command, **options):
+    """Runs a command that ends with a driver and its model."""
+    path = Path(folder, "logits.f32")
+    path.unlink(missing_ok=True)
+    result = run(*command, path, **options)
+    return np.fromfile(path, np.float32).reshape(DRIVER_TOKENS, -1), result
+
+
+def assert_close(ours, theirs):
+    """Rounding grows through a network, and now and then flips an expert, so judge the typical token."""
+    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+    assert np.isfinite(errors).all() and np.quantile(errors, 0.9) < 0.05 and errors.max() < 0.7, errors
+
+
+def mock_library(name, *flags):
+    """One of the pretences in tests/bridge/mocks.c."""
+    return compile_c((HERE / "mocks.c").read_text(), find_compiler(), ["-shared", "-fPIC", f"-D{name}", *flags], ".so")
+
+
+def mock(name):
+    """The variable that preloads it behind the bridge."""
+    return {"LD_PRELOAD": f"{bridged_environment()['LD_PRELOAD']}:{mock_library(name)}"}
+
+
+def write_small_moe(path):
+    """The tiny MoE model with a vocabulary of bytes, which makes tens of thousands of tokens cheap."""
+    source = llama.model("tiny-moe")
+    model, data = open_model(source), stored_bytes(source)
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁etaoinshrdlu"]
+    keys = {name: value for name, value in model.metadata.items() if name.startswith("llama.")} | {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": (Kind.STRING, tokens),
+        "tokenizer.ggml.token_type": (Kind.INT32, [2, 3, 3] + [6] * 256 + [1] * 13),
+    }
+    tensors = []
+    for tensor in model.tensors:
+        shape, size = tensor.shape, tensor.size
+        if tensor.name in ("token_embd.weight", "output.weight"):
+            shape, size = (shape[0], len(tokens)), size // shape[1] * len(tokens)
+        tensors.append(Tensor(tensor.name, tensor.type.name, shape, data[tensor.name][:size]))
+    return write_gguf(path, tensors, keys)
+
+
+def write_adapter(path):
+    """A LoRA adapter for that model, on a dense tensor and on experts."""
+    rng = np.random.default_rng(0)
+    shapes = {
+        "blk.0.attn_q.weight.lora_a": (256, 4),
+        "blk.0.attn_q.weight.lora_b": (4, 256),
+        "blk.1.ffn_up_exps.weight.lora_a": (256, 4, 8),
+        "blk.1.ffn_up_exps.weight.lora_b": (4, 512, 8),
+    }
+    tensors = [
+        Tensor(name, "F32", shape, rng.normal(0, 0.2, shape).astype(np.float32).tobytes())
+        for name, shape in shapes.items()
+    ]
+    return write_gguf(path, tensors, {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 4.0})
