@@ -23,6 +23,11 @@ __attribute__((unused)) static inline ints fresh_zero(void) {
     __asm__ volatile("movi %0.2d, #0" : "=w"(zero));
     return zero;
 }
+__attribute__((unused)) static inline ints fresh_origin(void) {
+    ints origin;
+    __asm__ volatile("fmov %0.4s, #12.0" : "=w"(origin));
+    return origin;
+}
 /* Knowing that both halves of a broadcast are equal, clang would trade one SMLAL2 for an EXT and an SMLAL. */
 __attribute__((unused)) static inline ints opaque(ints value) {
     __asm__("" : "+w"(value));
@@ -55,8 +60,8 @@ _SPELLINGS = {
     "splat_float": "vdupq_n_f32(number)",
     "load": "(ints)vld1q_u8(p)",
     "load_halves": "vcvt_f32_f16((float16x4_t)vld1_u8(p))",
-    "broadcast4": "vdupq_n_s32(read32(p))",
-    "broadcast8": "(ints)vdupq_n_s64(read64(p))",
+    "repeat4": "vdupq_laneq_s32(a, n)",
+    "repeat8": "(ints)vdupq_laneq_s64((int64x2_t)(a), n)",
     "store": "vst1q_u8(p, U8(a))",
     "as_floats": "(floats)(a)",
     "as_ints": "(ints)(a)",
@@ -84,13 +89,14 @@ _SPELLINGS = {
     "to_floats": "vcvtq_f32_s32(a)",
     "halves_to_floats": "vcvt_f32_f16((float16x4_t)vmovn_s32(a))",
     "float_add": "vaddq_f32(a, b)",
+    "float_subtract": "vsubq_f32(a, b)",
     "float_multiply": "vmulq_f32(a, b)",
     "float_multiply_add": "vfmaq_f32(sum, a, b)",
     "float_multiply_subtract": "vfmsq_f32(sum, a, b)",
 }
 _WIDENING = {
-    "broadcast4": "opaque(vdupq_n_s32(read32(p)))",
-    "broadcast8": "opaque((ints)vdupq_n_s64(read64(p)))",
+    "repeat4": "opaque(vdupq_laneq_s32(a, n))",
+    "repeat8": "opaque((ints)vdupq_laneq_s64((int64x2_t)(a), n))",
     "narrow_dot": "(narrow){{vmull_s8(vget_low_s8(S8(w)), vget_low_s8(S8(x))), vmull_high_s8(S8(w), S8(x))}}",
     "narrow_dot_add": "(narrow){{vmlal_s8((sum).val[0], vget_low_s8(S8(w)), vget_low_s8(S8(x))),"
     " vmlal_high_s8((sum).val[1], S8(w), S8(x))}}",
@@ -98,6 +104,7 @@ _WIDENING = {
     "widen_add": "vpadalq_s16(sum, vpaddq_s16((a).val[0], (a).val[1]))",
 }
 _SDOT = {
+    "origin": "fresh_origin()",
     "dot": "vdotq_s32(sum, S8(w), S8(x))",
     "dot_lane": "vdotq_laneq_s32(sum, S8(w), S8(x), n)",
 }

@@ -13,13 +13,15 @@ PLANE_SHIFT = 7  # a sum is 128 * high + low, and both fit a signed byte
 class Sums:
     """Sums of a block's activations, one for each position of `outer` and, within it, of `inner`.
 
-    words: int32, times `multiplier`. floats: f32. shorts: int16. planes: high bytes, then low ones, for each `outer`.
+    words: int32, times `multiplier`, plus `addend`. floats: f32, times `multiplier`. shorts: int16.
+    planes: high bytes, then low ones, for each `outer`.
     """
 
     encoding: Literal["words", "floats", "shorts", "planes"]
     outer: Digits
     inner: Digits
-    multiplier: int = 1
+    multiplier: float = 1
+    addend: int = 0
 
     @property
     def size(self) -> int:
@@ -111,9 +113,9 @@ def _write_sums(activations: Activations, sums: Sums, granule: int) -> Iterator[
             number = sums.number(outer_k, inner_k)
             word = f"block + {activations.word(sums, number)} + 4 * token"
             if sums.encoding == "words":
-                yield f"write32({word}, {sums.multiplier} * ({total}));"
+                yield f"write32({word}, {sums.addend} + {sums.multiplier} * ({total}));"
             elif sums.encoding == "floats":
-                yield f"write_float({word}, (float)({total}));"
+                yield f"write_float({word}, (float){sums.multiplier} * (float)({total}));"
             elif sums.encoding == "shorts":
                 yield f"write16(block + {start + 2 * number}, (int16_t)({total}));"
             else:

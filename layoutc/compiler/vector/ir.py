@@ -7,6 +7,10 @@ from typing import Literal, NamedTuple
 
 Type = Literal["ints", "floats", "narrow", "void"]
 
+# An integer sum that starts from the bits of ORIGIN is the float ORIGIN + sum / ORIGIN_STEPS, while it stays under
+# ORIGIN_RANGE. A subtraction then does a conversion's work, in half the slots and on any pipe.
+ORIGIN, ORIGIN_BITS, ORIGIN_STEPS, ORIGIN_RANGE = 12.0, 0x41400000, 2**20, 2**22
+
 
 class Operation(NamedTuple):
     result: Type
@@ -19,6 +23,7 @@ class Operation(NamedTuple):
 OPERATIONS = {
     "zero": Operation("ints", "", "zeros"),
     "zero_floats": Operation("floats", "", "zeros"),
+    "origin": Operation("ints", "", "the bits of ORIGIN in every lane"),
     "splat": Operation("ints", "word", "one word in every lane"),
     "splat_float": Operation("floats", "number", "one number in every lane"),
     "load": Operation("ints", "p", "a register of bytes"),
@@ -27,6 +32,8 @@ OPERATIONS = {
     "load_halves": Operation("floats", "p", "one f16 a lane"),
     "broadcast4": Operation("ints", "p", "four bytes, repeated"),
     "broadcast8": Operation("ints", "p", "eight bytes, repeated"),
+    "repeat4": Operation("ints", "a, n", "the nth four bytes, repeated"),
+    "repeat8": Operation("ints", "a, n", "the nth eight bytes, repeated"),
     "store": Operation("void", "p, a", "a register of bytes"),
     "as_floats": Operation("floats", "a", "the same bits"),
     "as_ints": Operation("ints", "a", "the same bits"),
@@ -68,6 +75,7 @@ OPERATIONS = {
     "to_floats": Operation("floats", "a", "converted"),
     "halves_to_floats": Operation("floats", "a", "the f16 in the low half of each lane"),
     "float_add": Operation("floats", "a, b", "a + b"),
+    "float_subtract": Operation("floats", "a, b", "a - b"),
     "float_multiply": Operation("floats", "a, b", "a * b"),
     "float_multiply_add": Operation("floats", "sum, a, b", "sum + a * b"),
     "float_multiply_subtract": Operation("floats", "sum, a, b", "sum - a * b"),

@@ -9,7 +9,8 @@ from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.activations import PLANE_SHIFT
 from layoutc.compiler.vector.digits import positions
 from layoutc.compiler.vector.factors import Factors
-from layoutc.compiler.vector.ir import Address, Builder, Reads, Value, Variable
+from layoutc.compiler.vector.gather import PART
+from layoutc.compiler.vector.ir import ORIGIN, ORIGIN_STEPS, Address, Builder, Reads, Value, Variable
 from layoutc.compiler.vector.plan import DotTerm, Kernel, Nest, Plan, SumTerm
 
 
@@ -84,7 +85,7 @@ class _Pass:
         }
 
     def outputs(self) -> dict[tuple[int, int], Value]:
-        rows = {slot: self.build("as_ints", self._variable(slot)) for slot in self.slots}
+        rows = {slot: self.build("as_ints", self._result(slot)) for slot in self.slots}
         if not self.matrix:
             return {(slot.token, slot.vector): value for slot, value in rows.items()}
         return {
@@ -93,6 +94,11 @@ class _Pass:
             )
             for slot in self.slots
         }
+
+    def _result(self, slot: Slot) -> Value | Variable:
+        if self.kernel.from_origin:
+            return self.build("float_multiply", self._variable(slot), self.build("splat_float", float(ORIGIN_STEPS)))
+        return self._variable(slot)
 
     def _begin(self, phase: str) -> None:
         self.build.phase = f"rows from {self.slots[0].vector * self.plan.isa.lanes}: {phase}"
@@ -112,6 +118,8 @@ class _Pass:
             if term.start is not None:
                 offset = self.plan.activations.word(term.start, term.start.number(outer_k, middle_k))
                 sums = {slot: self._word(slot, offset) for slot in self.slots}
+            elif self.kernel.from_origin:
+                sums = {slot: self.build("origin") for slot in self.slots}
             elif not running:
                 sums = {}
             if nest.scale and self.unit.narrow and self.plan.isa.has("short_dot") and self.kernel.chunk == 4:
@@ -132,6 +140,9 @@ class _Pass:
                         "subtract", scale, self.factors.scale(nest.scale, slot.vector, [outer_k | next_k])
                     )
                 self._accumulate(totals, slot, "total", "multiply", sums[slot], self._spread(scale, slot))
+        if self.kernel.from_origin:
+            origin = self.build("splat_float", ORIGIN)
+            return {slot: self.build("float_subtract", self.build("as_floats", totals[slot]), origin) for slot in totals}
         return {slot: self.build("to_floats", totals[slot]) for slot in self.slots}
 
     def _sum_term(self, term: SumTerm, outer_k: int) -> Registers:
@@ -229,9 +240,9 @@ class _Pass:
         """The wide dot instruction that takes the activations at `offset` most cheaply, and its arguments."""
         # A lone token fills both places of a pair, so for it too a load gives the same eight bytes twice.
         if halved and self.plan.activations.group == 2:
-            return "matrix_dot" if self.matrix else "dot", self.build("load", self._address(slot, offset))
+            return "matrix_dot" if self.matrix else "dot", self._aligned_load(slot, offset)
         if not halved and self.plan.isa.has("dot_lane"):
-            return "dot_lane", self.build("load", self._address(slot, offset & ~15)), offset % 16 // 4
+            return "dot_lane", self._aligned_load(slot, offset), offset % PART // 4
         return "dot", self._broadcast(slot, offset, 8 if halved else 4)
 
     # Lanes
@@ -257,7 +268,12 @@ class _Pass:
         return self._broadcast(slot, offset, 4 * self.unit.tokens)
 
     def _broadcast(self, slot: Slot, offset: int, size: int) -> Value:
+        if self.plan.isa.has(f"repeat{size}"):
+            return self.build(f"repeat{size}", self._aligned_load(slot, offset), offset % PART // size)
         return self.build(f"broadcast{size}", self._address(slot, offset))
+
+    def _aligned_load(self, slot: Slot, offset: int) -> Value:
+        return self.build("load", self._address(slot, offset - offset % PART))
 
     def _address(self, slot: Slot, offset: int) -> Address:
         return Address(f"x{slot.token // self.plan.activations.group}", offset, Reads.TOKENS)

@@ -10,7 +10,7 @@ from layoutc.compiler.vector.activations import Activations, Sums
 from layoutc.compiler.vector.digits import Digits, digits_of, without
 from layoutc.compiler.vector.factors import Factors, fits_byte
 from layoutc.compiler.vector.gather import PART
-from layoutc.compiler.vector.ir import Builder
+from layoutc.compiler.vector.ir import ORIGIN_BITS, ORIGIN_RANGE, ORIGIN_STEPS, Builder
 
 ACTIVATION_MAX = 127
 INT16_MAX = 2**15 - 1
@@ -64,6 +64,7 @@ class Kernel:
     vectors: int
     pass_vectors: int
     unpacked: bool  # it reads a panel of weights unpacked beforehand
+    from_origin: bool  # its sums need no conversion to floats: see ir.ORIGIN
     terms: tuple[DotTerm | SumTerm, ...]
 
 
@@ -91,16 +92,19 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
         unit = matrix_unit if matrix_unit and tokens > 1 else isa.lane_unit
         # One token meets each operand once, so adding up two partial sums a row beats regrouping the operands.
         chunk = 8 if unit.tokens == 2 else stored_chunk if tokens == 1 and not unpacked else 4
-        terms = _TermPlanner(layout, isa, unit, chunk, group, unpacked).terms()
+        terms = _TermPlanner(layout, isa, unit, group, unpacked).terms()
+        from_origin = isa.has("origin") and all(map(_suits_origin, terms))
+        if from_origin:
+            terms = tuple(map(_from_origin, terms))
         vectors = max(vectors, layout.rows // isa.lanes)
         pass_vectors = max(min(vectors, accumulators // (tokens if unit.tokens == 2 else tokens * chunk // 4)), 1)
-        return Kernel(unit, chunk, tokens, vectors, pass_vectors, unpacked, terms)
+        return Kernel(unit, chunk, tokens, vectors, pass_vectors, unpacked, from_origin, terms)
 
     streams = tuple(kernel(tokens, schedule.gemv_vectors, isa.accumulators, False) for tokens in isa.stream_tokens)
     tile_tokens = -(-schedule.gemm_tokens // group) * group
     tile = kernel(tile_tokens, schedule.gemm_vectors, tile_tokens * schedule.gemm_vectors, True)
     wanted = (term.sums if isinstance(term, SumTerm) else term.start for k in (tile, *streams) for term in k.terms)
-    alignment = PART if isa.has("dot_lane") else 4  # the widest load of activations
+    alignment = PART if isa.has("repeat4") else 4  # the widest load of activations
     activations = Activations.holding(layout.format.block_size, group, alignment, filter(None, wanted))
     return Plan(layout, isa, schedule, stored_chunk, shuffles > 0, activations, streams, tile)
 
@@ -130,6 +134,21 @@ def _check_vectorisable(layout: Layout) -> None:
                 raise NotVectorisable(f"give {factor.array.name} a smaller range")
 
 
+def _suits_origin(term: DotTerm | SumTerm) -> bool:
+    """Results are tiny until the end, so the scales must leave room below them: an f16 does."""
+    nest = term.nest
+    if nest.scale or abs(nest.coefficient) < 2**-16 or [f.array.kind for f in nest.floats] not in (["f16"], []):
+        return False
+    magnitude = max(map(abs, term.operand.bounds)) if isinstance(term, DotTerm) else 0
+    return magnitude * ACTIVATION_MAX << len(nest.inner) < ORIGIN_RANGE
+
+
+def _from_origin(term: DotTerm | SumTerm) -> DotTerm | SumTerm:
+    if isinstance(term, SumTerm):
+        return replace(term, sums=replace(term.sums, multiplier=1 / ORIGIN_STEPS))
+    return replace(term, start=term.start and replace(term.start, addend=ORIGIN_BITS))
+
+
 def _operand_cost(layout: Layout, isa: VectorIsa, chunk: int) -> tuple[int, int]:
     """Shuffles, and operations in all, that gather eight weights of a vector of rows in this chunk."""
     build = Builder()
@@ -150,7 +169,6 @@ class _TermPlanner:
     layout: Layout
     isa: VectorIsa
     unit: DotUnit
-    chunk: int
     group: int
     unpacked: bool
 
