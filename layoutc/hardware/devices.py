@@ -20,7 +20,8 @@ _KINDS: Mapping[str, type] = {
     "title": str,
     "target": str,
     "core": str,
-    "slow_smmla": bool,
+    "sdot_per_cycle": float,
+    "smmla_per_cycle": float,
     "cores": int,
     "ghz": float,
     "little_cores": int,
@@ -31,7 +32,7 @@ _KINDS: Mapping[str, type] = {
     "core_bandwidth": float,
     "ram": float,
 }
-_KIND_NAMES = {str: "text in quotes", bool: "true or false", int: "a whole number", float: "a number"}
+_KIND_NAMES = {str: "text in quotes", int: "a whole number", float: "a number"}
 _RANGES = {"cores": (1, MAX_CORES), "little_cores": (0, MAX_CORES), "ghz": (0.05, 20), "little_speed": (0.01, 1)}
 
 
@@ -52,7 +53,8 @@ class Device:
     title: str
     target: str
     core: str | None = None
-    slow_smmla: bool = False
+    sdot_per_cycle: float | None = None
+    smmla_per_cycle: float | None = None
     cores: int | None = None
     ghz: float | None = None
     little_cores: int = 0

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
-from layoutc.errors import LayoutcError
+from layoutc.errors import LayoutcError, printable
 from layoutc.hardware.devices import HOST, Device, device_named
 from layoutc.hardware.memory import Memory
 from layoutc.report.gain import Run, Scenario
@@ -38,19 +39,29 @@ def forecast(
     return report_on(source, machine, scenario or Scenario(), draft or Draft(), layouts)
 
 
-def after_rewrite(plan: Plan, device: str | None = None, bandwidth: float | None = None) -> Report:
-    """The report for exactly the layouts of a plan. The file is written by now, so a ceiling beats an error."""
-    workload = workload_of(with_choices(header_of(plan.model), plan.choices))
-    machine = machine_for(device, bandwidth)
-    architectures = {target_named(name).architecture for name in (plan.target, machine.device.target)} - {None}
-    if plan.options.for_ik_llama:
-        machine = _without_cores(machine, "ik_llama.cpp's kernels are not forecast.")
-    elif len(architectures) > 1:
-        machine = _without_cores(machine, f"It was rewritten for {plan.target}: name that machine with --device.")
+@dataclass(frozen=True)
+class NoReport:
+    cause: str
+
+    def text(self) -> str:
+        return printable(f"No gain report: {self.cause}")
+
+    def as_json(self) -> dict[str, Any]:
+        return {"error": self.cause}
+
+
+def after_rewrite(plan: Plan, device: str | None = None, bandwidth: float | None = None) -> Report | NoReport:
+    """The report for exactly the layouts of a plan. The file is written by now, so trouble here is no failure."""
     try:
-        return _report(workload, machine, Scenario(), Draft())
-    except LayoutcError as error:
-        return _report(workload, _without_cores(machine, f"No forecast: {error}"), Scenario(), Draft())
+        machine = machine_for(device, bandwidth)
+        architectures = {target_named(name).architecture for name in (plan.target, machine.device.target)} - {None}
+        if plan.options.for_ik_llama:
+            machine = _without_cores(machine, "ik_llama.cpp's kernels are not forecast.")
+        elif len(architectures) > 1:
+            machine = _without_cores(machine, f"It was rewritten for {plan.target}: name that machine with --device.")
+        return _report(workload_of(with_choices(header_of(plan.model), plan.choices)), machine, Scenario(), Draft())
+    except (LayoutcError, OSError, MemoryError) as error:
+        return NoReport(str(error) or "too little memory to measure this host")
 
 
 def machine_for(

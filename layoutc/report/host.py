@@ -38,9 +38,12 @@ def host_machine(remeasure: bool = False) -> Machine:
     except LayoutcError:
         return Machine(device, notes=("No kernel could be built and timed here; `layoutc doctor` says why.",))
     table = core_for_target(device.target).layout(layout)
-    reading = layout.format.block_bytes / layout.format.block_size * limits.ghz / limits.read_bandwidth(1)
-    stall = (streamed - max(gemv, reading)) / min(gemv, reading)
-    return Machine(device, Calibration(gemv / table.gemv, gemm / table.gemm, min(max(stall, 0), 1)))
+    # A kernel that reads a mapped file's small pages may get less than the bandwidth probe did.
+    at_1_gb_s = layout.format.block_bytes / layout.format.block_size * limits.ghz
+    reading = max(at_1_gb_s / limits.read_bandwidth(1), streamed - gemv)
+    stall = max(streamed - max(gemv, reading), 0) / min(gemv, reading)
+    device = replace(device, core_bandwidth=at_1_gb_s / reading)
+    return Machine(device, Calibration(gemv / table.gemv, gemm / table.gemm, stall))
 
 
 def _device(limits: Limits) -> Device:

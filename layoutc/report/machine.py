@@ -17,7 +17,9 @@ CASES: tuple[Case, ...] = ("plain", "runtime_repack", "layoutc")
 _MODELLED_TOKENS, _TIMED_TOKENS = 32, 256  # at which the cost table measures gemm
 _FLOAT_RATE = {"cortex-a55": 4, "cortex-a72": 4, "neoverse-n1": 8, "neoverse-n2": 8}  # f32 multiply-adds a cycle
 _WIDE_FLOAT_RATE = 16  # of every other core
-_SLOW_SMMLA_CYCLES = 1 / 64 - 1 / 128  # per multiply-add: two SMMLA a cycle, where the stand-in core has four
+_DOT_RATE = {"neoverse-v1": 4, "neoverse-v2": 4}  # SDOT or SMMLA a cycle, in the cycle model
+_USUAL_DOT_RATE = 2
+_SDOT, _SMMLA = 16, 32  # multiply-adds
 _QUANTISED_STAND_IN = "Q3_K"  # for a type with no measured cost: like most of those, it is slow to unpack
 _FLOAT_STAND_IN = "F16"
 _USUAL_CORE_BANDWIDTH = 15.0  # GB/s, for a device file that gives none
@@ -93,7 +95,7 @@ class Machine:
     @cached_property
     def peer_core(self) -> Core:
         """llama.cpp chooses its kernels by feature flags."""
-        if self.device.slow_smmla:
+        if self.device.smmla_per_cycle:
             return core_named(self.core.name, "neon-i8mm")
         return self.core
 
@@ -139,14 +141,20 @@ class Machine:
         return Kernel(self._real(cost, peer), self.peer_stall, tokens, repacked is not None, gemm_from)
 
     def _unmeasured(self, type_name: str) -> Cost:
-        cost = self.peer_core.plain(_QUANTISED_STAND_IN if TYPES_BY_NAME[type_name].is_quantized else _FLOAT_STAND_IN)
+        floats = None if TYPES_BY_NAME[type_name].is_quantized else self.peer_core.plain(_FLOAT_STAND_IN)
+        cost = floats or self.peer_core.plain(_QUANTISED_STAND_IN)
         if cost is None:
             raise LayoutcError(f"the cost table has no llama.cpp kernels for {self.peer_core.name}: reinstall layoutc")
         return replace(cost, estimated=True)
 
     def _real(self, cost: Cost, core: Core) -> Cost:
         """From the cost table's cycles to this machine's."""
-        extra = _SLOW_SMMLA_CYCLES if self.device.slow_smmla and core.target == "neon-i8mm" else 0
+        sdot = self._dot_delay(self.device.sdot_per_cycle) / _SDOT
+        smmla = self._dot_delay(self.device.smmla_per_cycle) / _SMMLA if core.target == "neon-i8mm" else sdot
         usual = 1 / self.constants.efficiency if core.modelled else 1.0
         gemv, gemm = (self.calibration.gemv, self.calibration.gemm) if self.calibration else (usual, usual)
-        return replace(cost, gemv=cost.gemv * gemv, gemm=(cost.gemm + extra) * gemm)
+        return replace(cost, gemv=(cost.gemv + sdot) * gemv, gemm=(cost.gemm + smmla) * gemm)
+
+    def _dot_delay(self, per_cycle: float | None) -> float:
+        """The cycles that such an instruction takes here, beyond what the cycle model gave it."""
+        return max(1 / per_cycle - 1 / _DOT_RATE.get(self.core.name, _USUAL_DOT_RATE), 0) if per_cycle else 0

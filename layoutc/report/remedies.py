@@ -55,7 +55,7 @@ def _fewer_bits(run: Run) -> Iterator[Remedy]:
         header = quantized(run.workload.header, mix)
         if sum(tensor.size for tensor in header.tensors) <= _WORTH_REQUANTISING * run.workload.size:
             smaller = _on(run, header)
-            change = f"{mix}, {size_text(smaller.size)}, with some loss of quality"
+            change = f"{mix}, {size_text(smaller.size)}, at lower quality"
             yield Remedy("fewer_bits", change, replace(run, workload=smaller).decode().tps)
             return
 
@@ -72,7 +72,7 @@ def _batching(run: Run) -> Iterator[Remedy]:
     batch = max(4, 2 * run.scenario.batch)
     if batch <= MAX_BATCH:
         batched = replace(run, scenario=replace(run.scenario, batch=batch))
-        yield Remedy("batch", f"--batch {batch}, all sequences together", batched.decode().tps)
+        yield Remedy("batch", f"--batch {batch}, in total", batched.decode().tps)
 
 
 def _speculation(run: Run, draft: Draft) -> Iterator[Remedy]:

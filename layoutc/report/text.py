@@ -66,7 +66,8 @@ def _gain(report: Report, phase: Phase) -> str:
         return f"Rewriting will not speed {phase}, which is bound by {limit.value}."
     plain = report.gain(phase, "plain")
     beside = f" ({plain:.2f}x its plain kernels)" if plain > gain * NO_GAIN else ""
-    return f"Rewriting speeds {phase} to {gain:.2f}x llama.cpp at its best{beside}."
+    basis = ", as modelled" if report.run.machine.is_modelled else ""
+    return f"Rewriting should speed {phase} to {gain:.2f}x llama.cpp at its best{beside}{basis}."
 
 
 def case_rows(report: Report) -> _Rows:

@@ -23,7 +23,8 @@ def test_every_figure_has_a_source_or_says_that_it_is_assumed(device):
     for key, figure in device.figures.items():
         assert key in ("title", "target", "core") or figure.assumed != figure.source.startswith("https://"), key
     assert (device.core_bandwidth or 0) < device.bandwidth <= (device.memory.peak if device.memory else 1000)
-    assert not device.slow_smmla or device.target == "neon-dotprod"
+    if device.smmla_per_cycle:
+        assert (device.target == "neon-i8mm") == (2 * device.smmla_per_cycle > (device.sdot_per_cycle or 4))
 
 
 def test_the_list_has_the_promised_devices(cli):
