@@ -11,6 +11,7 @@ from layoutc.compiler.vector.plan import Kernel, Plan
 from layoutc.compiler.vector.render import Renderer
 
 CACHE_LINE = 64
+GEMV_TURN = 128  # weights of a row in one turn of the loop, below which its overhead shows
 SLAB_BYTES = 256 * 1024  # half of the smallest L2 cache that we block for
 
 
@@ -64,12 +65,9 @@ def emit_vector(lowered: Lowered) -> str:
 
 
 def _function(comment: str, signature: str, before: list[str], body: list[str], after: Iterable[str] = ()) -> str:
-    lines = [*before, "for (int64_t left = blocks; left > 0; left--) {", *_indented(body), "}", *after]
-    return (
-        f"/* {comment} */\n__attribute__((noinline)) static void {signature} {{\n"
-        + "\n".join(_indented(lines))
-        + "\n}\n"
-    )
+    lines = [*before, "for (int64_t left = blocks; left != 0; left--) {", *_indented(body), "}", *after]
+    head = [f"/* {comment} */", f"__attribute__((noinline)) static void {signature} {{"]
+    return "\n".join([*head, *_indented(lines), "}\n"])
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -128,10 +126,12 @@ def _stream(renderer: Renderer, plan: Plan, kernel: Kernel, block: Block) -> str
     tiles, groups = _tiles(plan, kernel), _groups(plan, kernel)
     pointers = [f"const uint8_t *x{group} = x[{group * plan.activations.group}];" for group in groups]
     body = _with_prefetches(plan, tiles, _body(renderer, block))
+    blocks_a_turn = GEMV_TURN // plan.layout.format.block_size if kernel.tokens == 1 else 1
+    unroll = [f"#pragma GCC unroll {blocks_a_turn}"] if blocks_a_turn > 1 else []
     return _function(
         f"STREAM_ROWS rows times {kernel.tokens} token(s), with {kernel.unit.instruction}, unpacked in registers.",
         f"stream{kernel.tokens}(float *const *y, const uint8_t *const *w, const uint8_t *const *x, int64_t blocks)",
-        [*_weight_pointers(tiles), *pointers, *_variables(renderer, block)],
+        [*_weight_pointers(tiles), *pointers, *_variables(renderer, block), *unroll],
         [*body, _advance("w", tiles, "TILE_BYTES"), _advance("x", groups, "ACT_BLOCK_BYTES")],
         list(_stores(renderer, plan, block, add=False)),
     )
@@ -165,7 +165,8 @@ def _sweep(renderer: Renderer, plan: Plan, panel: Panel) -> str:
     added, stored = (_indented(_stores(renderer, plan, block, add)) for add in (True, False))
     return _function(
         f"The panel times SWEEP_TOKENS tokens, with {plan.tile.unit.instruction}.",
-        "sweep_panel(float *const *y, const uint8_t *panel, const uint8_t *x, int64_t x_stride, int64_t blocks, int add)",
+        "sweep_panel(float *const *y, const uint8_t *panel, const uint8_t *x, int64_t x_stride,\n"
+        "    int64_t blocks, int add)",
         [*pointers, *_variables(renderer, block)],
         body,
         ["if (add) {", *added, "} else {", *stored, "}"],

@@ -142,7 +142,9 @@ class _Pass:
                 self._accumulate(totals, slot, "total", "multiply", sums[slot], self._spread(scale, slot))
         if self.kernel.from_origin:
             origin = self.build("splat_float", ORIGIN)
-            return {slot: self.build("float_subtract", self.build("as_floats", totals[slot]), origin) for slot in totals}
+            return {
+                slot: self.build("float_subtract", self.build("as_floats", totals[slot]), origin) for slot in totals
+            }
         return {slot: self.build("to_floats", totals[slot]) for slot in self.slots}
 
     def _sum_term(self, term: SumTerm, outer_k: int) -> Registers:
