@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Installs the Debian or Ubuntu packages that the tests and benchmarks need, if any are missing.
+set -euo pipefail
+if ! command -v apt-get >/dev/null; then
+  echo "no apt-get here: install gcc, clang, LLVM, CMake, Ninja, SIMDe, qemu-user and an AArch64 gcc yourself" >&2
+  exit 0
+fi
+packages() {
+  echo build-essential cmake ninja-build git python3-venv qemu-user libsimde-dev
+  echo "clang-$1 llvm-$1 lld-$1 libclang-rt-$1-dev libomp-$1-dev"
+  [ "$(uname -m)" = aarch64 ] || echo gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross
+}
+versions=(22 21 20 19) # the recorded cycle counts come from the first
+for version in "${versions[@]}"; do
+  # shellcheck disable=SC2046
+  dpkg -s $(packages "$version") >/dev/null 2>&1 && exit 0
+done
+
+as_root=(env DEBIAN_FRONTEND=noninteractive)
+[ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
+"${as_root[@]}" apt-get update -qq
+for version in "${versions[@]}"; do
+  if apt-cache show "clang-$version" >/dev/null 2>&1; then
+    # shellcheck disable=SC2046
+    exec "${as_root[@]}" apt-get install -y -qq --no-install-recommends $(packages "$version")
+  fi
+done
+echo "this system offers no clang ${versions[-1]} or later, which the tests need" >&2
+exit 1
