@@ -9,8 +9,9 @@ FITTED_FILE = Path(__file__).with_name("fitted.json")
 
 # llama.cpp's other work, in cycles of a core that does 16 f32 multiply-adds a cycle. From profiles on x86-64.
 ATTENTION_CYCLES = 0.5  # per multiply-add, a token at a time
-TILED_ATTENTION_CYCLES = 0.25  # per multiply-add, in tiles
-ELEMENTWISE_CYCLES = 6.0  # per output of a matmul: norms, rotations, activations and additions
+TILED_ATTENTION_CYCLES = 0.2  # per multiply-add, in tiles
+ELEMENTWISE_CYCLES = 3.5  # per output of a matmul: norms, rotations, activations and additions
+ROW_CYCLES = 25.0  # its plain kernels, per output: a call, and a sum across lanes
 X86_STALL = 1.0  # its x86 kernels do not prefetch, so their reading and arithmetic add up
 
 # Starting llama.cpp with the file in the page cache, measured with SmolLM2-1.7B on a Zen 3 at about 3.5 GHz.

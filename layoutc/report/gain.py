@@ -15,6 +15,8 @@ KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_n
 MICRO_BATCH = 512  # llama.cpp's default
 MAX_BATCH = 4096
 _ATTENTION_TILE = 64  # tokens from which attention is tiled
+_FEW_TOKENS = 8  # from here, kernels work on tiles
+_TABLE_K = 2048  # the cost table already holds the cost of finishing rows this long
 _MAX_TOKENS = 1 << 24
 
 
@@ -188,6 +190,9 @@ class Run:
         tokens_per_matrix = max(tokens * multiplied / read, 1)
         cycles = totals.weights * read * kernel.cycles(tokens_per_matrix)
         cycles += totals.inputs * tokens * kernel.cost.quantize
+        if kernel.by_row and tokens_per_matrix < _FEW_TOKENS:
+            short_rows = max(totals.outputs - totals.weights * multiplied / _TABLE_K, 0)
+            cycles += short_rows * tokens * constants.ROW_CYCLES
         return self._stream(totals.size * read, cycles / self.machine.big_core_equivalents(self.threads), kernel.stall)
 
     def _attention(self, step: Step) -> tuple[Limit, float]:

@@ -1,7 +1,10 @@
 """This machine as a device: its memory and clock, and one kernel timed to scale the cost table by."""
 
-from dataclasses import asdict, replace
-from functools import partial
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean, median
 from typing import Any
 
 from layoutc.compiler.language.builtin import source_layout
@@ -17,10 +20,23 @@ from layoutc.runtime.cache import generator_version
 from layoutc.runtime.limits import Limits, host_limits
 from layoutc.runtime.results import cached_json
 from layoutc.runtime.schedules import fingerprint
+from layoutc.runtime.timing import seconds
 
 _TYPICAL_TYPE = "Q4_K"
 _UNMEASURED_GHZ = 3.0
-_TRIES = 5  # the best counts: other work only ever slows a reading
+_SECONDS = 0.25  # for each figure
+_BUSY = 1.3  # wall time over CPU time
+
+
+@dataclass(frozen=True)
+class KernelTimes:
+    """Cycles per multiply-add."""
+
+    gemv: float  # one undisturbed core with its weights in cache, as in the cost table
+    gemm: float
+    crowded_gemm: float  # with every core at work
+    streamed: float  # gemv from memory
+    busy: bool  # other programs took CPU time meanwhile
 
 
 def host_machine(remeasure: bool = False) -> Machine:
@@ -32,18 +48,29 @@ def host_machine(remeasure: bool = False) -> Machine:
     if device.target == "portable":
         return Machine(replace(device, cores=None), notes=("No kernel costs are known for a CPU like this one.",))
     layout = default_layout(source_layout(_TYPICAL_TYPE), device.target)
-    key = ["calibration", host_name(), asdict(limits), layout.name, generator_version(), fingerprint()]
+    key = ["kernel times", host_name(), asdict(limits), layout.name, generator_version(), fingerprint()]
+    ghz = limits.ghz
     try:
-        gemv, gemm, streamed = cached_json(key, partial(_time_kernel, layout, limits.ghz), remeasure)
+        timed = KernelTimes(**cached_json(key, lambda: asdict(_time_kernel(layout, ghz, device.cores or 1)), remeasure))
     except LayoutcError:
         return Machine(device, notes=("No kernel could be built and timed here; `layoutc doctor` says why.",))
+    return _calibrated(device, layout, timed)
+
+
+def _calibrated(device: Device, layout: Layout, timed: KernelTimes) -> Machine:
+    assert device.ghz and device.core_bandwidth
     table = core_for_target(device.target).layout(layout)
+    at_1_gb_s = layout.format.block_bytes / layout.format.block_size * device.ghz  # cycles per weight
     # A kernel that reads a mapped file's small pages may get less than the bandwidth probe did.
-    at_1_gb_s = layout.format.block_bytes / layout.format.block_size * limits.ghz
-    reading = max(at_1_gb_s / limits.read_bandwidth(1), streamed - gemv)
-    stall = max(streamed - max(gemv, reading), 0) / min(gemv, reading)
-    device = replace(device, core_bandwidth=at_1_gb_s / reading)
-    return Machine(device, Calibration(gemv / table.gemv, gemm / table.gemm, stall))
+    reading = min(max(at_1_gb_s / device.core_bandwidth, timed.streamed - timed.gemv), timed.streamed)
+    stall = max(timed.streamed - max(timed.gemv, reading), 0) / min(timed.gemv, reading)
+    # Cores that all work at once run at a lower clock, or share their pipes.
+    sustained = device.ghz * min(timed.gemm / timed.crowded_gemm, 1)
+    return Machine(
+        replace(device, ghz=sustained, core_bandwidth=at_1_gb_s / reading),
+        Calibration(timed.gemv / table.gemv, timed.gemm / table.gemm, stall),
+        notes=("This host was busy when it was measured: pass --remeasure when it is idle.",) * timed.busy,
+    )
 
 
 def _device(limits: Limits) -> Device:
@@ -66,11 +93,32 @@ def _device(limits: Limits) -> Device:
     return replace(host, figures=figures, **measured)
 
 
-def _time_kernel(layout: Layout, ghz: float) -> tuple[float, float, float]:
-    """Cycles per multiply-add: gemv and gemm in cache, as the cost table has them, and gemv from memory."""
-    from layoutc.runtime.bench import HostKernel, timed_costs, uncached
+def _time_kernel(layout: Layout, ghz: float, cores: int) -> KernelTimes:
+    from layoutc.runtime.bench import PREFILL, HostKernel, Shape, timed_costs, uncached
 
     kernel = HostKernel(layout)
-    cost = timed_costs({layout: kernel.call}, ghz, _TRIES)[layout]
-    from_memory = kernel.meter(uncached(layout))
-    return cost.gemv, cost.gemm, ghz / max(from_memory() for _ in range(_TRIES))
+
+    def readings(shape: Shape, threads: int = 1) -> list[tuple[float, float]]:
+        """Cycles per multiply-add, by each thread's own CPU time and by the wall clock."""
+        calls = [kernel.call(shape) for _ in range(threads)]
+        scale = ghz * 1e9 / shape.multiply_adds
+        with ThreadPoolExecutor(threads) as pool:
+            return [(own * scale, wall * scale) for each in pool.map(_time_calls, calls) for own, wall in each]
+
+    crowded = readings(PREFILL, cores)
+    return KernelTimes(
+        gemv=timed_costs({layout: kernel.call}, ghz, 3)[layout].gemv,
+        gemm=min(own for own, _ in readings(PREFILL)),
+        crowded_gemm=fmean(own for own, _ in crowded),
+        streamed=median(own for own, _ in readings(uncached(layout))),
+        busy=fmean(wall / own for own, wall in crowded) > _BUSY,
+    )
+
+
+def _time_calls(call: Callable[[], object]) -> list[tuple[float, float]]:
+    times: list[tuple[float, float]] = []
+    while len(times) < 3 or sum(own for own, _ in times) < _SECONDS:
+        start = time.thread_time()
+        wall = seconds(call)
+        times.append((time.thread_time() - start, wall))
+    return times

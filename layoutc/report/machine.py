@@ -32,6 +32,7 @@ class Kernel:
     gemm_tokens: int
     repacked: bool = False  # by llama.cpp at load
     gemm_from: float = 1  # fewer tokens go through gemv one by one
+    by_row: bool = False  # it finishes each row's sum apart, which short rows pay for
 
     def cycles(self, tokens: float) -> float:
         """Per weight, for all the tokens."""
@@ -138,7 +139,7 @@ class Machine:
         if not repacked and not peer.modelled and TYPES_BY_NAME[kind.type].block_size == 256:
             gemm_from = 8
         cost = repacked or peer.plain(kind.type) or self._unmeasured(kind.type)
-        return Kernel(self._real(cost, peer), self.peer_stall, tokens, repacked is not None, gemm_from)
+        return Kernel(self._real(cost, peer), self.peer_stall, tokens, bool(repacked), gemm_from, not repacked)
 
     def _unmeasured(self, type_name: str) -> Cost:
         floats = None if TYPES_BY_NAME[type_name].is_quantized else self.peer_core.plain(_FLOAT_STAND_IN)

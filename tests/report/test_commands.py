@@ -1,0 +1,114 @@
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from layoutc.report import after_rewrite, forecast
+from layoutc.report.page import render
+from layoutc.rewriter import rewrite
+from tests.support.gguf_files import Tensor, usual_tensors, write_gguf
+
+PERF = Path(__file__).with_name("perf") / "reference.txt"
+HOSTILE = '<script>alert(1)</script>"\x1b[2J{{7*7}}'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_size_and_a_bus_give_the_ceiling(cli):
+    result = cli(
+        "report", "--size-gb", 0.72, "--memory", "LPDDR4x-4266", "--bus-bits", 64, "--perf-stat", PERF, "--json"
+    )
+    figures = json.loads(result.stdout)
+    assert figures["ceiling_tps"] == pytest.approx(31.25)
+    assert figures["perf_stat"]["memory_bound"] is True
+
+
+def test_several_devices_give_one_table_and_one_page(cli, tmp_path):
+    names = ["rpi5", "graviton4", "lpddr4-16"]
+    lines = cli(
+        "report", "llama-3.2-1b", *(f"--device={name}" for name in names), "--html", "r.html"
+    ).stdout.splitlines()
+    assert [line.split()[0] for line in lines[2:6]] == ["device", *names]
+    assert Page((tmp_path / "r.html").read_text()).tags.count("svg") == 4 + 4 + 1
+
+
+def test_the_host_needs_no_compiler(cli, tmp_path):
+    result = cli("report", write_gguf(tmp_path / "m.gguf"), "--json", env={"CC": "false"})
+    figures = json.loads(result.stdout)
+    assert figures["device"] == "host" and 0 < figures["decode"]["layoutc"]["tps"] <= figures["ceiling_tps"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("", 2, "Give a MODEL"),
+        ("deepseek-v3 --size-gb 1", 2, "not both"),
+        ("--size-gb 1 --memory lpddr4-3200", 2, "go together"),
+        ("--size-gb 1 --kv-type q7", 2, "q8_0"),
+        ("--size-gb 1 --memory sdram --bus-bits 16", 1, "as in lpddr4x-4266"),
+        ("--size-gb 1 --device rpi-5", 1, "did you mean rpi5?"),
+        ("llama-3.1-7b", 1, "did you mean llama-3.1-8b?"),
+        ("llama-3.1-8b:Q9", 1, "Q4_K_M"),
+        ("--perf-stat missing.txt", 1, "missing.txt"),
+        ("--size-gb 1 --bandwidth 1 --html no/such/folder.html", 1, "cannot write"),
+    ],
+)
+def test_bad_input_gets_one_message(cli, arguments, status, message):
+    result = cli("report", *arguments.split(), status=status)
+    assert message in result.stderr and not result.stdout
+
+
+def test_the_page_never_replaces_a_model(cli, tmp_path):
+    before = write_gguf(tmp_path / "m.gguf").read_bytes()
+    assert "that is a model" in cli("report", "m.gguf", "--bandwidth", 8, "--html", "m.gguf", status=1).stderr
+    assert (tmp_path / "m.gguf").read_bytes() == before
+
+
+def test_names_from_the_file_stay_text(tmp_path):
+    tensors = [*usual_tensors(), Tensor(HOSTILE), Tensor(b"\xff.weight")]
+    report = forecast(write_gguf(tmp_path / "<b>\x07.gguf", tensors, architecture=HOSTILE), "rpi5")
+    html = render([report])
+    page = Page(html)
+    assert not {"script", "b", "link", "img"} & set(page.tags) and not {"src", "href"} & page.attributes
+    assert '<script>alert(1)</script>"\\x1b[2J{{7*7}}' in page.text and "blk.0.ffn_down.weight" in page.text
+    assert all(char.isprintable() or char == "\n" for char in html + report.text())
+
+
+@pytest.mark.parametrize("tensors", [[], [Tensor("position_embd.weight")], [Tensor("output.weight", shape=(256, 0))]])
+def test_a_model_with_nothing_to_multiply_still_gets_a_page(tmp_path, tensors):
+    report = forecast(write_gguf(tmp_path / "m.gguf", tensors), "rpi5")
+    assert "decode" not in report.as_json() and "cannot pass" in render([report])
+
+
+def test_rewrite_ends_with_the_report_of_its_output(tmp_path):
+    result = rewrite(write_gguf(tmp_path / "m.gguf"), target="neon-dotprod", exclude=["ffn_down"])
+    ended, later = after_rewrite(result.plan, "rpi5").as_json(), forecast(result.paths[0], "rpi5").as_json()
+    assert ended["prefill"] == later["prefill"] != forecast(tmp_path / "m.gguf", "rpi5").as_json()["prefill"]
+
+
+def test_kernels_for_another_architecture_are_not_forecast(tmp_path):
+    plan = rewrite(write_gguf(tmp_path / "m.gguf"), target="avx2").plan
+    figures = after_rewrite(plan, "rpi5").as_json()
+    assert "decode" not in figures and "rewritten for avx2" in " ".join(figures["assumptions"])
+
+
+def test_a_host_that_cannot_be_measured_does_not_fail_a_finished_rewrite(tmp_path, monkeypatch):
+    def broken(refresh):
+        raise OSError("no room in the cache")
+
+    monkeypatch.setattr("layoutc.report.host.host_limits", broken)
+    plan = rewrite(write_gguf(tmp_path / "m.gguf")).plan
+    assert after_rewrite(plan).text() == "No gain report: no room in the cache"

@@ -1,0 +1,154 @@
+from dataclasses import replace
+from statistics import fmean, median
+
+import pytest
+
+from benchmarks import published
+from layoutc.errors import LayoutcError
+from layoutc.hardware.devices import known_devices
+from layoutc.hardware.topology import Cores
+from layoutc.report import Draft, Scenario, forecast, host
+from layoutc.report.constants import fitted
+from layoutc.report.gain import Step
+from layoutc.runtime.limits import Limits
+from layoutc.runtime.sources import read_layouts
+
+SMALL = "llama-3.2-1b"
+
+
+def figures(model=SMALL, device="rpi5", **scenario):
+    return forecast(model, device, scenario=Scenario(**scenario)).as_json()
+
+
+def tps(phase, case="layoutc", **options):
+    return figures(**options)[phase][case]["tps"]
+
+
+@pytest.mark.parametrize(
+    ("device", "size", "ceiling"),
+    [("lpddr4-16", 0.72, "4.3"), ("lpddr4-32", 0.72, "11.4"), ("lpddr4x-64", 0.72, "31.2"), ("lpddr4-32", 0.4, "20.5")],
+)
+def test_the_reference_ceilings(device, size, ceiling):
+    report = forecast(size, device)
+    assert f"{report.ceiling_tps:.1f}" == ceiling
+    assert f"cannot pass {ceiling} tokens/s" in report.text()
+    assert "decode" not in report.as_json()
+
+
+@pytest.mark.parametrize("device", [name for name, device in known_devices().items() if device.cores])
+def test_every_device_has_a_sane_forecast_on_one_screen(device):
+    report = forecast("llama-3.1-8b", device)
+    result = report.as_json()
+    for phase in ("prefill", "decode"):
+        for speed in result[phase].values():
+            assert 0 < speed["low"] < speed["tps"] <= speed["high"]
+    assert all(speed["high"] <= result["ceiling_tps"] for speed in result["decode"].values())
+    assert result["prefill"]["layoutc"]["tps"] > result["prefill"]["plain"]["tps"]
+    lines = report.text().splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 100
+    assert "modelled" in report.text()
+
+
+def test_at_the_memory_wall_the_first_lines_say_that_rewriting_will_not_help():
+    report = forecast(SMALL, "rpi5")
+    assert "will not speed decode, which is bound by the memory bus" in report.text().splitlines()[1]
+    assert report.as_json()["limit"] == {"decode": "bus", "prefill": "arithmetic"}
+    assert report.useful_threads < 4
+
+
+def test_one_core_cannot_fill_a_servers_bus():
+    one = figures("llama-3.1-8b:Q8_0", "graviton4", threads=1)
+    assert one["decode"]["layoutc"]["tps"] * one["weight_bytes_per_token"] < 37e9
+    assert one["decode"]["layoutc"]["tps"] > one["decode"]["plain"]["tps"]
+    assert 12 < one["useful_threads"] < 96
+
+
+def test_little_cores_add_less_than_big_ones():
+    two, four, eight, more = (tps("prefill", "plain", device="rk3588", threads=count) for count in (2, 4, 8, 99))
+    assert four > 1.9 * two and four < eight < 1.4 * four and more == eight
+    assert figures(device="rk3588")["threads"] == 4
+
+
+def test_context_slows_decode_and_a_long_prompt_slows_prefill():
+    assert tps("decode", context=8192) < 0.8 * tps("decode", context=0)
+    assert tps("prefill", prompt=8192) < 0.8 * tps("prefill", prompt=256)
+
+
+@pytest.mark.parametrize("window", [None, 1, 30, 100, 500])
+def test_the_mean_of_attended_positions(window):
+    exact = fmean(min(position + 0.5, window or 100) for position in range(100))
+    assert Step(100, 1, 1, 0, 100).attended(window) == pytest.approx(exact)
+
+
+def test_only_repacking_at_load_costs_memory_and_time():
+    result = figures()
+    memory, load = result["memory_bytes"], result["load_seconds"]
+    assert memory["layoutc"] == memory["plain"] < 0.6 * memory["runtime_repack"]
+    assert load["layoutc"] == load["plain"] < 0.5 * load["runtime_repack"]
+    assert len(set(figures(device="rpi4")["memory_bytes"].values())) == 1  # llama.cpp does not repack there
+
+
+def test_a_model_that_does_not_fit_is_told_so_first():
+    assert "does not fit" in forecast("deepseek-v3", "rpi5").text().splitlines()[1]
+    tight = forecast("llama-3.1-8b", "rpi5", ram=6)
+    assert tight.fits("layoutc") and not tight.fits("runtime_repack")
+    assert not forecast("llama-3.1-8b", "rpi5", ram=6, scenario=Scenario(context=16384)).fits()
+
+
+def test_another_layout_gives_another_forecast(tmp_path):
+    (tmp_path / "poor.layout").write_text("layout poor = interleave Q4_K rows 2 chunk 1;")
+    layouts, usual = read_layouts(tmp_path / "poor.layout"), figures(threads=1)["decode"]
+    poor = forecast(SMALL, "rpi5", layouts=layouts, scenario=Scenario(threads=1)).as_json()
+    assert poor["decode"]["layoutc"]["tps"] < 0.9 * usual["layoutc"]["tps"]
+    assert poor["decode"]["plain"] == usual["plain"]
+    assert "poor is estimated" in " ".join(poor["assumptions"])
+
+
+def test_remedies_equal_the_forecasts_that_they_stand_for():
+    remedies = {remedy["name"]: remedy["tps"] for remedy in figures()["remedies"]}
+    assert remedies["fewer_bits"] == pytest.approx(tps("decode", model=f"{SMALL}:Q3_K_M"))
+    assert remedies["batch"] == pytest.approx(tps("decode", batch=4))
+    assert remedies["wider_bus"] == pytest.approx(forecast(SMALL, "rpi5", bandwidth=23.8).run.decode().tps)
+
+
+@pytest.mark.parametrize(("acceptance", "tokens"), [(0, 1), (0.5, 1.875), (1, 4)])
+def test_speculation_at_the_wall(acceptance, tokens):
+    empty = Scenario(context=0)
+    draft = forecast("smollm2-135m", bandwidth=8, scenario=empty)
+    report = forecast(2.0, bandwidth=8, scenario=empty, draft=Draft("smollm2-135m", 3, acceptance))
+    assert report.remedies[-1].tps == pytest.approx(tokens / (3 / draft.ceiling_tps + 2 / 8))
+
+
+@pytest.mark.parametrize("size", [0, -1, float("nan"), float("inf")])
+def test_a_senseless_size_or_bandwidth_is_refused(size):
+    for arguments in ({"model": size, "bandwidth": 1}, {"model": 1, "bandwidth": size}):
+        with pytest.raises(LayoutcError, match="positive"):
+            forecast(**arguments)
+
+
+def test_the_saved_constants_hold_for_the_published_runs():
+    points = [point for point in published.read_points() if not point.baseline]
+    speeds = {point: published.forecast(point, fitted()) for point in points}
+    assert median(abs(speed.tps / point.measured - 1) for point, speed in speeds.items()) <= 0.2
+    assert fmean(speed.low <= point.measured <= speed.high for point, speed in speeds.items()) >= 0.8
+
+
+def test_the_host_is_scaled_by_its_timed_kernel(monkeypatch):
+    limits = Limits({1: 10.0, 4: 25.0}, 2.0, {})
+    monkeypatch.setattr(host, "host_limits", lambda refresh: limits)
+    monkeypatch.setattr(host, "host_cores", lambda: Cores(4))
+
+    def on_host(**changes):
+        times = {"gemv": 0.05, "gemm": 0.02, "crowded_gemm": 0.02, "streamed": 0.11, "busy": False} | changes
+        monkeypatch.setattr(host, "cached_json", lambda *_: times)
+        return forecast(SMALL, scenario=Scenario(threads=1)).as_json()
+
+    usual, slow, crowded = on_host(), on_host(gemm=0.04, crowded_gemm=0.04), on_host(crowded_gemm=0.04)
+    assert usual["bandwidth_gb_s"] == 25
+    for case in ("plain", "layoutc"):
+        assert 1.2 < usual["prefill"][case]["tps"] / slow["prefill"][case]["tps"] < 2
+        assert usual["prefill"][case]["tps"] / crowded["prefill"][case]["tps"] == pytest.approx(2, rel=0.02)
+    assert on_host(streamed=0.22)["decode"]["layoutc"]["tps"] < 0.7 * usual["decode"]["layoutc"]["tps"]
+    assert "--remeasure" in " ".join(on_host(busy=True)["assumptions"])
+    limits = replace(limits, ghz=None)
+    assert "no C compiler" in " ".join(forecast(SMALL).assumptions)
