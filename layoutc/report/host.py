@@ -1,5 +1,6 @@
 """This machine as a device: its memory and clock, and one kernel timed to scale the cost table by."""
 
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ _TYPICAL_TYPE = "Q4_K"
 _UNMEASURED_GHZ = 3.0
 _SECONDS = 0.25  # for each figure
 _BUSY = 1.3  # wall time over CPU time
+_WAS_BUSY = "This host was busy when it was measured: pass --remeasure when it is idle."
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class KernelTimes:
 
 
 def host_machine(remeasure: bool = False) -> Machine:
-    """The first call takes a few seconds; later ones read the cache."""
+    """The first call takes a few seconds; later ones read the cache. A disturbed measurement is retried once."""
     limits = host_limits(remeasure)
     device = _device(limits)
     if limits.ghz is None:
@@ -48,29 +50,39 @@ def host_machine(remeasure: bool = False) -> Machine:
     if device.target == "portable":
         return Machine(replace(device, cores=None), notes=("No kernel costs are known for a CPU like this one.",))
     layout = default_layout(source_layout(_TYPICAL_TYPE), device.target)
-    key = ["kernel times", host_name(), asdict(limits), layout.name, generator_version(), fingerprint()]
-    ghz = limits.ghz
+    key = ["host kernel", host_name(), asdict(limits), layout.name, generator_version(), fingerprint()]
+    ghz, cores = limits.ghz, device.cores or 1
     try:
-        timed = KernelTimes(**cached_json(key, lambda: asdict(_time_kernel(layout, ghz, device.cores or 1)), remeasure))
+        saved = cached_json(key, lambda: [asdict(_time_kernel(layout, ghz, cores)), remeasure], remeasure)
     except LayoutcError:
         return Machine(device, notes=("No kernel could be built and timed here; `layoutc doctor` says why.",))
-    return _calibrated(device, layout, timed)
+    machine, already_retried = _calibrated(device, layout, KernelTimes(**saved[0])), saved[1]
+    return host_machine(True) if _WAS_BUSY in machine.notes and not already_retried and _is_idle(cores) else machine
 
 
 def _calibrated(device: Device, layout: Layout, timed: KernelTimes) -> Machine:
-    assert device.ghz and device.core_bandwidth
+    assert device.ghz and device.bandwidth and device.core_bandwidth
     table = core_for_target(device.target).layout(layout)
     at_1_gb_s = layout.format.block_bytes / layout.format.block_size * device.ghz  # cycles per weight
+    probed = at_1_gb_s / device.core_bandwidth
     # A kernel that reads a mapped file's small pages may get less than the bandwidth probe did.
-    reading = min(max(at_1_gb_s / device.core_bandwidth, timed.streamed - timed.gemv), timed.streamed)
+    reading = min(max(probed, timed.streamed - timed.gemv), timed.streamed)
     stall = max(timed.streamed - max(timed.gemv, reading), 0) / min(timed.gemv, reading)
     # Cores that all work at once run at a lower clock, or share their pipes.
     sustained = device.ghz * min(timed.gemm / timed.crowded_gemm, 1)
+    rate = at_1_gb_s / reading
     return Machine(
-        replace(device, ghz=sustained, core_bandwidth=at_1_gb_s / reading),
+        replace(device, ghz=sustained, core_bandwidth=rate, bandwidth=max(device.bandwidth, round(rate, 1))),
         Calibration(timed.gemv / table.gemv, timed.gemm / table.gemm, stall),
-        notes=("This host was busy when it was measured: pass --remeasure when it is idle.",) * timed.busy,
+        notes=(_WAS_BUSY,) if timed.busy or probed > _BUSY * timed.streamed else (),
     )
+
+
+def _is_idle(cores: int) -> bool:
+    try:
+        return os.getloadavg()[0] < cores / 2
+    except (OSError, AttributeError):  # Android does not say
+        return False
 
 
 def _device(limits: Limits) -> Device:

@@ -101,7 +101,7 @@ def test_another_layout_gives_another_forecast(tmp_path):
     poor = forecast(SMALL, "rpi5", layouts=layouts, scenario=Scenario(threads=1)).as_json()
     assert poor["decode"]["layoutc"]["tps"] < 0.9 * usual["layoutc"]["tps"]
     assert poor["decode"]["plain"] == usual["plain"]
-    assert "poor is estimated" in " ".join(poor["assumptions"])
+    assert "The cost of poor" in " ".join(poor["assumptions"])
 
 
 def test_remedies_equal_the_forecasts_that_they_stand_for():
@@ -140,7 +140,7 @@ def test_the_host_is_scaled_by_its_timed_kernel(monkeypatch):
 
     def on_host(**changes):
         times = {"gemv": 0.05, "gemm": 0.02, "crowded_gemm": 0.02, "streamed": 0.11, "busy": False} | changes
-        monkeypatch.setattr(host, "cached_json", lambda *_: times)
+        monkeypatch.setattr(host, "cached_json", lambda *_: [times, True])
         return forecast(SMALL, scenario=Scenario(threads=1)).as_json()
 
     usual, slow, crowded = on_host(), on_host(gemm=0.04, crowded_gemm=0.04), on_host(crowded_gemm=0.04)
@@ -152,3 +152,14 @@ def test_the_host_is_scaled_by_its_timed_kernel(monkeypatch):
     assert "--remeasure" in " ".join(on_host(busy=True)["assumptions"])
     limits = replace(limits, ghz=None)
     assert "no C compiler" in " ".join(forecast(SMALL).assumptions)
+
+
+@pytest.mark.parametrize(("idle", "expected"), [(True, 25), (False, 10.2)])
+def test_a_disturbed_measurement_is_retried_on_an_idle_host(monkeypatch, idle, expected):
+    readings = {False: Limits({1: 2.0, 4: 3.0}, 2.0, {}), True: Limits({1: 10.0, 4: 25.0}, 2.0, {})}
+    monkeypatch.setattr(host, "host_limits", readings.get)
+    monkeypatch.setattr(host, "cached_json", lambda key, measure, refresh: measure())
+    monkeypatch.setattr(host, "_time_kernel", lambda *_: host.KernelTimes(0.05, 0.02, 0.02, 0.11, busy=False))
+    monkeypatch.setattr(host, "_is_idle", lambda cores: idle)
+    machine = host.host_machine()
+    assert machine.device.bandwidth == expected and bool(machine.notes) != idle
