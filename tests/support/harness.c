@@ -96,6 +96,7 @@ static int64_t call(int64_t function, const int64_t *n) {
     case 9: wide->matmul(P(0), n[1], P(2), P(3), P(4), n[5], n[6], n[7]); break;
     case 10: wide->dequantize_row(P(0), P(1), n[2], n[3]); break;
     case 11: memcpy(P(0), wide, offsetof(struct layoutc_kernel, layout)); break;
+    case 12: wide->round_scales(P(0), n[1], n[2]); break;
     default: fail("no such function");
     }
     return 0;

@@ -35,7 +35,7 @@ SIMDE = ("-O0", "-Wno-psabi", "-lm")  # with clang: any other way takes far long
 KERNEL_H = ROOT / "layoutc/compiler/kernel.h"
 
 _SIMPLE = ("pack", "unpack", "act_size", "quantize", "matmul")
-_FUNCTIONS = (*_SIMPLE, *(f"wide_{name}" for name in _SIMPLE), "dequantize_row", "facts")
+_FUNCTIONS = (*_SIMPLE, *(f"wide_{name}" for name in _SIMPLE), "dequantize_row", "facts", "round_scales")
 _NUMBER, _INPUT, _OUTPUT = range(3)
 Facts = namedtuple("Facts", "abi tile_rows block_size block_bytes token_group row_step token_step act_format")
 

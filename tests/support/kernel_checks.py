@@ -19,6 +19,7 @@ from layoutc.runtime.sources import read_layout
 from tests.support.harness import Machine
 
 TOKEN_COUNTS = (*range(1, 10), 15, 17, 19, 33)
+MANY = 19  # tokens that take the path for many, and leave a remainder
 
 
 def layout_named(name, target):
@@ -108,15 +109,15 @@ def check_shapes(machine):
     """One tile, odd counts of tiles and of blocks, and more tokens and more k than any panel holds."""
     layout, size = machine.layout, machine.layout.format.block_size
     for tiles, count in ((1, 1), (2, 5), (3, 18 if size <= 32 else 2)):
-        Case(layout, tiles * layout.rows, count * size, 13).run(machine, token_counts=(1, 2, 4, 13))
+        Case(layout, tiles * layout.rows, count * size, MANY).run(machine, token_counts=(1, 2, 4, MANY))
     Case(layout, odd_rows(machine), size, 150).run(machine)
-    Case(layout, odd_rows(machine), (2304 // size | 1) * size, 11).run(machine, token_counts=(1, 3, 11))
+    Case(layout, odd_rows(machine), (2304 // size | 1) * size, MANY).run(machine, token_counts=(1, 3, MANY))
 
 
 def check_exact_sums(machine):
     layout = machine.layout
-    case = Case(layout, odd_rows(machine), 2 * layout.format.block_size, 19, exact=True)
-    case.run(machine, token_counts=(1, 2, 3, 4, 8, 19))
+    case = Case(layout, odd_rows(machine), 2 * layout.format.block_size, MANY, exact=True)
+    case.run(machine, token_counts=(1, 2, 3, 4, 8, MANY))
 
 
 def check_extremes(machine):
@@ -135,9 +136,9 @@ def check_extremes(machine):
             for choice in np.ndindex(2, 2)
         ]
     )
-    signs = np.array([np.ones(k), -np.ones(k), np.resize([1, -1], k), *rng.choice((-1, 1), (10, k))], np.float32)
+    signs = np.array([np.ones(k), -np.ones(k), np.resize([1, -1], k), *rng.choice((-1, 1), (MANY - 3, k))], np.float32)
     for x in (signs, -signs):
-        Case(layout, len(blocks), k, 13, blocks=blocks, x=x).run(machine, "extreme values", (1, 2, 4, 13))
+        Case(layout, len(blocks), k, MANY, blocks=blocks, x=x).run(machine, "extreme values", (1, 2, 4, MANY))
 
 
 def _end_patterns(factor):
@@ -153,7 +154,8 @@ def check_wide_door(machine):
     layout, facts = machine.layout, machine.facts
     assert facts[1:4] == (layout.rows, layout.format.block_size, layout.format.block_bytes)
     assert facts.row_step % layout.rows == 0 and facts.token_step % facts.token_group == 0
-    cut, rows, k = facts.token_step + facts.token_group, odd_rows(machine), 2 * layout.format.block_size
+    cut = -(-MANY // facts.token_step) * facts.token_step + facts.token_group
+    rows, k = odd_rows(machine), 2 * layout.format.block_size
     tokens, rng = cut + 3, np.random.default_rng(0)
     case = Case(layout, rows, k, tokens)
     x_index, y_index = rng.permutation(tokens + 2)[:tokens], rng.permutation(tokens + 2)[:tokens]
@@ -189,14 +191,14 @@ def check_activations(machine):
     """Ties round to even; tiny, huge and empty blocks work; a NaN or an infinity spoils its own token alone."""
     layout, size = machine.layout, machine.layout.format.block_size
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((13, 2 * size), np.float32)
+    x = rng.standard_normal((MANY, 2 * size), np.float32)
     x[:7] *= np.array([1e-4, 1e-3, 1e4, 1e-20, 1e15, 0, 1], np.float32)[:, None]
     x[6, :size] *= np.float32(2.0**-125)
     x[7] = rng.integers(-127, 127, 2 * size) + 0.5
     x[7, ::size] = 127
-    case = Case(layout, layout.rows, 2 * size, 13, x=x)
-    case.run(machine, "activations of all sizes", (1, 4, 13))
-    for tokens, bad in ((1, np.nan), (2, np.inf), (3, np.nan), (13, -np.inf), (13, -np.nan)):
+    case = Case(layout, layout.rows, 2 * size, MANY, x=x)
+    case.run(machine, "activations of all sizes", (1, 4, MANY))
+    for tokens, bad in ((1, np.nan), (2, np.inf), (3, np.nan), (MANY, -np.inf), (MANY, -np.nan)):
         spoilt = x[:tokens].copy()
         spoilt[0, rng.integers(2 * size)] = bad
         y = machine.matmul(case.packed, spoilt)
@@ -209,11 +211,26 @@ def check_f16_scales(machine):
     """Zero, the least subnormal and the greatest: float16 arithmetic would lose them."""
     layout, k = machine.layout, 2 * machine.layout.format.block_size
     names = [array.name for array in layout.format.arrays if array.kind == "f16"]
-    plain = Case(layout, layout.rows, k, 13)
+    plain = Case(layout, layout.rows, k, MANY)
     blocks = [with_patterns(layout, plain.blocks, dict.fromkeys(names, bits)) for bits in (0, 1, 0x83FF, 0x7BFF)]
     for size in (1e-4, 1e4):
-        case = Case(layout, 4 * layout.rows, k, 13, blocks=np.concatenate(blocks), x=plain.x * np.float32(size))
-        case.run(machine, "extreme float16 scales", (1, 2, 13))
+        case = Case(layout, 4 * layout.rows, k, MANY, blocks=np.concatenate(blocks), x=plain.x * np.float32(size))
+        case.run(machine, "extreme float16 scales", (1, 2, MANY))
+
+
+def check_rounded_scales(machine):
+    """One activation to a block, so that the change in its scale stands out from float rounding."""
+    layout, size = machine.layout, machine.layout.format.block_size
+    x = np.zeros((MANY, 2 * size), np.float32)
+    x[:, ::size] = np.random.default_rng(0).uniform(1, 2, (MANY, 2))
+    rounded = (x / np.float32(127)).astype(np.float16).astype(np.float32) * np.float32(127)
+    case = Case(layout, layout.rows, 2 * size, MANY, x=rounded)
+    for tokens in (1, 3, MANY):
+        act = machine.call("round_scales", machine.quantize(x[:tokens]), tokens, case.k)
+        y = np.full((tokens, case.rows), np.nan, np.float32)
+        y = machine.call("matmul", y, case.rows, case.packed, act, case.rows, tokens, case.k)
+        case.expect(y, f"{machine}: round_scales")
+    assert not within_rounding(machine.matmul(case.packed, x), case.y, case.sizes)
 
 
 def check_empty_work(machine):
@@ -226,7 +243,14 @@ def check_empty_work(machine):
 
 # For any format: they need no bound on the size of its numbers.
 GENERAL_CHECKS = (check_repacking, check_lookups, check_token_counts, check_shapes, check_extremes, check_wide_door)
-ALL_CHECKS = (*GENERAL_CHECKS, check_exact_sums, check_activations, check_f16_scales, check_empty_work)
+ALL_CHECKS = (
+    *GENERAL_CHECKS,
+    check_exact_sums,
+    check_activations,
+    check_f16_scales,
+    check_rounded_scales,
+    check_empty_work,
+)
 
 
 def check_machine(machine, checks=ALL_CHECKS):
