@@ -63,7 +63,7 @@ def peer_cycles(type_name: str, target: str, repacked: bool, cores: Sequence[str
         runs = [cycles.model(_program(type_name, target, repacked, family), arguments, cores) for family in FAMILIES]
         return {core: min(run.cycles[core] for run in runs) * work.tokens / tokens for core in cores}
 
-    period = 16 if repacked else GEMM.tokens if type_name in _TINYBLAS[target] else 2
+    period = 16 if repacked else 12 if type_name in _TINYBLAS[target] else 2
     gemv, gemm = best(GEMV, 1), best(GEMM, period)
     quantize = dict.fromkeys(cores, 0.0) if type_name in FLOAT_TYPES else best(QUANTIZE, 4)
     return {core: PeerCycles(gemv[core], gemm[core], quantize[core]) for core in cores}

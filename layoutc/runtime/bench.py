@@ -3,9 +3,10 @@
 import functools
 import math
 import mmap
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,10 +14,8 @@ from layoutc.compiler.model import Layout
 from layoutc.compiler.reference import random_blocks
 from layoutc.compiler.schedule import Schedule
 from layoutc.hardware.costs import Cost
-from layoutc.hardware.cpu import host_name
 from layoutc.runtime.kernels import Bytes, Floats, Kernels, aligned_bytes, build
-from layoutc.runtime.limits import host_limits, uncached_bytes, usable_cpus
-from layoutc.runtime.results import cached_json
+from layoutc.runtime.limits import uncached_bytes, usable_cpus
 from layoutc.runtime.timing import Name, Sample, alternate, seconds, together
 
 Call = Callable[[], object]
@@ -137,14 +136,11 @@ def timed_costs(makers: Mapping[Name, Callable[[Shape], Call]], ghz: float, roun
     return {name: cost(name) for name in makers}
 
 
-def host_cost(layout: Layout, target: str | None = None) -> Cost:
-    """Timed once and cached, in cycles of `host_limits().ghz`. Needs a C compiler."""
-    kernel, ghz = HostKernel(layout, target), host_limits().ghz
-    assert ghz is not None  # there is a compiler, since the kernel was built
-    key = ["host cost", kernel.path.name, host_name(), ghz]
-    return Cost(**cached_json(key, lambda: asdict(timed_costs({layout: kernel.call}, ghz, 3)[layout])))
-
-
 def _best_time(call: Call) -> float:
-    first = seconds(call)
-    return min([first, *(seconds(call) for _ in range(min(int(0.01 / first), 100)))])
+    """On the thread's own clock, which stops while other work has the core."""
+    readings: list[float] = []
+    while sum(readings) < 0.01 and len(readings) < 100:
+        start = time.thread_time()
+        call()
+        readings.append(time.thread_time() - start)
+    return min(readings)

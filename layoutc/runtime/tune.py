@@ -10,7 +10,6 @@ from layoutc.compiler.canonical import canonical_text
 from layoutc.compiler.language import interleave
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.shorthand import expand
 from layoutc.errors import LayoutcError
 from layoutc.runtime.bench import PREFILL, HostKernel, uncached
 from layoutc.runtime.building import kernel_text
@@ -119,7 +118,8 @@ def search(start: Candidate, judge: Judge, reshape: bool, log: Callable[[str], N
 
 def shape_of(layout: Layout) -> tuple[int, int] | None:
     """The rows and chunk of the shorthand that gives this layout, if the search knows one."""
-    return next((shape for shape in _shapes(layout) if expand(layout.format, *shape) == layout.body), None)
+    shapes = (shape for shape in _shapes(layout) if shape[0] == layout.rows)
+    return next((shape for shape in shapes if _shaped(layout, *shape).body == layout.body), None)
 
 
 def layout_file(layout: Layout) -> str:
@@ -134,13 +134,16 @@ def _shapes(layout: Layout) -> list[tuple[int, int]]:
     return [(rows, chunk) for rows in ROWS for chunk in CHUNKS if chunk <= layout.format.block_size]
 
 
+def _shaped(layout: Layout, rows: int, chunk: int) -> Layout:
+    return interleave(layout.source or layout, rows, chunk, f"{layout.format.name.lower()}_r{rows}c{chunk}")
+
+
 def _reshaped(best: Candidate, target: str) -> Iterator[tuple[str, Candidate]]:
-    source = best.layout.source or best.layout
-    for rows, chunk in _shapes(source):
-        if (rows, chunk) != shape_of(best.layout):
-            layout = interleave(source, rows, chunk, f"{source.format.name.lower()}_r{rows}c{chunk}")
-            if not kernel_text(layout, target, best.schedule).warnings:  # else it suits the target badly
-                yield f"rows {rows} chunk {chunk}", Candidate(layout, best.schedule)
+    """Leaves out those that the compiler warns are a poor match for the target."""
+    for rows, chunk in _shapes(best.layout):
+        layout = _shaped(best.layout, rows, chunk)
+        if layout.body != best.layout.body and not kernel_text(layout, target, best.schedule).warnings:
+            yield f"rows {rows} chunk {chunk}", Candidate(layout, best.schedule)
 
 
 def _rescheduled(choice: list[dict[str, int]], best: Candidate) -> Iterator[tuple[str, Candidate]]:

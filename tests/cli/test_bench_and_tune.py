@@ -4,11 +4,13 @@ import json
 import tomllib
 
 import pytest
+from click.testing import CliRunner
 
+from layoutc.cli.tune import command
 from layoutc.compiler.schedule import Schedule
 from layoutc.hardware.cpu import host_architecture, host_target
 from layoutc.rewriter.sample import write_sample
-from layoutc.runtime import schedules
+from layoutc.runtime import schedules, tune
 from layoutc.runtime.sources import read_layout
 from tests.support import llama
 
@@ -17,9 +19,14 @@ QUICK = ("--rounds", 1, "--threads", 2)
 
 
 @pytest.fixture
-def private(tmp_path, monkeypatch):
-    """Tuning must not leave schedules in the cache that the other tests share."""
-    monkeypatch.setenv("LAYOUTC_CACHE", str(tmp_path / "cache"))
+def run_tune(tmp_path, monkeypatch):
+    """A small search, since each try is a build. Its schedules stay out of the cache that the other tests share."""
+    monkeypatch.setattr(schedules, "cache_dir", lambda: tmp_path / "cache")
+    monkeypatch.setattr(tune, "ROWS", (4,))
+    monkeypatch.setattr(tune, "COMPUTE_CHOICES", ([{"gemv_vectors": 2}],))
+    monkeypatch.setattr(tune, "MEMORY_CHOICES", ([{"prefetch": 1984}],))
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(command, arguments, catch_exceptions=False)
 
 
 def test_bench_times_layouts_side_by_side(cli, tmp_path):
@@ -49,19 +56,22 @@ def test_bench_says_that_a_core_is_modelled(cli):
         assert f"{kernel['gemm_cycles']:,}" in text
 
 
-def test_tune_writes_the_winner_and_remembers_its_schedule(cli, tmp_path, private):
-    out = cli("tune", "Q8_0", "--core", "neoverse-n2").stdout
+def test_tune_writes_the_winner_and_remembers_its_schedule(run_tune, tmp_path):
+    (tmp_path / "poor.layout").write_text("layout poor = interleave Q8_0 rows 4 chunk 8;")
+    out = run_tune("poor.layout", "--core", "neoverse-n1").stdout
     assert "modelled" in out
     assert "prefetch distance were not searched" in out
-    winner, pasted = read_layout(tmp_path / "q8_0_tuned.layout"), tomllib.loads(out[out.index("\n#") :])["neon-i8mm"]
-    assert pasted["formats"]["Q8_0"]["rows"] == winner.rows
-    assert schedules.schedule_for(winner, "neon-i8mm") == Schedule(**pasted["cores"]["neoverse-n2"])
-    assert "Forgot 1" in cli("tune", "--forget").stdout
+    winner = read_layout(tmp_path / "q8_0_tuned.layout")
+    pasted = tomllib.loads(out[out.index("\n#") :])["neon-dotprod"]
+    assert (winner.name, pasted["formats"]["Q8_0"]) == ("q8_0_r4c4", {"rows": 4, "chunk": 4})
+    assert schedules.schedule_for(winner, "neon-dotprod") == Schedule(**pasted["cores"]["neoverse-n1"])
+    assert "Forgot 1" in run_tune("--forget").stdout
 
 
-def test_tune_on_the_host_can_keep_the_layout(cli, tmp_path, private):
-    out = cli("tune", "Q8_0", "--keep-layout", "--target", "portable", "--rounds", 1).stdout
-    assert "Nothing beats" in out  # portable code has no schedule to search
+def test_tune_on_the_host_tries_prefetching_and_can_keep_the_layout(run_tune, tmp_path):
+    result = run_tune("Q4_K", "--keep-layout", "--rounds", "1")
+    assert "prefetch 1984: gemv" in result.stderr
+    assert "modelled" not in result.stdout
     assert not list(tmp_path.glob("*.layout"))
 
 
