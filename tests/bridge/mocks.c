@@ -4,7 +4,33 @@
 #include <stddef.h>
 #include <string.h>
 
-#if defined(GPU)
+#if defined(DRAIN_LOG)
+/* Not a pretence: llama.cpp's programs print from a thread that they do not wait for, so a busy machine loses their
+   last lines. Hold up the exit until every other thread sleeps. */
+#include <glob.h>
+#include <stdio.h>
+#include <unistd.h>
+
+static int busy_threads(void) {
+    glob_t threads;
+    int busy = 0;
+    if (glob("/proc/self/task/*/stat", 0, NULL, &threads)) return 0;
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        FILE *file = fopen(threads.gl_pathv[i], "r");
+        char state;
+        if (!file) continue;
+        busy += fscanf(file, "%*d (%*[^)]) %c", &state) == 1 && state != 'S';
+        fclose(file);
+    }
+    globfree(&threads);
+    return busy;
+}
+
+__attribute__((destructor)) static void drain(void) {
+    for (int quiet = 0, tries = 0; quiet < 3 && tries < 2000; tries++, usleep(5000))
+        quiet = busy_threads() > 1 ? 0 : quiet + 1;
+}
+#elif defined(GPU)
 #define NEXT(name) ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))
 static char gpu; /* every scheduler's first backend, and its device */
 int ggml_backend_sched_get_n_backends(void *sched) { return 1 + NEXT(ggml_backend_sched_get_n_backends)(sched); }

@@ -126,6 +126,7 @@ layoutc_bridge(llama)
 add_executable(driver driver.c)
 target_include_directories(driver PRIVATE ${SOURCE}/include ${SOURCE}/ggml/include)
 target_link_libraries(driver PRIVATE llama)
+set_target_properties(driver PROPERTIES LINKER_LANGUAGE CXX)
 """
 
 

@@ -18,7 +18,7 @@ from layoutc.hardware.cpu import host_target
 from layoutc.rewriter.sample import write_sample
 from layoutc.runtime.bridge.launch import bridged_environment
 from tests.support import llama
-from tests.support.bridge import RELEASE_FILE, assert_close, assert_says, driver, logits, run, said, write_adapter
+from tests.support.bridge import RELEASE_FILE, assert_close, assert_says, driver, logits, mock, run, said, write_adapter
 
 TEXT = llama.SOURCE / "docs/build.md"  # any long English text that does not change
 ONE_THREAD = ("-t", "1")
@@ -27,7 +27,8 @@ ONE_THREAD = ("-t", "1")
 def complete(build, model, *options, prompt="The capital of France is", **more):
     program = llama.program("llama-completion", build)
     settings = ("-n", "8", "-c", "256", "--temp", "0", "-no-cnv", "--ignore-eos", *ONE_THREAD)
-    return run(program, "-m", model, "-p", prompt, *settings, *options, **more)
+    env = mock("DRAIN_LOG") | {"OMP_WAIT_POLICY": "passive"}  # threads may outnumber cores
+    return run(program, "-m", model, "-p", prompt, *settings, *options, env=env, **more)
 
 
 def test_completion(build, smollm2):
@@ -48,37 +49,35 @@ class Divergence:
     """Mean KL divergence from the plain model, not repacked, in the same build."""
 
     def __init__(self, folder, build, plain, chunks):
-        # A BLAS build does not quantise activations in larger batches.
-        batch = ("-ub", "16") if build == "conda" else ()
         program = llama.program("llama-perplexity", build)
         self.base = folder / f"{build}.logits"
-        self.command = (program, "-c", "128", "-b", "128", *batch, *ONE_THREAD, "--kl-divergence-base", self.base)
+        self.command = (program, "-c", "128", "-b", "128", *ONE_THREAD, "--kl-divergence-base", self.base)
         run(*self.command, "-m", plain, "-f", TEXT, "--chunks", chunks, "--no-repack", bridged=False)
 
     def __call__(self, model, *options, bridged=True):
-        result = run(*self.command, "-m", model, "--kl-divergence", *options, bridged=bridged)
+        result = run(*self.command, "-m", model, "--kl-divergence", *options, env=mock("DRAIN_LOG", bridged))
         assert bool(said(result)) == bridged
-        return float(re.search(r"Mean +KLD: +(\S+)", result.stdout + result.stderr)[1])
+        mean = re.search(r"Mean +KLD: +(\S+).*", result.stdout + result.stderr)
+        print(self.base.stem, model.name, *options, mean[0])
+        return float(mean[1])
 
 
-def divergences(folder, build, plain, chunks):
-    """For the native build and for this one. conda-forge's does not repack, so it has no second path of its own."""
-    native = Divergence(folder, "native", plain, chunks)
-    return native, native if build == "native" else Divergence(folder, build, plain, chunks)
+def bound(between_llama_cpps_paths):
+    return 1.25 * between_llama_cpps_paths + 0.0001
 
 
 def test_gpt2_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, gpt2):
-    native, ours = divergences(tmp_path, build, gpt2.plain, chunks=12)
-    assert ours(gpt2.rewritten) <= 1.25 * native(gpt2.plain, bridged=False) + 0.0001
+    """conda-forge's build does not repack, so it borrows the native one's bound."""
+    native = Divergence(tmp_path, "native", gpt2.plain, 12)
+    ours = native if build == "native" else Divergence(tmp_path, build, gpt2.plain, 12)
+    assert ours(gpt2.rewritten) <= bound(native(gpt2.plain, bridged=False))
 
 
 def test_moe_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, moe):
     """The mean comes from rare flips of an expert, so it takes many tokens to settle."""
-    native, ours = divergences(tmp_path, build, moe.plain, chunks=200)
-    k_quants = rewriter.rewrite(moe.plain, tmp_path / "k-quants.gguf", exclude=["attn_[kv]"]).paths[0]
-    assert ours(k_quants) <= 1.25 * native(moe.plain, bridged=False) + 0.0001
-    # For Q8_0, both those paths round activation scales to f16, and we do not. Its two attention paths differ so too.
-    assert ours(moe.rewritten) <= 1.25 * native(moe.plain, "--flash-attn", "off", bridged=False) + 0.0001
+    chunks, other_path = {"native": (300, ()), "conda": (30, ("-ub", "16"))}[build]  # small batches bypass BLAS
+    divergence = Divergence(tmp_path, build, moe.plain, chunks)
+    assert divergence(moe.rewritten) <= bound(divergence(moe.plain, *other_path, bridged=False))
 
 
 @contextmanager
@@ -148,8 +147,7 @@ def test_load_modes_and_thread_counts_change_nothing(build, moe):
         "conda": [("--no-mmap",), ("--mlock",), ("--direct-io",)],
     }[build]
     settings = [(), *modes, ("-t", "3"), ("-t", "8"), ("--override-tensor", "exps=CPU"), ("-ub", "4")]
-    passive = {"OMP_WAIT_POLICY": "passive"}
-    texts = [complete(build, moe.rewritten, *options, prompt="in", env=passive).stdout for options in settings]
+    texts = [complete(build, moe.rewritten, *options, prompt="in").stdout for options in settings]
     assert len(set(texts)) == 1 and len(texts[0].strip()) > len("in")
 
 

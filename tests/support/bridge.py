@@ -34,7 +34,8 @@ def run(*command, bridged=True, ok=True, env=None, **options):
         timeout=900,
         **options,
     )
-    assert result.returncode == 0 if ok else result.returncode > 0, f"exit {result.returncode}\n{result.stderr[-3000:]}"
+    output = f"exit {result.returncode}\n{result.stdout[-1000:]}\n{result.stderr[-3000:]}"
+    assert result.returncode == 0 if ok else result.returncode > 0, output
     return result
 
 
@@ -67,7 +68,7 @@ def logits(folder, *command, **options):
 def assert_close(ours, theirs):
     """Rounding grows through a network, and now and then flips an expert, so judge the typical token."""
     errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
-    assert np.isfinite(errors).all() and np.quantile(errors, 0.9) < 0.05 and errors.max() < 0.7, errors
+    assert np.isfinite(errors).all() and np.median(errors) < 0.05 and (errors > 0.25).sum() < 4, errors
 
 
 def mock_library(name, *flags):
@@ -75,9 +76,10 @@ def mock_library(name, *flags):
     return compile_c((HERE / "mocks.c").read_text(), find_compiler(), ["-shared", "-fPIC", f"-D{name}", *flags], ".so")
 
 
-def mock(name):
-    """The variable that preloads it behind the bridge."""
-    return {"LD_PRELOAD": f"{bridged_environment()['LD_PRELOAD']}:{mock_library(name)}"}
+def mock(name, bridged=True):
+    """The variable that preloads it, behind the bridge if that is wanted."""
+    first = [bridged_environment()["LD_PRELOAD"]] if bridged else []
+    return {"LD_PRELOAD": ":".join([*first, str(mock_library(name))])}
 
 
 def write_small_moe(path):

@@ -26,7 +26,7 @@ void lc_prepare_dense(tensor *node, int thread, int threads, void *userdata) {
         int64_t batch = group / groups, first = group % groups * code->token_group;
         int64_t count = MIN(code->token_group, tokens - first);
         for (int64_t i = 0; i < count; i++) offsets[i] = token_offset(x, batch * tokens + first + i);
-        code->quantize(batch_act(node, batch) + code->act_size(first, k), x->data, 1, offsets, count, k);
+        lc_quantize(code, batch_act(node, batch) + code->act_size(first, k), x->data, 1, offsets, count, k);
     }
 }
 

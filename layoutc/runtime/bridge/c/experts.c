@@ -85,7 +85,8 @@ void lc_prepare_experts(tensor *node, int thread, int threads, void *userdata) {
     for (int64_t expert = 0; expert < experts; expert++) {
         int64_t first = MAX(next_place[expert] - counts[expert], from), end = MIN(next_place[expert], to);
         if (first >= end) continue;
-        code->quantize(scratch.act + code->act_size(first, k), x->data, 1, scratch.x_offsets + first, end - first, k);
+        char *act = scratch.act + code->act_size(first, k);
+        lc_quantize(code, act, x->data, 1, scratch.x_offsets + first, end - first, k);
     }
 }
 

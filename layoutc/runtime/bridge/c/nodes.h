@@ -33,6 +33,16 @@ static inline int32_t lc_id(const tensor *ids, int64_t i0, int64_t i1, int64_t i
     return *(const int32_t *)((const char *)ids->data + i0 * ids->nb[0] + i1 * ids->nb[1] + i2 * ids->nb[2]);
 }
 
+/* ggml keeps the activation scales of short blocks in f16. Rounding ours alike keeps a model's numbers close to
+   llama.cpp's: otherwise now and then a token chooses another expert. */
+enum { GGML_F32_SCALE_BLOCK = 256 };
+
+static inline void lc_quantize(kernel *code, void *act, const float *x, int64_t x_stride, const int64_t *x_index,
+                               int64_t tokens, int64_t k) {
+    code->quantize(act, x, x_stride, x_index, tokens, k);
+    if (code->block_size < GGML_F32_SCALE_BLOCK) code->round_scales(act, tokens, k);
+}
+
 /* nodes.c */
 enum lc_role { FOREIGN, PREPARES, MULTIPLIES, MULTIPLIES_EXPERTS, LOOKS_UP };
 enum lc_role lc_role_of(const tensor *node);

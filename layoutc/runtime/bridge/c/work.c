@@ -50,7 +50,7 @@ static void multiply(struct worker *worker, const struct lc_part *part, int64_t 
     const char *weights = part->weights + first * worker->row_bytes;
     if (!part->act && worker->quantised != part->x) {
         for (int ahead = 0; ahead < 512; ahead += 64) __builtin_prefetch(weights + ahead); /* arrives meanwhile */
-        code->quantize(worker->private_act, part->x, part->x_stride, NULL, part->tokens, worker->k);
+        lc_quantize(code, worker->private_act, part->x, part->x_stride, NULL, part->tokens, worker->k);
         worker->quantised = part->x;
     }
     code->matmul(part->y + first, worker->rows, part->y_index, weights, part->act ? part->act : worker->private_act,
