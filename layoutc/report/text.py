@@ -65,7 +65,7 @@ def _gain(report: Report, phase: Phase) -> str:
     if gain < NO_GAIN:
         return f"Rewriting will not speed {phase}, which is bound by {limit.value}."
     plain = report.gain(phase, "plain")
-    beside = f" ({plain:.2f}x its plain kernels)" if plain > gain * NO_GAIN else ""
+    beside = f" ({plain:.2f}x plain)" if plain > gain * NO_GAIN else ""
     basis = ", as modelled" if report.run.machine.is_modelled else ""
     return f"Rewriting should speed {phase} to {gain:.2f}x llama.cpp at its best{beside}{basis}."
 
