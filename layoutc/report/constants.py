@@ -19,6 +19,7 @@ MAP_CYCLES = 0.8  # per byte mapped
 REPACK_CYCLES = 6.6  # per byte repacked, on one thread
 PROGRAM_BYTES = 65e6  # code, vocabulary and scratch buffers
 
+KNEE = 4  # assumed: how sharply the cores' limit gives way to the bus's. 1 adds their times; infinity takes the longer
 HOST_SPREAD = 1.15  # the range on a measured host
 
 

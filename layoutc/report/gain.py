@@ -220,6 +220,8 @@ class Run:
         reading = size / (machine.core_bandwidth * machine.big_core_equivalents(self.threads))
         cores = max(computing, reading) + stall * min(computing, reading)
         bus = size / machine.bandwidth
-        if bus >= cores:
-            return Limit.BUS, bus
-        return (Limit.ARITHMETIC if computing > reading else Limit.CORE_READS), cores
+        limit = Limit.BUS if bus >= cores else Limit.ARITHMETIC if computing > reading else Limit.CORE_READS
+        if not machine.can_fill_bus:
+            return limit, max(bus, cores)
+        # Reads queue as the bus fills, so the two limits meet in a curve.
+        return limit, (bus**constants.KNEE + cores**constants.KNEE) ** (1 / constants.KNEE)

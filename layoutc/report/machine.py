@@ -22,6 +22,7 @@ _USUAL_DOT_RATE = 2
 _SDOT, _SMMLA = 16, 32  # multiply-adds
 _QUANTISED_STAND_IN = "Q3_K"  # for a type with no measured cost: like most of those, it is slow to unpack
 _FLOAT_STAND_IN = "F16"
+_CLEARLY_MORE = 1.25
 _USUAL_CORE_BANDWIDTH = 15.0  # GB/s, for a device file that gives none
 
 
@@ -88,6 +89,11 @@ class Machine:
     @property
     def core_bandwidth(self) -> float:
         return min((self.device.core_bandwidth or _USUAL_CORE_BANDWIDTH) * 1e9, self.bandwidth)
+
+    @property
+    def can_fill_bus(self) -> bool:
+        """If not, as in a small virtual machine, the bandwidth is only the sum of the cores' own."""
+        return self.core_bandwidth * self.cores > _CLEARLY_MORE * self.bandwidth
 
     @cached_property
     def core(self) -> Core:
