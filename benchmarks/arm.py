@@ -8,6 +8,7 @@ import click
 
 from benchmarks import peer_arm
 from benchmarks.timing import heading, main, table, verdict
+from layoutc.compiler.canonical import digest
 from layoutc.compiler.language import interleave
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
@@ -46,7 +47,7 @@ def entries(type_name: str, target: str) -> list[Entry]:
     """The shorthand, the layout that `rewrite` picks, and the first example of the docs, which has only a floor."""
     source, chunk, goals = formats()[type_name], _SHORTHAND_CHUNK[target], GOALS[target][type_name]
     shorthand, default = interleave(source, 4, chunk, "shorthand"), default_layout(source, target)
-    if shorthand.body == default.body:
+    if digest(shorthand) == digest(default):
         found = [Entry(f"rows 4 chunk {chunk} (default)", default, goals)]
     else:
         found = [Entry(f"rows 4 chunk {chunk}", shorthand, goals), Entry(f"{default.name} (default)", default, goals)]

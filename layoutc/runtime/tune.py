@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from layoutc.compiler.canonical import canonical_text
+from layoutc.compiler.canonical import canonical_text, digest
 from layoutc.compiler.language import interleave
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
@@ -119,7 +119,7 @@ def search(start: Candidate, judge: Judge, reshape: bool, log: Callable[[str], N
 def shape_of(layout: Layout) -> tuple[int, int] | None:
     """The rows and chunk of the shorthand that gives this layout, if the search knows one."""
     shapes = (shape for shape in _shapes(layout) if shape[0] == layout.rows)
-    return next((shape for shape in shapes if _shaped(layout, *shape).body == layout.body), None)
+    return next((shape for shape in shapes if digest(_shaped(layout, *shape)) == digest(layout)), None)
 
 
 def layout_file(layout: Layout) -> str:
@@ -142,7 +142,7 @@ def _reshaped(best: Candidate, target: str) -> Iterator[tuple[str, Candidate]]:
     """Leaves out those that the compiler warns are a poor match for the target."""
     for rows, chunk in _shapes(best.layout):
         layout = _shaped(best.layout, rows, chunk)
-        if layout.body != best.layout.body and not kernel_text(layout, target, best.schedule).warnings:
+        if digest(layout) != digest(best.layout) and not kernel_text(layout, target, best.schedule).warnings:
             yield f"rows {rows} chunk {chunk}", Candidate(layout, best.schedule)
 
 

@@ -43,7 +43,7 @@ def test_the_search_finds_the_favourite_and_tries_nothing_twice(start):
     best = search(start, judge, True, print)
     assert shape_of(best.layout) == (8, 4)
     assert best.schedule == replace(start.schedule, gemm_vectors=1, gemm_tokens=8, prefetch=4096)
-    assert len({(rival.layout.body, rival.schedule) for rival in judge.seen}) == len(judge.seen)
+    assert len({(digest(rival.layout), rival.schedule) for rival in judge.seen}) == len(judge.seen)
 
 
 def test_a_judge_that_sees_no_memory_is_not_asked_about_it(start):
