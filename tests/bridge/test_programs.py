@@ -141,13 +141,13 @@ def test_embeddings(tmp_path, build, sample):
     assert np.dot(*vectors) > 0.999
 
 
-def test_load_modes_and_thread_counts_change_nothing(build, moe):
+def test_load_modes_and_thread_counts_change_nothing(build, sample):
     modes = {
         "native": [("--load-mode", mode) for mode in ("none", "mmap+mlock", "dio")],
         "conda": [("--no-mmap",), ("--mlock",), ("--direct-io",)],
     }[build]
-    settings = [(), *modes, ("-t", "3"), ("-t", "8"), ("--override-tensor", "exps=CPU"), ("-ub", "4")]
-    texts = [complete(build, moe.rewritten, *options, prompt="in").stdout for options in settings]
+    settings = [(), *modes, ("-t", "3"), ("-t", "8"), ("--override-tensor", "ffn=CPU"), ("-ub", "4")]
+    texts = [complete(build, sample.rewritten, *options, prompt="in").stdout for options in settings]
     assert len(set(texts)) == 1 and len(texts[0].strip()) > len("in")
 
 
