@@ -11,4 +11,4 @@ class Schedule:
     gemm_vectors: int  # rows of the register tile
     gemm_tokens: int  # tokens of the register tile
     panel_bytes: int  # unpacked weights that gemm keeps in the L1 cache
-    prefetch: int  # bytes ahead of the weights being read; 0 for none
+    prefetch: int  # bytes ahead of the weights being read, shared among their streams; 0 for none

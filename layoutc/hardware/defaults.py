@@ -26,12 +26,12 @@ def _choice(source: "Layout", target: str) -> dict[str, Any]:
 
 
 @cache
-def default_layout(source: "Layout", target: str) -> "Layout":
-    """The interleave of a built-in one-row layout for this target."""
+def default_layout(source: "Layout", target: str, rows: int | None = None) -> "Layout":
+    """The interleave of a built-in one-row layout for this target, or the same with another count of rows."""
     from layoutc.compiler.language import interleave
 
     choice = _choice(source, target)
-    rows, chunk = choice["rows"], choice["chunk"]
+    rows, chunk = rows or choice["rows"], choice["chunk"]
     return interleave(source, rows, chunk, f"{source.format.name.lower()}_r{rows}c{chunk}")
 
 

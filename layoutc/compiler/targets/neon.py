@@ -117,6 +117,7 @@ _ARMV8 = VectorIsa(
     accumulators=4,
     stream_tokens=(1, 2),
     integer_scales=True,
+    slow_decoder=False,
     chunk=4,
     prelude=_PRELUDE,
     spellings=_SPELLINGS | _WIDENING,
@@ -136,13 +137,13 @@ _I8MM = replace(
     spellings=_SPELLINGS | _SDOT | _SMMLA,
 )
 
-NEON = Target("neon", "aarch64", frozenset({"neon"}), ("-march=armv8-a",), Schedule(2, 2, 2, 24576, 1024), _ARMV8)
+NEON = Target("neon", "aarch64", frozenset({"neon"}), ("-march=armv8-a",), Schedule(2, 2, 2, 24576, 2048), _ARMV8)
 NEON_DOTPROD = Target(
     "neon-dotprod",
     "aarch64",
     NEON.features | {"dotprod"},
     ("-march=armv8.2-a+dotprod",),
-    Schedule(2, 2, 4, 32768, 1024),
+    Schedule(2, 2, 4, 32768, 2048),
     _DOTPROD,
 )
 NEON_I8MM = Target(
@@ -150,6 +151,6 @@ NEON_I8MM = Target(
     "aarch64",
     NEON_DOTPROD.features | {"i8mm"},
     ("-march=armv8.2-a+dotprod+i8mm",),
-    Schedule(2, 2, 4, 32768, 1024),
+    Schedule(2, 2, 4, 32768, 2048),
     _I8MM,
 )

@@ -25,6 +25,7 @@ class VectorIsa:
     accumulators: int  # how many sums to keep in registers beside operands and totals
     stream_tokens: tuple[int, ...]  # token counts that get a kernel which unpacks in registers
     integer_scales: bool  # multiplying sums by a scale is no dearer in integers than in floats
+    slow_decoder: bool  # straight-line code that outgrows the cache of decoded instructions starves the units
     chunk: int  # the interleave to recommend
     prelude: str  # includes, the types `ints`, `floats` and `bytes16`, and the quantiser's primitives
     spellings: Mapping[str, str] = field(repr=False)  # C for each operation of the IR that it has

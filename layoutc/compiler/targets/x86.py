@@ -127,7 +127,7 @@ def _target(name: str, features: tuple[str, ...], schedule: Schedule, isa: Vecto
 AVX2 = _target(
     "avx2",
     ("avx2", "fma", "f16c"),
-    Schedule(1, 2, 3, 24576, 2048),
+    Schedule(2, 2, 3, 24576, 4096),
     VectorIsa(
         vector_bytes=32,
         lane_unit=DotUnit("VPMADDUBSW", unsigned_weights=True, narrow=True),
@@ -135,6 +135,7 @@ AVX2 = _target(
         accumulators=4,
         stream_tokens=(1, 2, 3, 4),
         integer_scales=True,
+        slow_decoder=True,
         chunk=4,
         prelude=_PRELUDE.format(bits=256) + _AVX2_PRELUDE,
         spellings=_spell(256, _AVX2_ONLY),
@@ -143,7 +144,7 @@ AVX2 = _target(
 AVX512_VNNI = _target(
     "avx512-vnni",
     ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni"),
-    Schedule(1, 2, 6, 24576, 2048),
+    Schedule(4, 2, 4, 40960, 8192),
     VectorIsa(
         vector_bytes=64,
         lane_unit=DotUnit("VPDPBUSD", unsigned_weights=True),
@@ -151,6 +152,7 @@ AVX512_VNNI = _target(
         accumulators=8,
         stream_tokens=(1, 2, 4, 8),
         integer_scales=False,
+        slow_decoder=True,
         chunk=4,
         prelude=_PRELUDE.format(bits=512) + _AVX512_PRELUDE,
         spellings=_spell(512, _AVX512_ONLY),

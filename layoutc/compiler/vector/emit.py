@@ -12,7 +12,7 @@ from layoutc.compiler.vector.render import Renderer
 
 CACHE_LINE = 64
 GEMV_TURN = 128  # weights of a row in one turn of the loop, below which its overhead shows
-SLAB_BYTES = 256 * 1024  # half of the smallest L2 cache that we block for
+SLAB_BYTES = 320 * 1024  # leaves room for weights and results in an L2 cache of 512 KiB
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ def emit_vector(lowered: Lowered) -> str:
         "TOKEN_GROUP": plan.activations.group,
         "ACT_BLOCK_BYTES": plan.activations.block_bytes,
         "ACT_SCALE_OFFSET": plan.activations.offset(None),
-        "STREAM_ROWS": plan.streams[0].vectors * plan.isa.lanes,
+        "STREAM_ROWS": _rows(plan, plan.streams[0]),
         "STREAM_TOKENS": plan.streams[-1].tokens,
-        "PANEL_ROWS": plan.tile.vectors * plan.isa.lanes,
+        "PANEL_ROWS": _rows(plan, plan.tile),
         "PANEL_BLOCKS": lowered.panel_blocks,
         "PANEL_BLOCK_BYTES": max(lowered.panel.block_bytes, 1),
         "SWEEP_TOKENS": plan.tile.tokens,
@@ -74,8 +74,12 @@ def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
+def _rows(plan: Plan, kernel: Kernel) -> int:
+    return kernel.vectors * plan.isa.lanes
+
+
 def _tiles(plan: Plan, kernel: Kernel) -> range:
-    return range(kernel.vectors * plan.isa.lanes // plan.layout.rows)
+    return range(_rows(plan, kernel) // plan.layout.rows)
 
 
 def _groups(plan: Plan, kernel: Kernel) -> range:
@@ -94,8 +98,8 @@ def _variables(renderer: Renderer, block: Block) -> list[str]:
     return [f"floats {variable.name} = {renderer.call('zero_floats')};" for variable in block.updates]
 
 
-def _body(renderer: Renderer, block: Block) -> list[str]:
-    lines = renderer.statements(block.values)
+def _body(renderer: Renderer, block: Block, rolled: bool = False) -> list[str]:
+    lines = renderer.statements(block.values, rolled)
     return lines + [f"{variable.name} = {renderer.expression(value)};" for variable, value in block.updates.items()]
 
 
@@ -118,8 +122,9 @@ def _with_prefetches(plan: Plan, tiles: range, body: list[str]) -> list[str]:
     for number, prefetch in reversed(list(enumerate(prefetches))):
         spread.insert(number * len(body) // len(prefetches), prefetch)
     # At the end of its rows, each pointer looks ahead to the rows that it will read in the next call.
-    leap = f" + (left * TILE_BYTES > PREFETCH ? 0 : {len(tiles) - 1} * blocks * TILE_BYTES)" if len(tiles) > 1 else ""
-    return [f"const int64_t ahead = PREFETCH{leap};", *spread]
+    share = plan.schedule.prefetch // len(tiles)
+    leap = f" + (left * TILE_BYTES > {share} ? 0 : {len(tiles) - 1} * blocks * TILE_BYTES)" if len(tiles) > 1 else ""
+    return [f"const int64_t ahead = {share}{leap};", *spread]
 
 
 def _stream(renderer: Renderer, plan: Plan, kernel: Kernel, block: Block) -> str:
@@ -129,7 +134,7 @@ def _stream(renderer: Renderer, plan: Plan, kernel: Kernel, block: Block) -> str
     blocks_a_turn = GEMV_TURN // plan.layout.format.block_size if kernel.tokens == 1 else 1
     unroll = [f"#pragma GCC unroll {blocks_a_turn}"] if blocks_a_turn > 1 else []
     return _function(
-        f"STREAM_ROWS rows times {kernel.tokens} token(s), with {kernel.unit.instruction}, unpacked in registers.",
+        f"{_rows(plan, kernel)} rows x {kernel.tokens}, with {kernel.unit.instruction}, unpacked in registers.",
         f"stream{kernel.tokens}(float *const *y, const uint8_t *const *w, const uint8_t *const *x, int64_t blocks)",
         [*_weight_pointers(tiles), *pointers, *_variables(renderer, block), *unroll],
         [*body, _advance("w", tiles, "TILE_BYTES"), _advance("x", groups, "ACT_BLOCK_BYTES")],
@@ -138,13 +143,14 @@ def _stream(renderer: Renderer, plan: Plan, kernel: Kernel, block: Block) -> str
 
 
 def _stream_table(plan: Plan) -> str:
-    sizes = [kernel.tokens for kernel in plan.streams]
-    chosen = (min(size for size in sizes if size >= count) for count in range(1, sizes[-1] + 1))
+    counts = range(1, plan.streams[-1].tokens + 1)
+    chosen = (next(kernel for kernel in plan.streams if kernel.tokens >= count) for count in counts)
+    entries = ", ".join(f"{{{_rows(plan, kernel)}, {kernel.tokens}, stream{kernel.tokens}}}" for kernel in chosen)
     return (
         "/* The smallest kernel for 1, 2, 3... tokens. */\n"
-        "static const struct {\n    int tokens;\n"
+        "static const struct stream {\n    int rows, tokens;\n"
         "    void (*kernel)(float *const *, const uint8_t *const *, const uint8_t *const *, int64_t);\n"
-        f"}} streams[] = {{{', '.join(f'{{{size}, stream{size}}}' for size in chosen)}}};\n"
+        f"}} streams[] = {{{entries}}};\n"
     )
 
 
@@ -161,7 +167,8 @@ def _fill_panel(renderer: Renderer, plan: Plan, panel: Panel) -> str:
 def _sweep(renderer: Renderer, plan: Plan, panel: Panel) -> str:
     groups, block = _groups(plan, plan.tile), panel.sweep
     pointers = [f"const uint8_t *x{group} = x + {group} * x_stride;" for group in groups]
-    body = [*_body(renderer, block), _advance("x", groups, "ACT_BLOCK_BYTES"), "panel += PANEL_BLOCK_BYTES;"]
+    advance = [_advance("x", groups, "ACT_BLOCK_BYTES"), "panel += PANEL_BLOCK_BYTES;"]
+    body = [*_body(renderer, block, plan.isa.slow_decoder), *advance]
     added, stored = (_indented(_stores(renderer, plan, block, add)) for add in (True, False))
     return _function(
         f"The panel times SWEEP_TOKENS tokens, with {plan.tile.unit.instruction}.",

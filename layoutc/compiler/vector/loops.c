@@ -47,25 +47,31 @@ static inline const uint8_t *tile_at(const struct job *job, int64_t row, int64_t
     return job->w + (row / TILE_ROWS * job->blocks + block) * TILE_BYTES;
 }
 
-/* Reads each weight once for a few tokens. Past the last row or token, it repeats that one and drops the result. */
-static void stream(const struct job *job, int64_t row, int64_t end_row, int64_t first_token, int64_t end_token) {
-    for (; row < end_row; row += STREAM_ROWS) {
-        const int ragged = row + STREAM_ROWS > end_row;
-        const uint8_t *w[STREAM_ROWS / TILE_ROWS];
-        for (int i = 0; i < STREAM_ROWS / TILE_ROWS; i++) w[i] = tile_at(job, least(row + i * TILE_ROWS, end_row - 1), 0);
-        for (int64_t token = first_token; token < end_token; token += STREAM_TOKENS) {
-            const int count = (int)least(end_token - token, STREAM_TOKENS);
-            float spare[STREAM_TOKENS][STREAM_ROWS], *y[STREAM_TOKENS];
-            const uint8_t *x[STREAM_TOKENS];
-            for (int t = 0; t < streams[count - 1].tokens; t++) {
-                y[t] = ragged || t >= count ? spare[t] : output(job, token + t, row);
-                x[t] = job->act + (token + least(t, count - 1)) / TOKEN_GROUP * job->act_stride;
-            }
-            streams[count - 1].kernel(y, w, x, job->blocks);
-            for (int t = 0; ragged && t < count; t++)
-                memcpy(output(job, token + t, row), spare[t], (size_t)(end_row - row) * sizeof(float));
-        }
+/* Runs one kernel down the rows. Past the last row or token, it repeats that one and drops the result. */
+static void stream_rows(const struct job *job, int64_t row, int64_t end_row, int64_t token, int count) {
+    const struct stream chosen = streams[count - 1];
+    const uint8_t *w[STREAM_ROWS / TILE_ROWS], *x[STREAM_TOKENS];
+    float spare[STREAM_TOKENS][STREAM_ROWS], *y[STREAM_TOKENS];
+    for (int t = 0; t < chosen.tokens; t++) {
+        x[t] = job->act + (token + least(t, count - 1)) / TOKEN_GROUP * job->act_stride;
+        y[t] = spare[t];
     }
+    for (; row < end_row; row += chosen.rows) {
+        const int ragged = row + chosen.rows > end_row;
+        for (int i = 0; i < STREAM_ROWS / TILE_ROWS; i++) w[i] = tile_at(job, least(row + i * TILE_ROWS, end_row - 1), 0);
+        for (int t = 0; t < count; t++) y[t] = ragged ? spare[t] : output(job, token + t, row);
+        chosen.kernel(y, w, x, job->blocks);
+        for (int t = 0; ragged && t < count; t++)
+            memcpy(output(job, token + t, row), spare[t], (size_t)(end_row - row) * sizeof(float));
+    }
+}
+
+/* Reads each weight from memory once: if the tokens need several kernels, those take a few rows in turns. */
+static void stream(const struct job *job, int64_t row, int64_t end_row, int64_t first_token, int64_t end_token) {
+    const int64_t turn = end_token - first_token > STREAM_TOKENS ? STREAM_ROWS : end_row - row;
+    for (; row < end_row; row += turn)
+        for (int64_t token = first_token; token < end_token; token += STREAM_TOKENS)
+            stream_rows(job, row, least(row + turn, end_row), token, (int)least(end_token - token, STREAM_TOKENS));
 }
 
 /* Unpacks `blocks` of one panel of rows, and sweeps the tokens over it while the next panel's weights arrive. */
@@ -82,7 +88,10 @@ static void panel_times_tokens(const struct job *job, int64_t row, int64_t block
         for (; PREFETCH > 0 && fetched < due; fetched += 64)
             for (int i = 0; i < PANEL_ROWS / TILE_ROWS; i++) prefetch_far(w[i], next_panel + fetched);
         float *y[SWEEP_TOKENS];
-        for (int t = 0; t < SWEEP_TOKENS; t++) y[t] = output(job, token + t, row);
+        for (int t = 0; t < SWEEP_TOKENS; t++) {
+            y[t] = output(job, token + t, row);
+            for (int i = 0; i < PANEL_ROWS; i += 16) prefetch_output(y[t] + i); /* tokens lie far apart */
+        }
         const uint8_t *x = job->act + token / TOKEN_GROUP * job->act_stride + block * ACT_BLOCK_BYTES;
         sweep_panel(y, panel, x, job->act_stride, blocks, block > 0);
     }

@@ -25,4 +25,5 @@ __attribute__((unused)) static inline void write_planes(uint8_t *p, int high, in
 
 /* A prefetch reads nothing and cannot fault, so its address may lie past the weights. */
 #define prefetch_near(p, offset) __builtin_prefetch((const void *)((uintptr_t)(p) + (uintptr_t)(offset)), 0, 3)
+#define prefetch_output(p) __builtin_prefetch(p, 1, 3)
 #define prefetch_far(p, offset) __builtin_prefetch((const void *)((uintptr_t)(p) + (uintptr_t)(offset)), 0, 2)

@@ -32,16 +32,19 @@ def _fill(block: Block, places: dict[Value, Address]) -> list[Value]:
 
 
 def _sweep(block: Block, token_work: list[Value], places: dict[Value, Address]) -> Block:
-    copies: dict[Value, Value] = {}  # in the order in which they run
+    copies: dict[Value, Value] = {}
+    values = []
     for value in token_work:
         for each in inputs(value):
             if each in places and each not in copies:
-                loaded = Value("load", (places[each],), Reads.WEIGHTS, "", value.phase)
-                copies[each] = _applied("as_floats", loaded) if _is_float(each) else loaded
+                values.append(Value("load", (places[each],), Reads.WEIGHTS, "", value.phase))
+                values += [_applied("as_floats", values[-1])] * _is_float(each)
+                copies[each] = values[-1]
         arguments = (copies.get(each, each) if isinstance(each, Value) else each for each in value.arguments)
         copies[value] = replace(value, arguments=tuple(arguments))
+        values.append(copies[value])
     updates = {variable: copies[value] for variable, value in block.updates.items()}
-    return Block(list(copies.values()), updates, block.outputs)
+    return Block(values, updates, block.outputs)
 
 
 def _applied(operation: str, value: Value) -> Value:

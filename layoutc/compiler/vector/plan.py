@@ -100,7 +100,12 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
         pass_vectors = max(min(vectors, accumulators // (tokens if unit.tokens == 2 else tokens * chunk // 4)), 1)
         return Kernel(unit, chunk, tokens, vectors, pass_vectors, unpacked, from_origin, terms)
 
-    streams = tuple(kernel(tokens, schedule.gemv_vectors, isa.accumulators, False) for tokens in isa.stream_tokens)
+    def stream(tokens: int) -> Kernel:
+        # Memory is faster in several streams of rows, but past two passes the code outgrows the decoder's cache.
+        two_passes = 1 << (2 * isa.accumulators // tokens).bit_length() - 1
+        return kernel(tokens, min(schedule.gemv_vectors, two_passes), isa.accumulators, False)
+
+    streams = tuple(map(stream, isa.stream_tokens))
     tile_tokens = -(-schedule.gemm_tokens // group) * group
     tile = kernel(tile_tokens, schedule.gemm_vectors, tile_tokens * schedule.gemm_vectors, True)
     wanted = (term.sums if isinstance(term, SumTerm) else term.start for k in (tile, *streams) for term in k.terms)

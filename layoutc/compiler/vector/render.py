@@ -1,11 +1,11 @@
 """Renders IR values as C statements, in terms of one macro for each operation."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.ir import OPERATIONS, Address, Argument, Reads, Value, Variable, inputs
+from layoutc.compiler.vector.roll import Loop, Phase, phases_of, roll
 
 
 class Renderer:
@@ -16,31 +16,51 @@ class Renderer:
         self._operations: set[str] = set()
         self._constants: dict[bytes, str] = {}
         self._names: dict[Value, str] = {}
+        self._numbers: Counter[str] = Counter()
+        self._users: dict[Value, list[Value]] = {}
+        self._strides: Mapping[Address, int] = {}
 
-    def statements(self, values: Sequence[Value]) -> list[str]:
+    def statements(self, values: Sequence[Value], rolled: bool = False) -> list[str]:
+        self._names, self._numbers = {}, Counter()
+        self._users = defaultdict(list)
+        for value in values:
+            for argument in inputs(value):
+                self._users[argument].append(value)
+        phases = phases_of(values)
+        parts = roll(phases) if rolled else phases
+        return [line for part in parts for line in (self._loop(part) if isinstance(part, Loop) else self._phase(part))]
+
+    def _phase(self, phase: Phase) -> list[str]:
         """A value gets a line if it has a name or several uses; the others stand where they are used."""
-        uses = Counter(argument for value in values for argument in inputs(value))
-        last_use = {argument: value for value in values for argument in inputs(value)}
-        numbers: Counter[str] = Counter()
-        self._names = {}
-        lines = []
-        for phase, members in groupby(filter(lambda value: _gets_line(value, uses), values), lambda value: value.phase):
-            lines.append(f"/* {phase} */")
-            results = []
-            for value in members:
-                kind = OPERATIONS[value.operation].result
-                if kind == "void":
-                    lines.append(f"{self.expression(value)};")
-                    continue
-                stem = value.name or ("act" if Reads.TOKENS in value.reads else "weights")
-                name = f"{stem}_{numbers[stem]}"
-                numbers[stem] += 1
-                lines.append(f"const {kind} {name} = {self.expression(value)};")
-                self._names[value] = name
-                if value.name and last_use.get(value, value).phase != phase:
-                    results.append(f"settle({name});")
-            lines += [" ".join(results)] if results else []
-        return lines
+        lines, results = [], []
+        for value in phase:
+            users = self._users[value]
+            if value.operation == "store":
+                lines.append(f"{self.expression(value)};")
+            elif value.reads != Reads.NOTHING and (value.name or len(users) > 1):
+                lines.append(f"const {self._declaration(value, value)}")
+                if value.name and users and users[-1].phase != value.phase:
+                    results.append(f"settle({self._names[value]});")
+        return [f"/* {phase[0].phase} */", *lines, *[" ".join(results)] * bool(results)] if lines else []
+
+    def _loop(self, loop: Loop) -> list[str]:
+        variables = [self._declaration(each.final, each.initial) for each in loop.carried]
+        outside = dict(self._names)
+        self._names |= {each.initial: outside[each.final] for each in loop.carried}
+        self._strides = loop.strides
+        body = self._phase(loop.body)
+        body += [f"{outside[each.final]} = {self.expression(each.next)};" for each in loop.carried]
+        self._names, self._strides = outside, {}
+        head = ["#pragma GCC unroll 1", f"for (int64_t turn = 0; turn < {loop.turns}; turn++) {{"]
+        return [*variables, *head, *(f"    {line}" for line in body), "}"]
+
+    def _declaration(self, value: Value, initial: Value) -> str:
+        stem = value.name or ("act" if Reads.TOKENS in value.reads else "weights")
+        name = f"{stem}_{self._numbers[stem]}"
+        text = f"{OPERATIONS[value.operation].result} {name} = {self.expression(initial)};"
+        self._numbers[stem] += 1
+        self._names[value] = name
+        return text
 
     def expression(self, argument: Argument) -> str:
         match argument:
@@ -50,6 +70,8 @@ class Renderer:
                 return self.call("splat", f"{word:#010x}")
             case Value():
                 return self.call(argument.operation, *map(self.expression, argument.arguments))
+            case Address() if argument in self._strides:
+                return f"{argument.pointer} + {argument.offset} + turn * {self._strides[argument]}"
             case Address():
                 return f"{argument.pointer} + {argument.offset}"
             case Variable():
@@ -71,7 +93,3 @@ class Renderer:
                 yield f"#define v_{name}({operation.parameters}) ({self.isa.spellings[name]}) /* {operation.meaning} */"
         for data, name in self._constants.items():
             yield f"static const _Alignas({len(data)}) uint8_t {name}[] = {{{', '.join(map(str, data))}}};"
-
-
-def _gets_line(value: Value, uses: Counter[Value]) -> bool:
-    return value.operation == "store" or (value.reads != Reads.NOTHING and (bool(value.name) or uses[value] > 1))
