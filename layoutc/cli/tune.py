@@ -83,7 +83,7 @@ def command(
     say(
         f"Remembered the schedule of {best.layout.name} on {target}; `layoutc tune --forget` goes back to the defaults."
     )
-    say(_as_defaults(best, core, target))
+    say(_as_defaults(best, target))
 
 
 def _judge(core: str | None, target: str, rounds: int) -> "Judge":
@@ -114,12 +114,11 @@ def _outcome(start: "Candidate", best: "Candidate", judge: "Judge") -> str:
     return f"{text} ({judge.unit}){'' if judge.sees_memory else blind}"
 
 
-def _as_defaults(best: "Candidate", core: str | None, target: str) -> str:
-    from layoutc.hardware.costs import core_for_target
+def _as_defaults(best: "Candidate", target: str) -> str:
     from layoutc.runtime.tune import shape_of
 
     lines = ["", "# In the form of layoutc/hardware/defaults.toml:"]
     if shape := shape_of(best.layout):
         lines += [f"[{target}.formats.{best.layout.format.name}]", f"rows = {shape[0]}", f"chunk = {shape[1]}"]
-    lines.append(f"[{target}.cores.{core or core_for_target(target).name}]")
+    lines.append(f"[{target}.schedule]")
     return "\n".join([*lines, *(f"{field} = {value}" for field, value in asdict(best.schedule).items())])

@@ -47,5 +47,5 @@ def default_layouts(target: str) -> tuple["Layout", ...]:
     return tuple(default_layout(source, target) for source in source_layouts().values())
 
 
-def default_schedule(target: str, core: str | None = None) -> Schedule:
-    return replace(target_named(target).schedule, **_table(target).get("cores", {}).get(core, {}))
+def default_schedule(target: str) -> Schedule:
+    return replace(target_named(target).schedule, **_table(target).get("schedule", {}))

@@ -64,7 +64,7 @@ def test_tune_writes_the_winner_and_remembers_its_schedule(run_tune, tmp_path):
     winner = read_layout(tmp_path / "q8_0_tuned.layout")
     pasted = tomllib.loads(out[out.index("\n#") :])["neon-dotprod"]
     assert (winner.name, pasted["formats"]["Q8_0"]) == ("q8_0_r4c4", {"rows": 4, "chunk": 4})
-    assert schedules.schedule_for(winner, "neon-dotprod") == Schedule(**pasted["cores"]["neoverse-n1"])
+    assert schedules.schedule_for(winner, "neon-dotprod") == Schedule(**pasted["schedule"])
     assert "Forgot 1" in run_tune("--forget").stdout
 
 
