@@ -60,7 +60,7 @@ def host_features() -> frozenset[str]:
         except OSError:
             return _features_seen_by_numpy()
     if architecture == "aarch64" and system == "Darwin":
-        return frozenset(feature for feature, name in _SYSCTL_NAMES.items() if any(_sysctl(name)))
+        return frozenset(feature for feature, name in _SYSCTL_NAMES.items() if any(sysctl(name)))
     if architecture == "aarch64" and system in ("Linux", "Android"):
         return frozenset(feature for feature, (entry, bit) in _HWCAP_BITS.items() if _getauxval(entry) >> bit & 1)
     return frozenset()
@@ -89,7 +89,7 @@ def host_name() -> str:
     name = b""
     with suppress(OSError):
         if platform.system() == "Darwin":
-            name = _sysctl("machdep.cpu.brand_string")
+            name = sysctl("machdep.cpu.brand_string")
         elif host_architecture() == "x86_64":
             name = b"".join(struct.pack("<4I", *_execute(_CPUID, 0x80000002 + part)) for part in range(3))
         else:
@@ -136,7 +136,7 @@ def _getauxval(entry: int) -> int:
     return int(getauxval(entry))
 
 
-def _sysctl(name: str) -> bytes:
+def sysctl(name: str) -> bytes:
     """Empty if this macOS does not know the name."""
     value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
     failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from layoutc.hardware.cpu import _sysctl
+from layoutc.hardware.cpu import sysctl
 
 _LITTLE = 0.7  # a core with less than this share of the best one's capacity
 _USUAL_LITTLE_SPEED = 0.35
@@ -24,7 +24,7 @@ class Cores:
 def host_cores() -> Cores:
     if hasattr(os, "sched_getaffinity"):
         return linux_cores(Path("/sys/devices"), os.sched_getaffinity(0))
-    big, little = (int.from_bytes(_sysctl(f"hw.perflevel{level}.physicalcpu"), "little") for level in (0, 1))
+    big, little = (int.from_bytes(sysctl(f"hw.perflevel{level}.physicalcpu"), "little") for level in (0, 1))
     return Cores(big or os.cpu_count() or 1, little)
 
 

@@ -69,7 +69,7 @@ def test_an_apple_m1_as_sysctl_describes_it(monkeypatch, fresh_detection):
     answers = {"hw.optional.neon": b"\1\0\0\0", "hw.optional.arm.FEAT_DotProd": b"\1\0\0\0"}
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
-    monkeypatch.setattr(cpu, "_sysctl", lambda name: answers.get(name, bytes(4)))
+    monkeypatch.setattr(cpu, "sysctl", lambda name: answers.get(name, bytes(4)))
     assert cpu.host_target() == "neon-dotprod"
     assert cpu.why_not_runnable("neon-i8mm") == "this CPU lacks i8mm"
 
