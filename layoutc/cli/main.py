@@ -1,5 +1,6 @@
 """The `layoutc` command. Each subcommand is imported only when it is asked for."""
 
+import gc
 import importlib
 import sys
 
@@ -52,9 +53,12 @@ def cli() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # imports make many objects and no garbage: sweeping them costs a tenth of start-up
     try:
         cli(prog_name="layoutc")
     except (LayoutcError, OSError) as error:
         lines = (printable(line) for line in str(error).split("\n"))
         click.echo("layoutc: " + "\n".join(lines), err=True)
         sys.exit(1)
+    finally:
+        gc.freeze()  # and so does the last sweep, at exit

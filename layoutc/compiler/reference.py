@@ -118,7 +118,7 @@ def _factor_values(factor: Factor, patterns: NDArray[np.uint32]) -> NDArray[Any]
     return (values + factor.offset).take(patterns)
 
 
-def random_blocks(layout: Layout, rows: int, k: int, rng: np.random.Generator, exact: bool = False) -> Bytes:
+def random_blocks(layout: Layout, rows: int, k: int, rng: "np.random.Generator", exact: bool = False) -> Bytes:
     """Random integers under finite scales. If `exact`, the scales are powers of two, so small sums never round."""
     format, source = layout.format, layout.source or layout
     count = k // format.block_size
@@ -134,7 +134,7 @@ def random_blocks(layout: Layout, rows: int, k: int, rng: np.random.Generator, e
     return by_block.reshape(rows, count * format.block_bytes)
 
 
-def _random_scales(array: Array, shape: tuple[int, ...], rng: np.random.Generator, exact: bool) -> NDArray[Any]:
+def _random_scales(array: Array, shape: tuple[int, ...], rng: "np.random.Generator", exact: bool) -> NDArray[Any]:
     """Bit patterns."""
     exponents = rng.integers(-1, 2, shape) if exact else rng.integers(-10, -5, shape)
     if array.kind == "e8m0":

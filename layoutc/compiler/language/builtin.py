@@ -1,6 +1,6 @@
 """The built-in formats and layouts. Each file is parsed once, and only when it is needed."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 from layoutc.compiler.language.declarations import Scope, check_text
@@ -41,9 +41,7 @@ def builtin_layouts() -> Mapping[str, Layout]:
 
 def source_type_id(layout: Layout) -> int | None:
     """The GGUF type that a layout is packed from, judged by formula and source addresses alone."""
-    return _type_ids().get(meaning(layout.source or layout))
-
-
-@cache
-def _type_ids() -> Mapping[Hashable, int]:
-    return {meaning(source): type_id for type_id, source in source_layouts().items()}
+    wanted = meaning(layout.source or layout)
+    # The name is only a hint, which usually saves parsing the other formats.
+    names = sorted(builtin_texts("formats"), key=lambda name: name != layout.format.name)
+    return next((source.type_id for source in map(source_layout, names) if meaning(source) == wanted), None)
