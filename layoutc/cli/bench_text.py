@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from layoutc.report.words import plural, table
 from layoutc.runtime.bench import PREFILL
 from layoutc.runtime.bench_llama import LABELS, LAYOUTC
 from layoutc.runtime.cycles_kernel import GEMM
+from layoutc.words import plural, table
 
 Json = Mapping[str, Any]
 

@@ -1,11 +1,13 @@
-"""layoutc devices"""
+"""`layoutc devices`."""
 
 import json
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from layoutc.cli.streaming import announcing_measurement
 from layoutc.errors import printable
+from layoutc.words import table
 
 if TYPE_CHECKING:
     from layoutc.hardware.devices import Device
@@ -33,7 +35,8 @@ def command(name: str | None, as_json: bool) -> None:
     if name.lower() == HOST:
         from layoutc.report.host import host_machine
 
-        device = host_machine().device
+        with announcing_measurement():
+            device = host_machine().device
     click.echo(json.dumps(_as_json(device), indent=2) if as_json else _as_file(device))
 
 
@@ -43,8 +46,6 @@ def _as_json(device: "Device") -> dict[str, Any]:
 
 
 def _listing(devices: "list[Device]") -> str:
-    from layoutc.report.words import table
-
     def marked(device: "Device", text: str, *keys: str) -> str:
         deciding = keys[:1] if keys[0] in device.figures else keys
         return text + ("*" if set(deciding) & set(device.assumed) else " ")

@@ -1,4 +1,4 @@
-"""layoutc report"""
+"""`layoutc report`."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from layoutc.cli.streaming import announcing_measurement
 from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def _reports(**given: Any) -> "list[Report]":
     from layoutc.report import Draft, Scenario
     from layoutc.report.api import machine_for, report_on
     from layoutc.report.headers import header_named
-    from layoutc.runtime.sources import read_layouts
+    from layoutc.rewriter.given import read_given_layouts
 
     try:
         scenario = Scenario(
@@ -94,7 +95,9 @@ def _reports(**given: Any) -> "list[Report]":
     except LayoutcError as error:
         raise click.UsageError(str(error)) from None
     source = given["size_gb"] or header_named(given["model"])
-    layouts = [layout for path in given["layouts"] for layout in read_layouts(path)]
+    layouts = read_given_layouts(given["layouts"])
     bandwidth = given["bandwidth"] if given["memory"] is None else memory_named(given["memory"], given["bus_bits"])
-    machines = [machine_for(name, bandwidth, given["ram"], given["remeasure"]) for name in given["devices"] or [None]]
+    with announcing_measurement():
+        names = given["devices"] or [None]
+        machines = [machine_for(name, bandwidth, given["ram"], given["remeasure"]) for name in names]
     return [report_on(source, machine, scenario, draft, layouts) for machine in machines]

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from layoutc.cli import tensors
-from layoutc.cli.streaming import check_output_options, model_argument, name_set, output_options, say, streaming
+from layoutc.cli.streaming import (
+    announcing_measurement,
+    check_output_options,
+    model_argument,
+    name_set,
+    output_options,
+    say,
+    streaming,
+)
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError, printable
 
@@ -52,7 +60,7 @@ def command(
       layoutc rewrite model.gguf --layout q4k_x4.layout --target neon-i8mm
       layoutc rewrite big-00001-of-00009.gguf --replace
     """
-    from layoutc.hardware.devices import device_named
+    from layoutc.hardware.devices import HOST, device_named
     from layoutc.rewriter import rewrite
 
     check_output_options(options)
@@ -67,37 +75,43 @@ def command(
         )
     for warning in result.warnings:
         say(f"warning: {warning}", err=True)
-    commands = _commands(result, device)
+    commands = _commands(result, None if device is None or device.lower() == HOST else device)
     report = _report(result, device, bandwidth, as_json)
     if as_json:
         click.echo(json.dumps(_as_json(result, commands) | {"report": report}, indent=2))
         return
-    say(f"{_outcome(result, options['dry_run'], options['shard'])}\n\n{tensors.summary(result.plan.choices)}\n")
-    say(str(report or "").rstrip())
-    say(_how_to_run(commands, device, bool(program)))
+    parts = [_outcome(result, options), tensors.summary(result.plan.choices), report]
+    if result.plan.layouts:
+        parts.append(_how_to_run(commands, device, bool(program)))
+    say("\n\n".join(str(part) for part in parts if part))
 
 
 def _report(result: "Rewritten", device: str | None, bandwidth: float | None, as_json: bool) -> object:
     """The file is written by now, so a report that cannot be made must not look like a failed rewrite."""
-    from layoutc.report import after_rewrite
+    from layoutc.report.api import after_rewrite
 
     try:
-        report = after_rewrite(result.plan, device, bandwidth)
+        with announcing_measurement():
+            report = after_rewrite(result.plan, device, bandwidth)
         return report.as_json() if as_json else report.text()
-    except LayoutcError as error:
-        say(f"warning: no gain report: {error}", err=True)
+    except (LayoutcError, OSError, MemoryError) as error:
+        say(f"warning: no gain report: {str(error) or 'too little memory to measure this host'}", err=True)
         return None
 
 
-def _outcome(result: "Rewritten", dry_run: bool, shard: int | None) -> str:
+def _outcome(result: "Rewritten", options: dict[str, Any]) -> str:
     purpose = "ik_llama.cpp" if result.plan.options.for_ik_llama else result.plan.target
-    paths = result.paths if shard is None else (result.paths[shard - 1],)
-    if dry_run and not result.unchanged:
+    paths = result.paths if options["shard"] is None else (result.paths[options["shard"] - 1],)
+    if options["dry_run"] and options["output"] is None and not result.plan.layouts:
+        return "Would write nothing."
+    if options["dry_run"] and (options["output"] is not None or not result.unchanged):
         return f"Would write {name_set(paths)}, for {purpose}."
     if not result.written:
         return f"{name_set(paths)}: already rewritten with these layouts, so there is nothing to do."
+    if result.unchanged:
+        return f"Wrote {name_set(result.written)}, a copy: the input already has these layouts, so nothing to do."
     skipped = len(paths) - len(result.written)
-    return f"Wrote {name_set(result.written)}, for {purpose}." + (f" {skipped} were already finished." * bool(skipped))
+    return f"Wrote {name_set(result.written)}, for {purpose}." + f" Skipped {skipped} already finished." * bool(skipped)
 
 
 def _commands(result: "Rewritten", device: str | None) -> dict[str, str]:
@@ -119,7 +133,7 @@ def _how_to_run(commands: dict[str, str], device: str | None, for_ik_llama: bool
         "bridge": f"For {device} without layoutc installed, build its library here",
         "run_on_device": "Then copy the library and the model over, and run",
     }
-    return "".join(f"\n{headings[name]}:\n  {printable(line)}" for name, line in commands.items())
+    return "\n".join(f"{headings[name]}:\n  {printable(line)}" for name, line in commands.items())
 
 
 def _as_json(result: "Rewritten", commands: dict[str, str]) -> dict[str, object]:

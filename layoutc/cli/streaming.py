@@ -4,13 +4,15 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from layoutc.errors import printable
+from layoutc.words import plural
 
 Progress = Callable[[int, int], None]
 _LOG_SECONDS = 5
@@ -44,7 +46,25 @@ def say(text: str, err: bool = False) -> None:
 
 
 def name_set(paths: tuple[Path, ...]) -> str:
-    return printable(str(paths[0])) + (f" and {len(paths) - 1} more shard(s)" if len(paths) > 1 else "")
+    return printable(str(paths[0])) + (f" and {plural(len(paths) - 1, 'more shard')}" if len(paths) > 1 else "")
+
+
+@contextmanager
+def announcing_measurement() -> Iterator[None]:
+    """Explains the wait, if this host's figures are not in the cache."""
+    import logging
+
+    @cache
+    def announce() -> None:
+        say("Measuring this host's memory and cores. It takes a few seconds, and is done once.", err=True)
+
+    logger = logging.getLogger("layoutc.runtime.results")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(listener := lambda record: announce() is not None)
+    try:
+        yield
+    finally:
+        logger.removeFilter(listener)
 
 
 @contextmanager
@@ -63,39 +83,39 @@ def streaming(verb: str) -> Iterator[Progress]:
 
 @contextmanager
 def _progress_bar(verb: str) -> Iterator[Progress]:
-    from rich import progress as rich
-    from rich.console import Console
+    """It appears with the first byte, so a dry run or a refusal neither shows it nor waits for its import."""
 
-    columns = (
-        rich.BarColumn(),
-        rich.DownloadColumn(binary_units=True),
-        rich.TransferSpeedColumn(),
-        rich.TimeRemainingColumn(),
-    )
-    with rich.Progress(verb, *columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(verb, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    @cache
+    def start() -> Callable[..., None]:
+        from rich import progress as rich
+        from rich.console import Console
+
+        columns = rich.BarColumn(), rich.TaskProgressColumn(), rich.TransferSpeedColumn(), rich.TimeRemainingColumn()
+        bar = shown.enter_context(rich.Progress(verb, *columns, console=Console(stderr=True), transient=True))
+        return partial(bar.update, bar.add_task(verb))
+
+    with ExitStack() as shown:
+        yield lambda done, total: start()(completed=done, total=total)
 
 
 @contextmanager
 def _progress_lines(verb: str) -> Iterator[Progress]:
     """For logs: a line every few seconds, and one at the end."""
-    from layoutc.rewriter.sizes import format_size
-
     start = shown = time.monotonic()
-    latest = (0, 0)
-
-    def show() -> None:
-        done, total = latest
-        say(f"{verb}: {100 * done // total}% of {format_size(total)} in {time.monotonic() - start:.1f} s", err=True)
+    started = False
 
     def update(done: int, total: int) -> None:
-        nonlocal shown, latest
-        latest = (done, total)
-        if time.monotonic() - shown > _LOG_SECONDS:
-            shown = time.monotonic()
-            show()
+        nonlocal shown, started
+        started, now = True, time.monotonic()
+        if done and now - shown > _LOG_SECONDS:
+            shown = now
+            left = (now - start) * (total - done) / done
+            say(f"{verb}: {100 * done // total}%, about {_duration(left)} left", err=True)
 
     yield update
-    if latest[1]:
-        show()
+    if started:
+        say(f"{verb}: done in {_duration(time.monotonic() - start)}", err=True)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.{int(seconds < 10)}f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from layoutc.errors import printable
+from layoutc.words import size_text, table
 
 if TYPE_CHECKING:
     from layoutc.rewriter.plan import Choice
@@ -26,10 +27,8 @@ def as_json(choices: Sequence["Choice"]) -> list[dict[str, object]]:
 
 def listing(choices: Sequence["Choice"]) -> str:
     """A line for each tensor."""
-    from layoutc.rewriter.sizes import format_size
-
     rows = [
-        (c.tensor.name, c.tensor.type.name, " x ".join(map(str, c.tensor.shape)), format_size(c.tensor.size), _fate(c))
+        (c.tensor.name, c.tensor.type.name, " x ".join(map(str, c.tensor.shape)), size_text(c.tensor.size), _fate(c))
         for c in choices
     ]
     return _table(("tensor", "type", "shape", "size", "layout"), rows, "<<>><")
@@ -37,19 +36,17 @@ def listing(choices: Sequence["Choice"]) -> str:
 
 def summary(choices: Sequence["Choice"]) -> str:
     """A line for each layout and for each reason, the interleaved and the large first."""
-    from layoutc.rewriter.sizes import format_size
-
     groups: defaultdict[tuple[bool, str, str], list[Choice]] = defaultdict(list)
     for choice in choices:
         groups[choice.layout is None, choice.tensor.type.name, _fate(choice)].append(choice)
     rows = []
     for (plain, kind, fate), group in sorted(groups.items(), key=lambda item: (item[0][0], -_size(item[1]))):
         which = f" ({group[0].tensor.name})" if plain and len(group) == 1 else ""
-        rows.append((kind, str(len(group)), format_size(_size(group)), fate + which))
+        rows.append((kind, str(len(group)), size_text(_size(group)), fate + which))
     quantized = _size([choice for choice in choices if choice.tensor.type.is_quantized])
     permille = 1000 * _size([choice for choice in choices if choice.layout]) // max(quantized, 1)
-    table = _table(("type", "tensors", "size", "layout"), rows, "<>><")
-    return f"{table}\n{permille / 10:g}% of the quantised bytes are interleaved."
+    lines = _table(("type", "tensors", "size", "layout"), rows, "<>><")
+    return f"{lines}\n{permille / 10:g}% of the quantised bytes are interleaved."
 
 
 def _size(choices: Sequence["Choice"]) -> int:
@@ -62,8 +59,4 @@ def _fate(choice: "Choice") -> str:
 
 def _table(head: tuple[str, ...], rows: Sequence[tuple[str, ...]], alignments: str) -> str:
     """Plain lines that are never wrapped or cut, for grep."""
-    cells = [[printable(cell) for cell in row] for row in (head, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    widths[-1] = 1
-    lines = ("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, alignments, widths, strict=True)) for row in cells)
-    return "\n".join(lines)
+    return "\n".join(table([list(map(printable, row)) for row in (head, *rows)], alignments))

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
-from layoutc.errors import LayoutcError, printable
+from layoutc.errors import LayoutcError
 from layoutc.hardware.devices import HOST, Device, device_named
 from layoutc.hardware.memory import Memory
 from layoutc.report.gain import Run, Scenario
@@ -16,52 +15,40 @@ from layoutc.report.machine import Machine
 from layoutc.report.remedies import Draft, remedies
 from layoutc.report.summary import Report
 from layoutc.report.workload import Header, Workload, workload_of, workload_of_size
-from layoutc.rewriter.model import Paths
+from layoutc.rewriter.given import read_given_layouts
+from layoutc.rewriter.model import PathLike, Paths
 from layoutc.rewriter.plan import Plan
 
 
 def forecast(
     model: Paths | float,
-    device: str | os.PathLike[str] | None = None,
+    device: PathLike | None = None,
     *,
     bandwidth: float | None = None,
     ram: float | None = None,
     scenario: Scenario | None = None,
     draft: Draft | None = None,
-    layouts: Sequence[Layout] = (),
+    layouts: Sequence[PathLike] = (),
 ) -> Report:
     """How a model (a file, a preset or a size in GB) will run on a device (a name or a file; by default this host).
 
     `bandwidth` (GB/s) and `ram` (GB) replace the device's own. A bandwidth with no device gives only the ceiling.
+    `layouts` names layout files, as for `rewrite`.
     """
     source = model if isinstance(model, int | float) else header_named(model)
     machine = machine_for(None if device is None else os.fspath(device), bandwidth, ram)
-    return report_on(source, machine, scenario or Scenario(), draft or Draft(), layouts)
+    return report_on(source, machine, scenario or Scenario(), draft or Draft(), read_given_layouts(layouts))
 
 
-@dataclass(frozen=True)
-class NoReport:
-    cause: str
-
-    def text(self) -> str:
-        return printable(f"No gain report: {self.cause}")
-
-    def as_json(self) -> dict[str, Any]:
-        return {"error": self.cause}
-
-
-def after_rewrite(plan: Plan, device: str | None = None, bandwidth: float | None = None) -> Report | NoReport:
-    """The report for exactly the layouts of a plan. The file is written by now, so trouble here is no failure."""
-    try:
-        machine = machine_for(device, bandwidth)
-        architectures = {target_named(name).architecture for name in (plan.target, machine.device.target)} - {None}
-        if plan.options.for_ik_llama:
-            machine = _without_cores(machine, "ik_llama.cpp's kernels are not forecast.")
-        elif len(architectures) > 1:
-            machine = _without_cores(machine, f"It was rewritten for {plan.target}: name that machine with --device.")
-        return _report(workload_of(with_choices(header_of(plan.model), plan.choices)), machine, Scenario(), Draft())
-    except (LayoutcError, OSError, MemoryError) as error:
-        return NoReport(str(error) or "too little memory to measure this host")
+def after_rewrite(plan: Plan, device: str | None = None, bandwidth: float | None = None) -> Report:
+    """The report for exactly the layouts of a plan."""
+    machine = machine_for(device, bandwidth)
+    architectures = {target_named(name).architecture for name in (plan.target, machine.device.target)} - {None}
+    if plan.options.for_ik_llama:
+        machine = _without_cores(machine, "ik_llama.cpp's kernels are not forecast.")
+    elif len(architectures) > 1:
+        machine = _without_cores(machine, f"It was rewritten for {plan.target}: name that machine with --device.")
+    return _report(workload_of(with_choices(header_of(plan.model), plan.choices)), machine, Scenario(), Draft())
 
 
 def machine_for(
@@ -89,6 +76,9 @@ def report_on(
         _require_positive(size=source)
         return _report(workload_of_size(source * 1e9), machine, scenario, draft)
     header = planned(source, machine.device.target, layouts) if machine.knows_cores else source
+    taken = {tensor.layout for tensor in header.tensors}
+    if machine.knows_cores and (unused := [layout.name for layout in layouts if layout not in taken]):
+        machine = replace(machine, notes=(*machine.notes, f"No tensor takes the layout {', '.join(unused)}."))
     return _report(workload_of(header), machine, scenario, draft)
 
 

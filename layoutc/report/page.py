@@ -12,8 +12,8 @@ from layoutc.report import charts, text
 from layoutc.report.machine import CASES
 from layoutc.report.perfstat import PerfStat
 from layoutc.report.summary import Report
-from layoutc.report.words import count_text, size_text
 from layoutc.report.workload import Workload
+from layoutc.words import count_text, size_text
 
 
 def write_page(path: Path, reports: Sequence[Report], counters: PerfStat | None = None) -> None:

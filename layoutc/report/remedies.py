@@ -7,8 +7,8 @@ from layoutc.errors import LayoutcError
 from layoutc.report.gain import MAX_BATCH, Run, Step
 from layoutc.report.headers import header_named, planned
 from layoutc.report.presets import quantized
-from layoutc.report.words import size_text
 from layoutc.report.workload import Header, Workload, workload_of, workload_of_size
+from layoutc.words import size_text
 
 _SMALLER_MIXES = ("Q8_0", "Q4_K_M", "Q3_K_M", "Q2_K")
 _WORTH_REQUANTISING = 0.87  # of the bytes

@@ -10,7 +10,7 @@ from layoutc.report.constants import HOST_SPREAD
 from layoutc.report.gain import Run, Step, Timing
 from layoutc.report.machine import CASES, Case
 from layoutc.report.remedies import Remedy
-from layoutc.report.words import plural
+from layoutc.words import plural
 
 Phase = Literal["prefill", "decode"]
 PHASES: tuple[Phase, ...] = ("prefill", "decode")

@@ -7,7 +7,7 @@ from layoutc.errors import printable
 from layoutc.report.gain import Limit
 from layoutc.report.machine import CASES
 from layoutc.report.summary import NO_GAIN, PHASES, Phase, Report, Speed
-from layoutc.report.words import count_text, plural, rate_text, size_text, table
+from layoutc.words import count_text, plural, rate_text, size_text, table
 
 WIDTH = 100
 _Rows = list[tuple[str, ...]]

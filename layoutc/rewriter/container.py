@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from gguf.constants import GGUF_DEFAULT_ALIGNMENT
-from gguf.constants import GGUFValueType as ValueType
-
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
+from layoutc.rewriter.constants import GGUF_DEFAULT_ALIGNMENT, ValueType
 from layoutc.rewriter.files import FileState, Input, damaged
 from layoutc.rewriter.values import Allowance, Cursor, Value, encode_string
 

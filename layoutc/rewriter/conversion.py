@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gguf.constants import GGUFValueType as ValueType
-
 from layoutc.compiler.model import Layout
 from layoutc.rewriter import limits
+from layoutc.rewriter.constants import ValueType
 from layoutc.rewriter.container import PREAMBLE, Key
 from layoutc.rewriter.foreign import IK_LLAMA_FILE_TYPES, STANDARD_FILE_TYPES
 from layoutc.rewriter.plan import Choice

@@ -1,9 +1,7 @@
 """Matches the layouts of a user's file to GGUF types: by what their formats mean, never by name."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-
-import gguf
-import numpy as np
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
@@ -12,10 +10,10 @@ from layoutc.rewriter.stamp import describe, parse_stored
 from layoutc.rewriter.tensors import TYPES, TensorType
 
 
-def read_given_layouts(path: PathLike) -> list[Layout]:
+def read_given_layouts(paths: Sequence[PathLike]) -> tuple[Layout, ...]:
     from layoutc.runtime.sources import read_layouts
 
-    return [_matched(path, layout) for layout in read_layouts(path)]
+    return tuple(_matched(path, layout) for path in paths for layout in read_layouts(path))
 
 
 def _matched(path: PathLike, layout: Layout) -> Layout:
@@ -40,6 +38,9 @@ def _matched(path: PathLike, layout: Layout) -> Layout:
 
 def _reads_as(source: Layout, kind: TensorType) -> bool:
     """For a type that the gguf package cannot dequantise, only the block's sizes can be checked."""
+    import gguf
+    import numpy as np
+
     from layoutc.compiler import reference
 
     if (source.format.block_size, source.format.block_bytes) != (kind.block_size, kind.block_bytes):

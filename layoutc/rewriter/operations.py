@@ -18,6 +18,7 @@ from layoutc.rewriter.names import is_ollama_blob, output_paths, restored_stem, 
 from layoutc.rewriter.plan import Options, Plan, plan_model
 from layoutc.rewriter.roles import Role, role_of
 from layoutc.rewriter.writing import Writer
+from layoutc.words import plural
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Rewritten:
     plan: Plan
     paths: tuple[Path, ...]  # of the whole rewritten set; give llama.cpp the first
     written: tuple[Path, ...]  # by this call
-    unchanged: bool  # the input already has these layouts, so `paths` are its own
+    unchanged: bool  # the input already has these layouts; unless an output was named, `paths` are its own
     warnings: tuple[str, ...]
 
 
@@ -52,23 +53,26 @@ def rewrite(
     shard: int | None = None,
     progress: Progress | None = None,
 ) -> Rewritten:
-    """Interleaves a model, as `layoutc rewrite` does. `target` defaults to this host's; `shard` counts from 1."""
+    """Interleaves a model, as `layoutc rewrite` does. `target` defaults to this host's; `shard` counts from 1.
+
+    An `output` that is named is always written, even if it is no more than a copy.
+    """
     if for_ik_llama and layouts:
         raise LayoutcError("ik_llama.cpp runs only its own layouts: leave out either --layout or --for ik_llama.")
     source = open_model(model)
     _refuse_foreign(source)
-    given = tuple(layout for path in layouts for layout in read_given_layouts(path))
+    given = read_given_layouts(layouts)
     plan = plan_model(source, Options(resolve_target(target), given, tuple(include), tuple(exclude), for_ik_llama))
     limits.LAYOUTS.check(source.path, len(plan.layouts))
-    if not (plan.layouts or dry_run or force):
-        raise _nothing_to_interleave(plan)
+    if not (plan.layouts or dry_run) and output is None:
+        raise LayoutcError(_nothing_to_interleave(plan) + " --dry-run gives every reason, and -o writes a copy anyway.")
     choices = iter(plan.choices)
     conversions = [to_interleaved(s, list(islice(choices, len(s.tensors))), for_ik_llama) for s in source.shards]
     stem = rewritten_stem(source.path, "ik_llama" if for_ik_llama else plan.target)
     paths = _destinations(source, output, replace, stem)
     part = _part(source, shard)
     unchanged = all(conversion.changes_nothing for conversion in conversions)
-    if unchanged and not replace:
+    if unchanged and not replace and output is None:
         return Rewritten(plan, tuple(s.path for s in source.shards), (), unchanged, ())
     written = () if dry_run else Writer(force, replace, jobs, progress).write(source, conversions[part], paths[part])
     return Rewritten(plan, paths, written, unchanged, _warnings(plan))
@@ -130,19 +134,18 @@ def _refuse_foreign(model: Model) -> None:
                 )
 
 
-def _nothing_to_interleave(plan: Plan) -> LayoutcError:
+def _nothing_to_interleave(plan: Plan) -> str:
     sizes: Counter[str | None] = Counter()
     for choice in plan.choices:
         sizes[choice.reason] += choice.tensor.size
     cause = f"the main reason: {sizes.most_common(1)[0][0]}" if sizes else "it holds no tensors"
-    way_out = "--dry-run gives every reason, and --force writes the file all the same"
-    if sizes and not any(choice.tensor.type.is_quantized for choice in plan.choices):
-        way_out = "Quantise it first, with llama-quantize"
-    return LayoutcError(f"{plan.model.path}: nothing to interleave ({cause}). {way_out}.")
+    floats = sizes and not any(choice.tensor.type.is_quantized for choice in plan.choices)
+    way_out = "Quantise it first, with llama-quantize" if floats else "Run it as it is"
+    return f"{plan.model.path}: nothing to interleave ({cause}). {way_out}."
 
 
 def _warnings(plan: Plan) -> tuple[str, ...]:
-    warnings = []
+    warnings = [] if plan.layouts else [_nothing_to_interleave(plan)]
     if is_ollama_blob(plan.model.path):
         warnings.append("Ollama cannot load a rewritten file. Run it with llama.cpp; Ollama's own copy is untouched.")
     if unused := [layout.name for layout in plan.options.layouts if layout not in plan.layouts]:
@@ -150,7 +153,7 @@ def _warnings(plan: Plan) -> tuple[str, ...]:
     forced = [c.tensor.name for c in plan.choices if c.layout and role_of(c.tensor.name) is Role.UNKNOWN]
     if forced:
         warnings.append(
-            f"--include took in {len(forced)} tensor(s) not known to be matmul weights, such as "
+            f"--include took in {plural(len(forced), 'tensor')} not known to be matmul weights, such as "
             f"{printable(forced[0])}. If llama.cpp uses one in another way, it will refuse to run the model."
         )
     return tuple(warnings)

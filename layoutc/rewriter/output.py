@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from layoutc.errors import LayoutcError
 from layoutc.rewriter.limits import MIB
-from layoutc.rewriter.sizes import format_size
+from layoutc.words import size_text
 
 _WRITEBACK_BYTES = 8 * MIB
 _SYNC_FILE_RANGE_WRITE = 2
@@ -31,7 +31,7 @@ def require_space(path: Path, size: int) -> None:
     usage = shutil.disk_usage(path.parent)
     if usage.total and size > usage.free:  # some network file systems report no size at all
         raise LayoutcError(
-            f"{path}: not enough disk space: it needs {format_size(size)}, and {format_size(usage.free)} is free. "
+            f"{path}: not enough disk space: it needs {size_text(size)}, and {size_text(usage.free)} is free. "
             "Free some, or write to another disk with -o; for a set of shards, --replace needs room for only one."
         )
 

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import prod
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
 from layoutc.grammars import builtin_texts, why_out_of_reach
+from layoutc.hardware import defaults
 from layoutc.rewriter import limits
 from layoutc.rewriter.foreign import IK_LLAMA_ROWS, IK_LLAMA_TYPES, foreign_layout
 from layoutc.rewriter.model import Model, distinct, is_tied
 from layoutc.rewriter.roles import Role, role_of
-from layoutc.rewriter.tensors import Tensor, TensorType
+from layoutc.rewriter.tensors import Tensor
 from layoutc.rewriter.values import Value
 
 _FEWEST_ROWS = 4
@@ -119,40 +119,28 @@ def _for_ik_llama(tensor: Tensor) -> Layout | str:
 def _for_target(tensor: Tensor, options: Options) -> Layout | str:
     given = [layout for layout in options.layouts if layout.source and layout.source.type_id == tensor.type.id]
     if not given:
-        default = _default(tensor.type, options.target)
-        if isinstance(default, str):
-            return default
-        rows = min(default.rows, max(tensor.rows & -tensor.rows, _FEWEST_ROWS))
-        given = [default if rows == default.rows else _with_fewer_rows(default, rows)]
+        return _default(tensor, options)
     fitting = (layout for layout in given if tensor.rows % layout.rows == 0)
     return next(fitting, None) or _ragged(tensor, min(layout.rows for layout in given))
+
+
+def _default(tensor: Tensor, options: Options) -> Layout | str:
+    """The target's interleave, in a lower tile if the rows need one."""
+    from layoutc.compiler.language.builtin import source_layout
+
+    name = tensor.type.name
+    if name not in builtin_texts("formats"):
+        return why_out_of_reach(name) or f"no built-in layout describes {name}"
+    source = source_layout(name)
+    if not options.include and (reason := defaults.reason_to_stay_plain(source, options.target)):
+        return reason
+    layout = defaults.default_layout(source, options.target)
+    rows = min(layout.rows, max(tensor.rows & -tensor.rows, _FEWEST_ROWS))
+    if tensor.rows % rows:
+        return _ragged(tensor, rows)
+    return layout if rows == layout.rows else defaults.default_layout(source, options.target, rows)
 
 
 def _ragged(tensor: Tensor, group: int) -> str:
     each = " per expert" if prod(tensor.shape[2:]) > 1 else ""
     return f"its row count{each}, {tensor.rows}, is not a multiple of {group}"
-
-
-@cache
-def _default(kind: TensorType, target: str) -> Layout | str:
-    from layoutc.compiler.language.builtin import source_layout
-    from layoutc.hardware.defaults import default_layout, reason_to_stay_plain
-
-    if kind.name not in builtin_texts("formats"):
-        return why_out_of_reach(kind.name) or f"no built-in layout describes {kind.name}"
-    source = source_layout(kind.name)
-    return reason_to_stay_plain(source, target) or default_layout(source, target)
-
-
-@cache
-def _with_fewer_rows(default: Layout, rows: int) -> Layout:
-    """The same interleave in a lower tile."""
-    from layoutc.compiler.language import interleave
-
-    source = default.source
-    assert source is not None
-    chunks = (1 << digit for digit in range(source.format.k_digits + 1))
-    chunk = next(
-        chunk for chunk in chunks if interleave(source, default.rows, chunk, default.name).body == default.body
-    )
-    return interleave(source, rows, chunk, f"{source.format.name.lower()}_r{rows}c{chunk}")

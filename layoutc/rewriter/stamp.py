@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar, cast
 
-from gguf.constants import GGUFValueType as ValueType
 from xxhash import xxh3_128
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
+from layoutc.rewriter.constants import ValueType
 from layoutc.rewriter.container import OWN_PREFIX, PADDING_KEY, Header, round_up
 from layoutc.rewriter.files import Input, damaged
 from layoutc.rewriter.foreign import IK_LLAMA_TYPES

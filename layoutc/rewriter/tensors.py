@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from math import prod
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-
 from layoutc.compiler.model import Layout
+from layoutc.rewriter.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 
 @dataclass(frozen=True)

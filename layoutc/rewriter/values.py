@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gguf.constants import GGUFValueType as ValueType
-
 from layoutc.errors import printable
 from layoutc.rewriter import limits
+from layoutc.rewriter.constants import ValueType
 from layoutc.rewriter.files import Input, cut_off, damaged
 
 _WINDOW = 1 << 18

@@ -3,8 +3,11 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
-from layoutc.report import after_rewrite, forecast
+from layoutc.cli.rewrite import command as rewrite_command
+from layoutc.report import forecast
+from layoutc.report.api import after_rewrite
 from layoutc.report.page import render
 from layoutc.rewriter import rewrite
 from tests.support.gguf_files import Tensor, usual_tensors, write_gguf
@@ -46,7 +49,9 @@ def test_several_devices_give_one_table_and_one_page(cli, tmp_path):
 
 
 def test_the_host_needs_no_compiler(cli, tmp_path):
-    result = cli("report", write_gguf(tmp_path / "m.gguf"), "--json", env={"CC": "false"})
+    options = {"env": {"CC": "false", "LAYOUTC_CACHE": tmp_path / "cache"}}
+    result = cli("report", write_gguf(tmp_path / "m.gguf"), "--json", **options)
+    assert result.stderr.count("Measuring this host") == 1 and not cli("report", "m.gguf", **options).stderr
     figures = json.loads(result.stdout)
     assert figures["device"] == "host" and 0 < figures["decode"]["layoutc"]["tps"] <= figures["ceiling_tps"]
 
@@ -110,5 +115,6 @@ def test_a_host_that_cannot_be_measured_does_not_fail_a_finished_rewrite(tmp_pat
         raise OSError("no room in the cache")
 
     monkeypatch.setattr("layoutc.report.host.host_limits", broken)
-    plan = rewrite(write_gguf(tmp_path / "m.gguf")).plan
-    assert after_rewrite(plan).text() == "No gain report: no room in the cache"
+    result = CliRunner().invoke(rewrite_command, [str(write_gguf(tmp_path / "m.gguf"))])
+    assert result.exit_code == 0 and "no gain report: no room in the cache" in result.stderr
+    assert "layoutc run" in result.stdout

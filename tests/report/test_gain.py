@@ -11,7 +11,6 @@ from layoutc.report import Draft, Scenario, forecast, host
 from layoutc.report.constants import fitted
 from layoutc.report.gain import Step
 from layoutc.runtime.limits import Limits
-from layoutc.runtime.sources import read_layouts
 
 SMALL = "llama-3.2-1b"
 
@@ -97,11 +96,20 @@ def test_a_model_that_does_not_fit_is_told_so_first():
 
 def test_another_layout_gives_another_forecast(tmp_path):
     (tmp_path / "poor.layout").write_text("layout poor = interleave Q4_K rows 2 chunk 1;")
-    layouts, usual = read_layouts(tmp_path / "poor.layout"), figures(threads=1)["decode"]
+    layouts, usual = [tmp_path / "poor.layout"], figures(threads=1)["decode"]
     poor = forecast(SMALL, "rpi5", layouts=layouts, scenario=Scenario(threads=1)).as_json()
     assert poor["decode"]["layoutc"]["tps"] < 0.9 * usual["layoutc"]["tps"]
     assert poor["decode"]["plain"] == usual["plain"]
     assert "The cost of poor" in " ".join(poor["assumptions"])
+
+
+def test_given_layouts_are_matched_by_meaning_as_rewrite_matches_them(tmp_path):
+    (tmp_path / "own.layout").write_text(
+        "format Mine[32] { f16 s; i8 w [k]; value = s*w; } layout row of Mine { s: s; w: [k] w; }"
+        "layout pairs of Mine rows 2 { s: [r] s; w: [k r] w; }"
+    )
+    for model, note in (("smollm2-135m:Q8_0", "The cost of pairs"), ("llama-3.2-1b", "No tensor takes the layout")):
+        assert note in " ".join(forecast(model, "rpi5", layouts=[tmp_path / "own.layout"]).assumptions)
 
 
 def test_remedies_equal_the_forecasts_that_they_stand_for():

@@ -22,7 +22,7 @@ def test_from_the_sample_and_back(cli, tmp_path):
     subprocess.run(make, check=True)
     assert subprocess.run(make, capture_output=True).returncode == 1  # it never overwrites
     result = cli("rewrite", "my model.gguf", "--device", "rpi5")
-    assert "Rewriting: 100%" in result.stderr and "100% of the quantised bytes" in result.stdout
+    assert "Rewriting: done" in result.stderr and "100% of the quantised bytes" in result.stdout
     assert all(layout.name in result.stdout for layout in open_model(tmp_path / "my model.layoutc.gguf").layouts)
     assert "neon-dotprod" in result.stdout and "ceiling" in result.stdout
     assert "layoutc run -- llama-server -m 'my model.layoutc.gguf'\n" in result.stdout
@@ -52,6 +52,27 @@ def test_json(cli, tmp_path):
         "layout": "q4k_x4",
         "reason": None,
     }
+
+
+def test_a_named_output_exists_whenever_the_exit_status_is_0(cli, tmp_path):
+    floats = write_gguf(tmp_path / "floats.gguf", [Tensor("output.weight", "F16")])
+    for model, words in ((rewritten(write_gguf(tmp_path / "m.gguf")), "nothing to do"), (floats, "nothing to inter")):
+        options = ("rewrite", model, "--device", "rpi5")
+        assert not cli(*options, "--dry-run").stdout.startswith(f"Would write {tmp_path}")
+        assert cli(*options, "--dry-run", "-o", "out").stdout.startswith("Would write out")
+        result = cli(*options, "-o", "out")
+        assert words in result.stdout + result.stderr
+        (tmp_path / "out").unlink()
+
+
+def test_start_up_imports_only_what_it_needs(cli, tmp_path):
+    def imported(*arguments):
+        log = cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
+        return {line.rpartition("|")[2].strip() for line in log.splitlines()}
+
+    assert not imported("--help") & {"numpy", "lark", "rich", "cffi"}
+    modules = imported("rewrite", write_gguf(tmp_path / "m.gguf"), "--device", "rpi5")
+    assert "lark" in modules and not modules & {"gguf", "rich", "jinja2"}
 
 
 def test_ik_llama_needs_no_bridge(cli, tmp_path):

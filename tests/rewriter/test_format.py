@@ -110,11 +110,12 @@ def test_the_same_layouts_again_are_nothing_to_do(original, tmp_path):
     again = rewrite(first)
     assert (again.unchanged, again.paths, again.written) == (True, (first,), ())
     assert sorted(tmp_path.iterdir()) == [original, first]
+    assert rewritten(first, tmp_path / "named").read_bytes() == first.read_bytes()
     assert rewritten(first, target="neon-i8mm").name == "m.neon-i8mm.layoutc.gguf"
 
 
 def test_damage_to_any_byte_is_noticed(tmp_path):
-    tensors = [weight("attn_q", "Q4_0", (32, 4)), Tensor("norm", "F32", (3,))]
+    tensors = [weight("attn_q", "Q8_0", (32, 4)), Tensor("norm", "F32", (3,))]
     path = rewritten(write_gguf(tmp_path / "m.gguf", tensors, {"general.file_type": 2}, trailing=b"end"))
     sound = path.read_bytes()
     for offset, byte in enumerate(sound):

@@ -4,11 +4,9 @@ import pytest
 
 from layoutc import rewriter
 from layoutc.compiler.canonical import digest
-from layoutc.compiler.language import interleave
 from layoutc.compiler.language.builtin import source_layouts
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.hardware import defaults
-from layoutc.rewriter import plan
 from tests.support.gguf_files import Tensor, weight, write_gguf
 from tests.support.rewriting import TARGET, layout_file, refused, rewrite, round_trip
 
@@ -97,17 +95,11 @@ def test_the_tallest_tile_that_fits_is_used(choose, target):
     assert digest(choice.layout) == digest(default)
 
 
-def test_a_lower_tile_keeps_the_chunk():
-    source = source_layouts()[12]
-    lower = plan._with_fewer_rows(interleave(source, 16, 8, "tall"), 4)
-    assert digest(lower) == digest(interleave(source, 4, 8, "low"))
-
-
 def test_a_type_stays_plain_where_we_would_be_slower(choose, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_default", plan._default.__wrapped__)
     monkeypatch.setattr(defaults, "reason_to_stay_plain", lambda source, target: f"slower on {target}")
     assert choose(weight("attn_q")).reason == f"slower on {TARGET}"
     assert choose(weight("attn_q"), layouts=[layout_file(tmp_path)]).layout
+    assert choose(weight("attn_q"), include=["attn_q"]).layout
 
 
 def test_a_given_layout_replaces_the_default_for_its_format_alone(choose, tmp_path):
@@ -168,7 +160,9 @@ def test_warnings(tmp_path):
 def test_refusals(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", [weight("attn_q", "F16")])
     with refused(tmp_path, "nothing to interleave", "F16", "llama-quantize"):
-        rewrite(path)
+        rewrite(path, force=True)
+    (warning,) = rewrite(path, tmp_path / "named").warnings
+    assert "nothing to interleave" in warning and rewriter.verify(tmp_path / "named", against=path).tensors == 1
     with refused(tmp_path, "not a regular expression"):
         rewrite(path, exclude=["("])
 

@@ -1,4 +1,4 @@
-"""Figures as the report prints them: to no more digits than a forecast deserves."""
+"""Figures and tables as the commands print them: to no more digits than they deserve."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,8 @@ def rate_text(tps: float) -> str:
 
 
 def size_text(size: float) -> str:
+    if size < 1e3:
+        return f"{size:.0f} B"
     if size >= 1e8:
         return f"{size / 1e9:,.{2 if size < 1e10 else 1 if size < 1e11 else 0}f} GB"
     return f"{size / 1e6:.{0 if size >= 1e7 else 1}f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
