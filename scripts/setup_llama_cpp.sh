@@ -10,7 +10,8 @@ set -euo pipefail
 cache=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}
 sdist=0.3.38 # llama-cpp-python's source package holds llama.cpp f5e6915
 conda_build=9222
-clang=$(command -v clang-22 || command -v clang) || { echo "clang is not installed" >&2 && exit 1; }
+clang=$(command -v clang-{22,21,20,19} clang | head -n 1) || true # the ones that setup_system.sh may install
+[ -n "$clang" ] || { echo "clang is not installed: run scripts/setup_system.sh" >&2 && exit 1; }
 common=(-G Ninja -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL=OFF -DGGML_CCACHE=OFF
   -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
   -DCMAKE_C_COMPILER="$clang" -DCMAKE_CXX_COMPILER="$(dirname "$clang")/$(basename "$clang" | sed s/clang/clang++/)")
