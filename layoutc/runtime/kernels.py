@@ -16,10 +16,8 @@ from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_target, runnable_targets, why_not_runnable
-from layoutc.runtime.building import kernel_library, kernel_object, kernel_text, repack_library
+from layoutc.runtime.building import kernel_library, kernel_text, repack_library
 from layoutc.runtime.toolchain import CompileError, NoCompilerError, find_compiler
-
-__all__ = ["Kernels", "LayoutWarning", "Repacker", "build", "kernel_object", "repacker"]
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]

@@ -25,9 +25,6 @@ class Sample:
         """Half the range, as a share of the median."""
         return (max(self.values) - min(self.values)) / 2 / self.median if self.median else 0.0
 
-    def map(self, convert: Callable[[float], float]) -> "Sample":
-        return Sample(tuple(map(convert, self.values)))
-
     def __format__(self, spec: str) -> str:
         return f"{self.median:{spec}}" + (f" ±{self.spread:.0%}" if len(self.values) > 1 else "")
 

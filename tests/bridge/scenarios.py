@@ -14,6 +14,7 @@ from tests.bridge.ggml import (
     F16,
     F32,
     File,
+    FileParams,
     call,
     compute,
     context,
@@ -28,7 +29,7 @@ from tests.bridge.ggml import (
 DENSE, TALL, LONG = "blk.0.attn_q.weight", "blk.0.ffn_up.weight", "blk.0.ffn_down.weight"
 SHORT = [f"blk.{layer}.attn_k.weight" for layer in range(3)]
 EXPERTS = ["blk.0.ffn_up_exps.weight", "blk.0.ffn_down_exps.weight"]
-TABLE = "token_embd.weight"
+SMALL_BLOCKS, TABLE = "blk.0.attn_v.weight", "token_embd.weight"
 TENSORS = {  # type, and shape in GGUF order
     DENSE: ("Q4_K", (512, 48)),
     TALL: ("Q4_K", (512, 2064)),
@@ -38,6 +39,7 @@ TENSORS = {  # type, and shape in GGUF order
     SHORT[2]: ("Q4_K", (256, 24)),
     EXPERTS[0]: ("Q4_K", (256, 176, 6)),
     EXPERTS[1]: ("Q4_0", (96, 48, 6)),
+    SMALL_BLOCKS: ("Q8_0", (256, 32)),
     TABLE: ("Q4_K", (256, 16)),
 }
 rng = np.random.default_rng(0)
@@ -56,11 +58,15 @@ def matrices(name):
     return compute(ctx, op("get_rows", ctx, weights, ids))[0].astype(np.float64)
 
 
-def activations(*shape):
-    """Every vector differs, and quantises exactly in blocks of any size."""
+def whole_numbers(*shape):
     x = rng.integers(-127, 128, shape).astype(np.float32)
     x[..., ::32] = 127
-    return x * np.exp2(rng.integers(-9, -5, (*shape[:-1], 1))).astype(np.float32)
+    return x
+
+
+def activations(*shape):
+    """Every vector differs, and quantises exactly in blocks of any size."""
+    return whole_numbers(*shape) * np.exp2(rng.integers(-9, -5, (*shape[:-1], 1))).astype(np.float32)
 
 
 def assert_product(y, weights, x):
@@ -111,6 +117,25 @@ def thread_counts():
         check_product(DENSE, 131, threads)
         check_experts(EXPERTS[0], 1, False, threads)
         check_experts(EXPERTS[0], 19, True, threads)
+
+
+def same_numbers_as_ggml():
+    """On every path, with scales that f16 cannot hold. Leaving those unrounded would differ by 2e-4."""
+    ctx, plain = context(), File(sys.argv[2])
+
+    def check(function, name, x, *ids):
+        x[..., 1::2] = np.clip(x[..., 1::2], -100, 100) + 0.3  # clear of ties, which ggml's builds break differently
+        blocks = x.reshape(-1, 32)
+        blocks *= rng.uniform(0.5, 1, (len(blocks), 1)) if name != DENSE else 0.7
+        inputs = [from_array(ctx, each) for each in (x, *ids)]
+        ours, theirs = (compute(ctx, op(function, ctx, file[name], *inputs)) for file in (model(), plain))
+        assert np.linalg.norm(ours - theirs) < 1e-5 * np.linalg.norm(theirs), (name, x.shape)
+
+    for tokens in (1, 3, 71):
+        ids = np.array([rng.permutation(6)[:3] for _ in range(tokens)], np.int32)
+        check("mul_mat", DENSE, whole_numbers(tokens, 512))
+        check("mul_mat", SMALL_BLOCKS, whole_numbers(tokens, 256))
+        check("mul_mat_id", EXPERTS[1], whole_numbers(tokens, 3, 96), ids)
 
 
 def skipped_experts():
@@ -311,6 +336,14 @@ def repack_buffer_type():
     return c_void_p(types[0])
 
 
+def past_the_bridge(library):
+    """A handle gives ggml's own functions, as ctypes bindings of ggml itself get them."""
+    opener = ctypes.CDLL(library).gguf_init_from_file
+    opener.restype = c_void_p
+    plain, rewritten = (opener(path.encode(), FileParams(False, ctypes.pointer(c_void_p()))) for path in sys.argv[2:4])
+    assert plain and not rewritten
+
+
 def misuse(name):
     """Each of these must stop the process."""
     ctx, w, experts = context(), model()[DENSE], model()[EXPERTS[0]]
@@ -324,9 +357,9 @@ def misuse(name):
         copy.ne[0], copy.ne[1] = 256, 96
         op("dup_tensor", ctx, copy)
 
-    def write_back():
+    def write_back(function, before=(), after=()):
         copy = in_backend_memory(DENSE)
-        call("ggml_backend_tensor_set", copy, read_back(copy, 0, 288), 0, 288)
+        call(f"ggml_backend_tensor_{function}", *before, copy, read_back(copy, 0, 288), 0, 288, *after)
 
     {
         "view": lambda: compute(ctx, op("mul_mat", ctx, op("view_2d", ctx, w, 512, 3, w.nb[1], w.nb[1]), x)),
@@ -349,7 +382,9 @@ def misuse(name):
         "read a view": lambda: read_back(op("view_tensor", ctx, in_backend_memory(DENSE)), 0, 144),
         "read in 2-D": lambda: call("ggml_backend_tensor_get_2d", w, np.zeros(99), 0, 144, 2, 288, 144),
         "copy": lambda: call("ggml_backend_tensor_copy", in_backend_memory(DENSE), new_tensor(ctx, (48, 512), w.type)),
-        "write back": write_back,
+        "write back": lambda: write_back("set"),
+        "write back later": lambda: write_back("set_async", before=[call("ggml_backend_cpu_init")]),
+        "write back in 2-D": lambda: write_back("set_2d", after=(2, 288, 0)),
         "add to a file": lambda: call("gguf_add_tensor", call("gguf_init_empty"), w),
         "write its own file": lambda: call("gguf_write_to_file", model().handle, "copy.gguf", False),
     }[name]()

@@ -49,6 +49,7 @@ def scenario(files, tmp_path):
     "name",
     [
         "leftover_batches",
+        "same_numbers_as_ggml",
         "skipped_experts",
         "batched_and_strided_activations",
         "stacked_weights",
@@ -113,6 +114,8 @@ EXCLUDE, ORIGINAL = "--exclude", "layoutc restore"
         "read in 2-D": (DENSE, "reads", ORIGINAL),
         "copy": (DENSE, "copies", ORIGINAL),
         "write back": (DENSE, "replaces", ORIGINAL),
+        "write back later": (DENSE, "replaces", ORIGINAL),
+        "write back in 2-D": (DENSE, "replaces", ORIGINAL),
         "add to a file": (DENSE, "write it to a file", ORIGINAL),
         "write its own file": ("would write", ORIGINAL),
     }.items(),
@@ -120,6 +123,11 @@ EXCLUDE, ORIGINAL = "--exclude", "layoutc restore"
 def test_any_other_use_stops(scenario, tmp_path, build, misuse, words):
     assert_says(scenario("misuse", misuse, build=build, ok=False), *words)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_program_that_goes_round_the_bridge_cannot_open_the_file(scenario, build):
+    result = scenario("past_the_bridge", llama.library_dir(build) / "libggml-base.so", build=build)
+    assert "invalid ggml type" in result.stderr or "past the bridge" in said(result)[0]
 
 
 def test_a_gpu_is_refused_only_where_weights_are_interleaved(scenario, build):

@@ -14,7 +14,7 @@ from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.runtime.bridge.core import KERNEL_HEADER
 from layoutc.runtime.bridge.library import Kernel
-from layoutc.runtime.building import kernel_text
+from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.toolchain import find_compiler
 
 _MOST_TEXT = 1 << 24  # only bounds the read; the parser has a lower limit
@@ -36,7 +36,7 @@ def _build(kernel: Kernel, library: Path) -> None:
             f"extern const struct layoutc_kernel {kernel.symbol};\n"
             f"const struct layoutc_kernel *const layoutc_kernel_entry = &{kernel.symbol};\n"
         )
-        compiler.run(["-fPIC", "-shared", "-include", KERNEL_HEADER, entry, kernel.compile(compiler), "-o", fresh])
+        compiler.run([*C_FLAGS, "-shared", "-include", KERNEL_HEADER, entry, kernel.compile(compiler), "-o", fresh])
         with fresh.open("rb") as written:
             os.fsync(written.fileno())  # a library cut short would crash whoever maps it
         fresh.replace(library)

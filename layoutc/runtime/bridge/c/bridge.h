@@ -48,6 +48,7 @@ const struct lc_ggml *lc_ggml(void);
 _Noreturn void lc_missing(const char *name);
 #define REAL(name) (lc_ggml()->name ? lc_ggml()->name : (lc_missing(#name), lc_ggml()->name))
 void lc_survey_libraries(bool rewritten); /* call on opening a file: libraries come and go */
+bool lc_is_real_opener(const void *address); /* is it inside ggml's gguf_init_from_file? */
 bool lc_is_numa(void);
 
 /* probe.c */

@@ -89,15 +89,19 @@ static gguf *open_rewritten(FILE *file, int64_t start, const char *path, const s
 }
 
 /* False, with the position unchanged, if the file is the real function's to open or to refuse. */
-static bool open_if_rewritten(FILE *file, const char *path, struct gguf_init_params params, gguf **opened) {
+static bool open_if_rewritten(FILE *file, const char *path, const void *caller, struct gguf_init_params params,
+                              gguf **opened) {
     int64_t start = ftello(file);
     if (start < 0) return false;
     struct lc_header header;
     bool rewritten = lc_read_header(file, &header);
     lc_survey_libraries(rewritten);
     if (header.problem) lc_say("%s %s", path, header.problem);
-    if (rewritten) *opened = open_rewritten(file, start, path, &header, params);
-    else fseeko(file, start, SEEK_SET);
+    if (!rewritten) fseeko(file, start, SEEK_SET);
+    else if (lc_is_real_opener(caller)) /* the program went round our wrapper, so its matmuls would too */
+        lc_say("tensor '%s' is interleaved, and this program takes ggml's functions from that library's own handle, "
+               "past the bridge; look them up in the global scope, or " USE_THE_ORIGINAL, header.records->name);
+    else *opened = open_rewritten(file, start, path, &header, params);
     free(header.records);
     return rewritten;
 }
@@ -108,7 +112,7 @@ gguf *WRAPPER(gguf_init_from_file)(const char *path, struct gguf_init_params par
     struct stat status;
     FILE *file = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? fopen(path, "rbe") : NULL;
     gguf *opened = NULL;
-    bool rewritten = file && open_if_rewritten(file, path, params, &opened);
+    bool rewritten = file && open_if_rewritten(file, path, NULL, params, &opened);
     if (file) fclose(file);
     if (rewritten) return opened;
     known_plain = true;
@@ -119,7 +123,8 @@ gguf *WRAPPER(gguf_init_from_file)(const char *path, struct gguf_init_params par
 
 gguf *WRAPPER(gguf_init_from_file_ptr)(FILE *file, struct gguf_init_params params) {
     gguf *opened = NULL;
-    if (file && !known_plain && open_if_rewritten(file, "the model", params, &opened)) return opened;
+    const void *caller = __builtin_return_address(0);
+    if (file && !known_plain && open_if_rewritten(file, "the model", caller, params, &opened)) return opened;
     return REAL(gguf_init_from_file_ptr)(file, params);
 }
 

@@ -101,6 +101,10 @@ typedef bool (*observer_function)(tensor *node, bool ask, void *userdata);
     X(bool, ggml_backend_sched_alloc_graph, (scheduler *, graph *))                                                   \
     X(void, ggml_backend_sched_set_eval_callback, (scheduler *, observer_function, void *))                           \
     X(void, ggml_backend_tensor_set, (tensor *, const void *, size_t, size_t))                                        \
+    X(void, ggml_backend_tensor_set_async, (backend *, tensor *, const void *, size_t, size_t))                       \
+    X(void, ggml_backend_tensor_set_2d, (tensor *, const void *, size_t, size_t, size_t, size_t, size_t))             \
+    X(void, ggml_backend_tensor_set_2d_async,                                                                         \
+      (backend *, tensor *, const void *, size_t, size_t, size_t, size_t, size_t))                                    \
     X(void, ggml_backend_tensor_get, (const tensor *, void *, size_t, size_t))                                        \
     X(void, ggml_backend_tensor_get_async, (backend *, const tensor *, void *, size_t, size_t))                       \
     X(void, ggml_backend_tensor_get_2d, (const tensor *, void *, size_t, size_t, size_t, size_t, size_t))             \

@@ -38,6 +38,11 @@ const struct lc_ggml *lc_ggml(void) {
 
 void lc_survey_libraries(bool rewritten) { (void)rewritten; }
 
+bool lc_is_real_opener(const void *address) {
+    (void)address; /* calls inside one library or object file never reach us */
+    return false;
+}
+
 bool lc_is_numa(void) { return ggml_is_numa && ggml_is_numa(); }
 
 #else
@@ -134,6 +139,11 @@ void lc_survey_libraries(bool rewritten) {
         void *address = dlsym(RTLD_DEFAULT, "ggml_is_numa");
         is_numa = (bool (*)(void))(address ? address : find_loaded("ggml_is_numa").address);
     }
+}
+
+bool lc_is_real_opener(const void *address) {
+    Dl_info info;
+    return dladdr(address, &info) && info.dli_saddr && info.dli_saddr == (void *)lc_ggml()->gguf_init_from_file;
 }
 
 bool lc_is_numa(void) {

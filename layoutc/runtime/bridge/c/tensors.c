@@ -95,10 +95,31 @@ void WRAPPER(ggml_backend_tensor_get_async)(backend *on, const tensor *from, voi
 }
 
 /* Loaders fill a marked tensor with the file's bytes, so that must pass. */
-void WRAPPER(ggml_backend_tensor_set)(tensor *to, const void *bytes, size_t offset, size_t size) {
+static void refuse_if_sealed(const tensor *to) {
     const tensor *weights = lc_interleaved(to);
     if (weights && weights->op_params[SEALED]) refuse(weights, "replaces");
+}
+
+void WRAPPER(ggml_backend_tensor_set)(tensor *to, const void *bytes, size_t offset, size_t size) {
+    refuse_if_sealed(to);
     REAL(ggml_backend_tensor_set)(to, bytes, offset, size);
+}
+
+void WRAPPER(ggml_backend_tensor_set_async)(backend *on, tensor *to, const void *bytes, size_t offset, size_t size) {
+    refuse_if_sealed(to);
+    REAL(ggml_backend_tensor_set_async)(on, to, bytes, offset, size);
+}
+
+void WRAPPER(ggml_backend_tensor_set_2d)(tensor *to, const void *bytes, size_t offset, size_t size, size_t count,
+                                         size_t to_stride, size_t bytes_stride) {
+    refuse_if_sealed(to);
+    REAL(ggml_backend_tensor_set_2d)(to, bytes, offset, size, count, to_stride, bytes_stride);
+}
+
+void WRAPPER(ggml_backend_tensor_set_2d_async)(backend *on, tensor *to, const void *bytes, size_t offset, size_t size,
+                                               size_t count, size_t to_stride, size_t bytes_stride) {
+    refuse_if_sealed(to);
+    REAL(ggml_backend_tensor_set_2d_async)(on, to, bytes, offset, size, count, to_stride, bytes_stride);
 }
 
 void WRAPPER(ggml_backend_tensor_get_2d)(const tensor *from, void *out, size_t offset, size_t size, size_t count,
