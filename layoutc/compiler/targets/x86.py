@@ -95,6 +95,7 @@ _AVX2_ONLY = {
     "short_dot_add": "in_order($add_epi32(sum, $madd_epi16(a, b)))",
 }
 _AVX2_PRELUDE = """\
+#define upper_pairs(q) _mm_srli_epi32(q, 16)
 /* Keeps the C compiler from turning a chain of additions into a tree, which needs more registers than there are. */
 __attribute__((unused)) static inline ints in_order(ints sum) {
 #ifdef REGISTER

@@ -14,10 +14,11 @@ class Sums:
     """Sums of a block's activations, one for each position of `outer` and, within it, of `inner`.
 
     words: int32, times `multiplier`, plus `addend`. floats: f32, times `multiplier`. shorts: int16.
+    pairs: two int16, times `multiplier`: over the lower pair of every four activations, and over the upper.
     planes: high bytes, then low ones, for each `outer`.
     """
 
-    encoding: Literal["words", "floats", "shorts", "planes"]
+    encoding: Literal["words", "pairs", "floats", "shorts", "planes"]
     outer: Digits
     inner: Digits
     multiplier: float = 1
@@ -25,7 +26,7 @@ class Sums:
 
     @property
     def size(self) -> int:
-        return (4 if self.encoding in ("words", "floats") else 2) << len(self.outer + self.inner)
+        return (4 if self.encoding in ("words", "pairs", "floats") else 2) << len(self.outer + self.inner)
 
     def number(self, outer_k: int, inner_k: int) -> int:
         return positions(self.outer).index(outer_k) << len(self.inner) | positions(self.inner).index(inner_k)
@@ -79,12 +80,14 @@ def emit_quantize_block(activations: Activations) -> str:
     else:
         halves = (f"    memcpy(block + 2 * k + 8 * token + {16 * i}, (const char *)&q + {8 * i}, 8);" for i in (0, 1))
         store = [each_copy, *halves, "}"]
-    declare, add_up = [], []
-    if activations.sums and granule == 16:
-        declare, add_up = ["int32_t sums[BLOCK_SIZE / 16];"], ["sums[k / 16] = sum16(q);"]
-    elif activations.sums:
-        declare = [f"int32_t sums[BLOCK_SIZE / {granule}] = {{0}};"]
-        add_up = [f"for (int i = 0; i < 16; i++) sums[(k + i) / {granule}] += ((const int8_t *)&q)[i];"]
+    summed = {"sums": "q"} if activations.sums else {}
+    if any(sums.encoding == "pairs" for sums in activations.sums):
+        summed["upper_sums"] = "upper_pairs(q)"
+    declare = [f"int32_t {name}[BLOCK_SIZE / {granule}] = {{0}};" for name in summed]
+    add_up = [
+        f"{name}[k / 16] = sum16({values});" if granule == 16 else f"add_up({name}, k, {granule}, {values});"
+        for name, values in summed.items()
+    ]
     lines = [
         "const float largest = largest_magnitude(x, BLOCK_SIZE);",
         "const int negligible = largest < 0x1p-120f; /* 127 / largest could overflow */",
@@ -109,11 +112,15 @@ def _write_sums(activations: Activations, sums: Sums, granule: int) -> Iterator[
     start = activations.offset(sums)
     for outer_k in positions(sums.outer):
         for index, inner_k in enumerate(positions(sums.inner)):
-            total = " + ".join(f"sums[{(outer_k | inner_k | k) // granule}]" for k in positions(summed))
+            granules = [(outer_k | inner_k | k) // granule for k in positions(summed)]
+            total, upper = (" + ".join(f"{name}[{each}]" for each in granules) for name in ("sums", "upper_sums"))
             number = sums.number(outer_k, inner_k)
             word = f"block + {activations.word(sums, number)} + 4 * token"
             if sums.encoding == "words":
                 yield f"write32({word}, {sums.addend} + {sums.multiplier} * ({total}));"
+            elif sums.encoding == "pairs":
+                yield f"write16({word}, (int16_t)({sums.multiplier} * ({total} - ({upper}))));"
+                yield f"write16({word} + 2, (int16_t)({sums.multiplier} * ({upper})));"
             elif sums.encoding == "floats":
                 yield f"write_float({word}, (float){sums.multiplier} * (float)({total}));"
             elif sums.encoding == "shorts":

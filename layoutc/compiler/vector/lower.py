@@ -60,6 +60,7 @@ class _Pass:
         self.build, self.plan, self.kernel, self.unit = build, plan, kernel, kernel.unit
         self.factors = Factors(build, plan.layout, plan.isa)
         self.matrix = kernel.unit.tokens == 2
+        self.widens_by_multiplying = self.unit.narrow and plan.isa.has("short_dot") and kernel.chunk == 4
         tokens = range(0, kernel.tokens, kernel.unit.tokens)
         self.products = [Slot(v, half, t) for t in tokens for v in vectors for half in range(kernel.chunk // 4)]
         # Outside the matrix unit, the halves are partial sums, and are added before they are scaled.
@@ -122,11 +123,10 @@ class _Pass:
                 sums = {slot: self.build("origin") for slot in self.slots}
             elif not running:
                 sums = {}
-            if nest.scale and self.unit.narrow and self.plan.isa.has("short_dot") and self.kernel.chunk == 4:
-                for narrow in self._narrow_runs(steps, term.run, term.sign_trick):
-                    for slot in self.slots:
-                        scale = self.factors.scale(nest.scale, slot.vector, [k, k])
-                        self._accumulate(totals, slot, "total", "short_dot", narrow[slot], scale)
+            starts_narrow = term.start is not None and term.start.encoding == "pairs"
+            if starts_narrow or (nest.scale and self.widens_by_multiplying):
+                for narrow in self._narrow_runs(steps, term.run, term.sign_trick, sums):
+                    self._widen_scaled(totals, narrow, nest.scale, k)
                 continue
             sums = self._dot(sums, steps, term.run, term.sign_trick)
             if nest.scale is None:
@@ -206,7 +206,7 @@ class _Pass:
         partial = not self.matrix and len(steps[0].operands(self.slots[0].vector)) == 2
         sums = {} if partial else dict(start)
         if self.unit.narrow:
-            for narrow in self._narrow_runs(steps, run, sign_trick):
+            for narrow in self._narrow_runs(steps, run, sign_trick, {}):
                 for slot, value in narrow.items():
                     self._accumulate(sums, slot, "sum", "widen", value)
         else:
@@ -220,9 +220,9 @@ class _Pass:
         whole = {slot: self._add_pairs(sums[slot], sums[slot._replace(half=1)]) for slot in self.slots}
         return {slot: self.build("add", start[slot], value) if start else value for slot, value in whole.items()}
 
-    def _narrow_runs(self, steps: list[_Step], run: int, sign_trick: bool) -> Iterator[Registers]:
+    def _narrow_runs(self, steps: list[_Step], run: int, sign_trick: bool, start: Registers) -> Iterator[Registers]:
         for first in range(0, len(steps), run):
-            narrow: Registers = {}
+            narrow = {} if first else dict(start)
             for step in steps[first : first + run]:
                 for slot, operand, halved in self._operands(step):
                     activations = self._broadcast(slot, step.activations, 8 if halved else 4)
@@ -231,6 +231,14 @@ class _Pass:
                         operand = self.build("absolute8", operand)
                     self._accumulate(narrow, slot, "narrow", "narrow_dot", operand, activations)
             yield narrow
+
+    def _widen_scaled(self, totals: Registers, narrow: Registers, scale: Factor | None, k: int) -> None:
+        for slot in self.slots:
+            if scale is None:
+                self._accumulate(totals, slot, "total", "widen", narrow[slot])
+            else:
+                twice = self.factors.scale(scale, slot.vector, [k, k])
+                self._accumulate(totals, slot, "total", "short_dot", narrow[slot], twice)
 
     def _operands(self, step: _Step) -> Iterator[tuple[Slot, Value, bool]]:
         for slot in self.products:

@@ -15,6 +15,9 @@ __attribute__((unused)) static inline void write_planes(uint8_t *p, int high, in
     p[high] = (uint8_t)(sum >> 7);
     p[low] = (uint8_t)(sum & 127);
 }
+__attribute__((unused)) static inline void add_up(int32_t *sums, int k, int granule, bytes16 q) {
+    for (int i = 0; i < 16; i++) sums[(k + i) / granule] += ((const int8_t *)&q)[i];
+}
 
 /* Has a value finished before anything later is loaded. Left alone, a C compiler overlaps phases, and spills. */
 #ifdef REGISTER

@@ -92,7 +92,7 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
         unit = matrix_unit if matrix_unit and tokens > 1 else isa.lane_unit
         # One token meets each operand once, so adding up two partial sums a row beats regrouping the operands.
         chunk = 8 if unit.tokens == 2 else stored_chunk if tokens == 1 and not unpacked else 4
-        terms = _TermPlanner(layout, isa, unit, group, unpacked).terms()
+        terms = _TermPlanner(layout, isa, unit, chunk, group, unpacked).terms()
         from_origin = isa.has("origin") and all(map(_suits_origin, terms))
         if from_origin:
             terms = tuple(map(_from_origin, terms))
@@ -174,6 +174,7 @@ class _TermPlanner:
     layout: Layout
     isa: VectorIsa
     unit: DotUnit
+    chunk: int
     group: int
     unpacked: bool
 
@@ -209,9 +210,15 @@ class _TermPlanner:
     def _dot_term(self, term: Term, operand: Factor) -> Iterator[DotTerm | SumTerm]:
         bias, sign_trick = self._bias(operand)
         magnitude = max(abs(bound - bias) for bound in operand.bounds)
-        nest = self._nest(term, max(magnitude, *map(abs, operand.bounds)), self.isa.integer_scales)
+        true_magnitude = max(map(abs, operand.bounds))
+        nest = self._nest(term, max(magnitude, true_magnitude), self.isa.integer_scales)
         dot = DotTerm(nest, operand, bias, None, sign_trick, _run(magnitude))
-        if bias and nest.scale and self.unit.narrow and self.isa.has("short_dot"):
+        steps = (1 << len(nest.inner)) // 4
+        widens_by_multiplying = self.unit.narrow and self.isa.has("short_dot")
+        if widens_by_multiplying and not sign_trick and self.chunk == 4 and dot.run < steps <= _run(true_magnitude):
+            # With the bias back in them from the start, the 16-bit sums may wrap on the way, but end in range.
+            yield replace(dot, start=Sums("pairs", nest.outer, nest.middle, bias), run=steps)
+        elif bias and nest.scale and widens_by_multiplying:
             # The step that widens also scales, so there is no sum to start from the bias.
             yield dot
             yield self._sum_term(Term(term.coefficient * bias, _scales(term)))
