@@ -60,7 +60,7 @@ def announcing_measurement() -> Iterator[None]:
 
     logger = logging.getLogger("layoutc.runtime.results")
     logger.setLevel(logging.INFO)
-    logger.addFilter(listener := lambda record: announce() is not None)
+    logger.addFilter(listener := lambda record: announce() is not None)  # false, so the record goes no further
     try:
         yield
     finally:

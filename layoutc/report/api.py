@@ -94,4 +94,5 @@ def _without_cores(machine: Machine, why: str) -> Machine:
 def _require_positive(**figures: float | None) -> None:
     for name, value in figures.items():
         if value is not None and not 1e-6 <= value <= 1e6:
-            raise LayoutcError(f"the {name} must be a positive number of GB or GB/s, up to a million, not {value:g}")
+            unit = "GB/s" if name == "bandwidth" else "GB"
+            raise LayoutcError(f"the {name} must be between 0.000001 and 1,000,000 {unit}, not {value:g}")

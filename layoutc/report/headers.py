@@ -31,8 +31,8 @@ def header_of(model: Model) -> Header:
 
 
 def planned(header: Header, target: str, layouts: Sequence[Layout] = ()) -> Header:
-    """A file that is already rewritten keeps its own layouts, unless others are given."""
-    if not layouts and any(tensor.layout for tensor in header.tensors):
+    """A file that is already rewritten keeps its own layouts, unless others are given or they are another program's."""
+    if not layouts and any(tensor.layout and tensor.layout.type_id is None for tensor in header.tensors):
         return header
     return with_choices(header, choose(header.tensors, header.metadata, Options(target, tuple(layouts))))
 

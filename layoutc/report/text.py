@@ -1,6 +1,7 @@
 """The report as one screen of text, and several devices as one table. The HTML page shares these sentences."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from layoutc.errors import printable
@@ -10,6 +11,7 @@ from layoutc.report.summary import NO_GAIN, PHASES, Phase, Report, Speed
 from layoutc.words import count_text, plural, rate_text, size_text, table
 
 WIDTH = 100
+_NOTABLE = 0.1  # of the memory, or of the work
 _Rows = list[tuple[str, ...]]
 _REMEDY_NAMES = {"fewer_bits": "fewer bits", "wider_bus": "a wider bus", "batch": "batching", "draft": "a draft model"}
 
@@ -49,13 +51,35 @@ def verdict(report: Report) -> list[str]:
         unknown = "a device with known cores" if run.workload.described else "a model file or preset and a device"
         return [
             *lines,
-            f"Decode cannot pass {rate_text(report.ceiling_tps)} tokens/s. Rewriting will not raise that ceiling: it "
-            "moves the same bytes, and speeds prefill, and decode only where the cores are too slow to reach it.",
+            f"Decode cannot pass {rate_text(report.ceiling_tps)} tokens/s. Rewriting will not raise that ceiling, "
+            "since it moves the same bytes. It speeds prefill, and decode only on cores that are too slow to reach it.",
             f"For a forecast, give {unknown}.",
         ]
     if not any(kind.layout for kind in run.workload.groups):
         return [*lines, "Rewriting will not speed decode or prefill: none of its tensors would be interleaved."]
-    return [*lines, _gain(report, "decode"), _gain(report, "prefill")]
+    return [*lines, _gain(report, "decode"), _gain(report, "prefill"), *_saving(report), *_left_plain(report)]
+
+
+def _saving(report: Report) -> list[str]:
+    run = report.run
+    memory, seconds = (of("runtime_repack") - of("layoutc") for of in (run.memory_bytes, run.load_seconds))
+    if memory < _NOTABLE * run.memory_bytes("layoutc"):
+        return []
+    return [f"It saves {size_text(memory)} of memory and {seconds:.1f} s of loading over llama.cpp's default."]
+
+
+def _left_plain(report: Report) -> list[str]:
+    """A type that stays plain would otherwise look like a limit of the device."""
+    workload = report.run.workload
+    work: Counter[str] = Counter()
+    for kind, totals in workload.groups.items():
+        if not kind.layout:
+            work[kind.type] += round(totals.weights * workload.share_multiplied(kind.use))
+    share = work.total() / workload.multiply_adds
+    if share < _NOTABLE:
+        return []
+    mainly = work.most_common(1)[0][0]
+    return [f"{share:.0%} of the work, mainly {mainly}, stays plain; `layoutc rewrite --dry-run` says why."]
 
 
 def _gain(report: Report, phase: Phase) -> str:

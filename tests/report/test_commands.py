@@ -104,6 +104,21 @@ def test_rewrite_ends_with_the_report_of_its_output(tmp_path):
     assert ended["prefill"] == later["prefill"] != forecast(tmp_path / "m.gguf", "rpi5").as_json()["prefill"]
 
 
+def test_the_first_lines_say_what_is_saved_and_what_stays_plain(tmp_path):
+    def verdict(model):
+        return forecast(model, "graviton4").text().partition("\n\n")[0]
+
+    assert "of memory and" in verdict("llama-3.2-1b") and "stays plain" not in verdict("llama-3.2-1b")
+    tensors = [Tensor("output.weight"), Tensor("blk.0.ffn_up.weight", "IQ2_XS", (256, 48))]
+    assert "75% of the work, mainly IQ2_XS, stays plain" in verdict(write_gguf(tmp_path / "m.gguf", tensors))
+
+
+def test_layouts_that_only_another_program_runs_are_not_forecast(tmp_path):
+    plain = write_gguf(tmp_path / "m.gguf")
+    theirs = rewrite(plain, for_ik_llama=True).paths
+    assert forecast(theirs, "rpi5").as_json()["prefill"] == forecast(plain, "rpi5").as_json()["prefill"]
+
+
 def test_kernels_for_another_architecture_are_not_forecast(tmp_path):
     plan = rewrite(write_gguf(tmp_path / "m.gguf"), target="avx2").plan
     figures = after_rewrite(plan, "rpi5").as_json()

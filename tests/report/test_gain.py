@@ -130,7 +130,7 @@ def test_speculation_at_the_wall(acceptance, tokens):
 @pytest.mark.parametrize("size", [0, -1, float("nan"), float("inf")])
 def test_a_senseless_size_or_bandwidth_is_refused(size):
     for arguments in ({"model": size, "bandwidth": 1}, {"model": 1, "bandwidth": size}):
-        with pytest.raises(LayoutcError, match="positive"):
+        with pytest.raises(LayoutcError, match="must be between"):
             forecast(**arguments)
 
 
