@@ -18,6 +18,9 @@ from layoutc.report.workload import Header, Workload, workload_of, workload_of_s
 from layoutc.rewriter.given import read_given_layouts
 from layoutc.rewriter.model import PathLike, Paths
 from layoutc.rewriter.plan import Plan
+from layoutc.runtime.limits import streaming_at_most
+
+_PROBE_BYTES = 176 << 20  # so that a first `rewrite`, which measures the host, stays under 300 MiB
 
 
 def forecast(
@@ -42,7 +45,8 @@ def forecast(
 
 def after_rewrite(plan: Plan, device: str | None = None, bandwidth: float | None = None) -> Report:
     """The report for exactly the layouts of a plan."""
-    machine = machine_for(device, bandwidth)
+    with streaming_at_most(_PROBE_BYTES):
+        machine = machine_for(device, bandwidth)
     architectures = {target_named(name).architecture for name in (plan.target, machine.device.target)} - {None}
     if plan.options.for_ik_llama:
         machine = _without_cores(machine, "ik_llama.cpp's kernels are not forecast.")

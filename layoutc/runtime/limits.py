@@ -2,8 +2,10 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 
 from layoutc.compiler.targets import target_named
 from layoutc.hardware.cpu import host_name, runnable_targets
+from layoutc.hardware.topology import host_ram
 from layoutc.runtime.cache import cached
 from layoutc.runtime.results import cached_json
 from layoutc.runtime.timing import seconds, together
@@ -22,6 +25,7 @@ _PROBES = Path(__file__).with_suffix(".c")
 _DECLARATIONS = "uint64_t probe_read(const void *, size_t); int64_t probe_clock(int64_t); int64_t probe_dot(int64_t);"
 _TRIES = 3  # a limit is the best of these: other work only ever lowers a reading
 _MIB = 1 << 20
+_most_bytes = ContextVar("most_bytes", default=1 << 40)
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,17 @@ def usable_cpus() -> int:
 
 def uncached_bytes(threads: int = 1) -> int:
     """Many times the caches that so many threads reach, yet small enough for a small board."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min((512 + 16 * threads) * _MIB, memory // 8)
+    return min((512 + 16 * threads) * _MIB, int(host_ram() * 1e9) // 8, _most_bytes.get())
+
+
+@contextmanager
+def streaming_at_most(size: int) -> Iterator[None]:
+    """For a caller with a memory limit of its own. Bandwidth reads too high if the caches hold much of `size`."""
+    token = _most_bytes.set(size)
+    try:
+        yield
+    finally:
+        _most_bytes.reset(token)
 
 
 def _bandwidth(reader: Callable[[NDArray[np.uint8]], Callable[[], object]]) -> dict[int, float]:
