@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.resources import files
+from math import lcm
 from string import Template
 
 from layoutc.compiler import scalar
@@ -11,9 +12,10 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets import Target, target_named
-from layoutc.compiler.vector import describe
+from layoutc.compiler.vector import advice, describe
 from layoutc.compiler.vector.emit import emit_vector, lower_plan
-from layoutc.compiler.vector.plan import NotVectorisable, make_plan
+from layoutc.compiler.vector.ir import NotVectorisable
+from layoutc.compiler.vector.plan import make_plan
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None)
     target = target_named(target_name)
     try:
         kernels = _kernels(layout, target, schedule or target.schedule)
-    except NotVectorisable as advice:
-        kernels = _scalar_kernels(layout, f"no dot instruction fits its format, so it runs as portable C; {advice}")
+    except NotVectorisable as warning:
+        kernels = _scalar_kernels(layout, str(warning))
     fields = {
         "name": layout.name,
         "digest": digest(layout),
@@ -82,12 +84,12 @@ def _kernels(layout: Layout, target: Target, schedule: Schedule) -> _Kernels:
         prelude=target.isa.prelude,
         code=emit_vector(lowered),
         token_group=plan.activations.group,
-        row_step=max(plan.tile.vectors, plan.streams[0].vectors) * target.isa.lanes,
+        row_step=lcm(plan.tile.vectors, plan.streams[0].vectors) * target.isa.lanes,
         token_step=plan.tile.tokens,
         act_format=repr(plan.activations),
         plan=describe.plan_text(lowered),
         operations=describe.operation_counts(lowered),
-        warning=describe.mismatch(plan),
+        warning=advice.mismatch(plan),
     )
 
 

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Schedule:
-    """Rows are counted in vectors of 32-bit sums: 4 rows on NEON, 8 on AVX2, 16 on AVX-512."""
+    """Rows are counted in vectors of 32-bit sums: 4 rows on NEON, 8 on AVX2, 16 on AVX-512.
+
+    Counts are at least 1, and are rounded up to whole tiles of rows and whole groups of tokens.
+    """
 
     gemv_vectors: int  # rows that one token meets at a time
     gemm_vectors: int  # rows of the register tile

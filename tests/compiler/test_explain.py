@@ -36,6 +36,15 @@ def test_the_long_form_of_a_shorthand_can_be_pasted_back(cli):
     assert digest(last_layout(long_form)) == digest(read_layout(SHORTHAND, "q6k_x8"))
 
 
+def test_the_plan_counts_an_offset_once(cli):
+    def gemv(target):
+        shown = cli("explain", SHORTHAND, "--name", "q6k_x8", "--target", target).stdout
+        return shown.partition("gemv: ")[2].partition("gemm: ")[0]
+
+    assert re.findall(r"minus 32|-32", gemv("avx2")) == ["-32"]  # as a term of its own
+    assert re.findall(r"minus 32|-32", gemv("neon-dotprod")) == ["minus 32"]
+
+
 def test_a_poor_layout_is_drawn_and_warned_about(cli, tmp_path):
     (tmp_path / "poor.layout").write_text("layout poor of Q5_0 rows 4 { d: [r] d; qs: [k r] q.4 [k r] q.3:0; }")
     result = cli("explain", "poor.layout", "--target", "neon-dotprod")

@@ -138,6 +138,28 @@ def test_errors_come_all_at_once_and_in_order():
     assert re.findall(r"my\.layout:(\d+):", errors(text)) == list("123456")
 
 
+@pytest.mark.parametrize(
+    "misspelt",
+    [
+        "layuot b of Q8_0 { d: d; qs: [k] q; }",
+        "Layout b = interleave Q8_0 rows 4 chunk 4;",
+        "fromat F[8] { u8 q [k]; value = q; } layout f of F { all: [k] q; }",
+    ],
+)
+@pytest.mark.parametrize(
+    ("first", "message"),
+    [
+        ("layout a of Q8_0 { qs: [k] q; }", "d is never stored"),
+        ("layout a = interleave Q8_0 rows 3 chunk 4;", "power of two"),
+        ("layout a of Q8_0 { d d; qs: [k] q; }", "expected ':'"),
+    ],
+)
+def test_a_misspelt_keyword_hides_no_other_error_and_adds_none(first, message, misspelt):
+    before, after = re.findall(r"^my\.layout:(.*)", errors(f"{first}\n{misspelt}"), re.MULTILINE)
+    assert before.startswith("1:") and message in before
+    assert after.startswith("2:1:") and "did you mean" in after
+
+
 def test_embedded_text_must_stand_alone():
     assert "no format named Q8_0" in errors("layout x of Q8_0 { a: d [k] q; }", parse_standalone)
     text = "format F[8] { u8 q [k]; value = q; } layout f of F { a: [k] q; } layout x = interleave F rows 2 chunk 4;"
@@ -165,6 +187,7 @@ HOSTILE = {
     "listed twice": f"layout x of Q8_0 {{ a: {'[k]' * 5000} q; }}",
     "128 declarations": "layout x " * 5000,
     "stopped after 20 errors": f"layout x of Q8_0 {{ {';' * 60000} }}",
+    "did you mean layout?": "layuot x of y { }" * 3000,
     "1024 pieces": f"layout x of Q8_0 {{ a: {'d ' * 5000}; }}",
     "16 arrays": f"format F[8] {{ u8 {', '.join(f'a{number}' for number in range(5000))}; value = a0; }}",
     "8 tables": f"format F[8] {{ {' '.join(f'table t{number} = 1;' for number in range(9))} value = 1; }}",

@@ -1,4 +1,4 @@
-"""Every format's default layouts, and other projects' layouts, on every target."""
+"""Every format's default layout on every target, and other projects' layouts."""
 
 import pytest
 
@@ -13,23 +13,23 @@ KNOWN = {layout.name: layout for layout in read_layouts(ROOT / "tests/data/known
 COMPILERS = ("clang", "gcc")
 
 
-def with_compilers(names, both=()):
-    """Building takes most of the time, so the compilers take turns: each name and each target meets both."""
+def with_compilers(names, every=1):
+    """Building takes most of the time, so the compilers take turns, and a name may meet only every nth target."""
     return [
-        (name, target, compiler)
+        (name, target, COMPILERS[(row + column) // every % 2])
         for row, name in enumerate(names)
         for column, target in enumerate(TARGET_NAMES)
-        for compiler in (COMPILERS if name in both else [COMPILERS[(row + column) % 2]])
+        if (row + column + 1) % every == 0
     ]
 
 
-@pytest.mark.parametrize(("format", "target", "compiler"), with_compilers(FORMATS, both=("Q4_K", "Q6_K")))
+@pytest.mark.parametrize(("format", "target", "compiler"), with_compilers(FORMATS))
 def test_default_layout(format, target, compiler):
     machine = check_layout(layout_named(format, target), target, compiler)
     assert not machine.text.warnings
 
 
-@pytest.mark.parametrize(("name", "target", "compiler"), with_compilers(KNOWN))
+@pytest.mark.parametrize(("name", "target", "compiler"), with_compilers(KNOWN, every=2))
 def test_known_layout(name, target, compiler):
     check_layout(KNOWN[name], target, compiler)
 

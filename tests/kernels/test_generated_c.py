@@ -73,10 +73,10 @@ def test_zig_builds_for_this_host_and_for_arm(target):
     check_layout(layout_named("Q4_0", target), target, "zig")
 
 
-@pytest.mark.parametrize("schedule", [Schedule(1, 1, 1, 1, 0), Schedule(4, 4, 3, 4096, 64)])
+@pytest.mark.parametrize("schedule", [Schedule(1, 1, 1, 1, 0), Schedule(3, 3, 3, 4096, 64)])
 @pytest.mark.parametrize("target", ["avx2", "neon-i8mm"])
 def test_a_schedule_never_changes_the_answers(target, schedule):
-    check_layout(layout_named("Q4_1", target), target, schedule=schedule)
+    check_layout(layout_named("Q4_1:16:8", target), target, schedule=schedule)
 
 
 @pytest.mark.parametrize("target", ["portable", "neon-i8mm"])

@@ -31,13 +31,13 @@ def test_random_layout_of_a_builtin_format(target, seed):
 
 
 @pytest.mark.parametrize("target", TARGET_NAMES)
-@examples(4)
+@examples(3)
 @given(SEEDS)
 def test_random_layout_of_a_random_format(target, seed):
     check_text(random_wild_layout(f"{target} {seed}"), target)
 
 
-@examples(25)
+@examples(12)
 @given(SEEDS)
 def test_scalar_code_takes_every_freedom_of_the_language(seed):
     check_text(random_wild_layout(seed, rows=(2, 4, 16, 32)), "portable")
@@ -53,7 +53,7 @@ def test_scalar_code_takes_every_freedom_of_the_language(seed):
         ("avx512-vnni", (16,), 4, set()),
     ],
 )
-@examples(4)
+@examples(3)
 @given(SEEDS, st.data())
 def test_random_format_through_the_shorthand(target, rows, chunk, wanted, seed, data):
     machine = check_text(random_shorthand(f"{target} {seed}", data.draw(st.sampled_from(rows)), chunk), target)

@@ -37,11 +37,6 @@ def layout_texts(rows=(2, 4, 8)):
     return SEEDS.map(lambda seed: random_builtin_layout(seed, rows))
 
 
-def format_texts(tame=False):
-    """A format named Novel, with its one-row layout."""
-    return SEEDS.map(lambda seed: random_format(seed, tame))
-
-
 def shorthand_texts(tame=True, rows=(4, 8), chunks=(4, 8)):
     """A new format, and last a shorthand for it."""
     return st.builds(random_shorthand, SEEDS, st.sampled_from(rows), st.sampled_from(chunks), st.just(tame))

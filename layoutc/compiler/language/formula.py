@@ -125,7 +125,8 @@ def _collect(products: Iterable[tuple[tuple[_Symbol, ...], float]], where: Token
 def _check_term(term: Term, where: Token) -> None:
     per_weight = [factor.array.name for factor in term.factors if factor.array.per_weight]
     if len(per_weight) > 1:
-        raise Mistake(where, f"{' and '.join(per_weight)} differ between weights, and a product may hold only one such")
+        cause = f"{' and '.join(per_weight)} differ between weights, and a product may hold only one such"
+        raise Mistake(where, f"{cause}; store them as one array, and list the products in a table")
     if not 1 / limits.COEFFICIENT <= abs(term.coefficient) <= limits.COEFFICIENT:
         limit = f"{limits.COEFFICIENT:.1e}"
         raise Mistake(where, f"the coefficient {term.coefficient:g} must lie between 1/{limit} and {limit} in size")

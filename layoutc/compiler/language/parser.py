@@ -12,6 +12,9 @@ from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, suggesti
 from layoutc.grammars import grammar_text
 
 _HEAD = re.compile(r"\b(format|layout)\s+(\w+)")
+# What follows the keyword tells the two apart, even where the keyword is misspelt.
+_MISSPELT_HEAD = re.compile(r"\w+\s+(?P<name>\w+)\s*(?:(?P<format>\[\s*\d+\s*\])|of\b|=\s*interleave\b)")
+_END = re.compile(r"[;}]\s*")
 _LABEL = re.compile(r"\b([A-Za-z_]\w*)\s*$")
 _LONG_WORD = re.compile(rf"\w{{{limits.WORD_LENGTH + 1}}}")
 _TERMINAL_WORDS = {
@@ -78,20 +81,35 @@ def read_declarations(diagnostics: Diagnostics) -> list[syntax.Declaration]:
     if len(starts) > limits.DECLARATIONS:
         raise Mistake(starts[limits.DECLARATIONS], f"a file may hold at most {limits.DECLARATIONS} declarations")
     spans = pairwise([0, *starts, len(code)])
-    return [_read(code[:end].rstrip(), start, diagnostics) for start, end in spans if code[start:end].strip()]
+    return [declaration for start, end in spans for declaration in _read(code[:end].rstrip(), start, diagnostics)]
 
 
-def _read(code: str, start: int, diagnostics: Diagnostics) -> syntax.Declaration:
-    """The declaration that runs from `start` to the end of `code`."""
-    head = _HEAD.match(code, start)
+def _read(code: str, start: int, diagnostics: Diagnostics) -> list[syntax.Declaration]:
+    """What runs from `start` to the end of `code`: one declaration, unless a misspelt keyword starts another."""
+    if not code[start:]:
+        return []
     try:
-        declaration: syntax.Declaration = _parse(code, start, "declaration")
+        return [_parse(code, start, "declaration")]
     except Mistake as mistake:
-        diagnostics.add(mistake.offset, str(mistake))
-        if head and "{" in code[start : mistake.offset] and code.endswith("}"):
-            _check_remaining_statements(code, mistake.offset, f"{head[1]}_body", diagnostics)
-        return syntax.Unreadable(head[1], head[2]) if head else syntax.Unreadable("", "")
-    return declaration
+        offset, message = mistake.offset, str(mistake)
+    later_heads = (end.end() for end in _END.finditer(code, start))
+    cut = next((at for at in later_heads if at >= offset and _MISSPELT_HEAD.match(code, at)), None)
+    if cut == offset:
+        return _read(code[:cut].rstrip(), start, diagnostics) + _read(code, cut, diagnostics)
+    diagnostics.add(offset, message)
+    own = code[:cut].rstrip()
+    unreadable = _unreadable(own[start:].lstrip())
+    if unreadable.keyword and "{" in code[start:offset] and own.endswith("}"):
+        _check_remaining_statements(own, offset, f"{unreadable.keyword}_body", diagnostics)
+    return [unreadable, *([] if cut is None else _read(code, cut, diagnostics))]
+
+
+def _unreadable(code: str) -> syntax.Unreadable:
+    if head := _HEAD.match(code):
+        return syntax.Unreadable(head[1], head[2])
+    if head := _MISSPELT_HEAD.match(code):
+        return syntax.Unreadable("format" if head["format"] else "layout", head["name"])
+    return syntax.Unreadable("", "")
 
 
 def _check_remaining_statements(code: str, offset: int, rule: str, diagnostics: Diagnostics) -> None:

@@ -11,7 +11,7 @@ from math import prod
 
 from layoutc.compiler.model import Factor, Format, Layout, Term
 from layoutc.compiler.scalar.fields import emit_fields, field_name
-from layoutc.compiler.scalar.text import braces, linear, loop, paragraphs
+from layoutc.compiler.scalar.text import braces, linear, loop, number_rows, paragraphs
 
 SUM_DIGITS = 4  # activations come with a sum for every 2 ** SUM_DIGITS of them
 
@@ -85,8 +85,7 @@ def emit_dequantize(layout: Layout) -> str:
 
 
 def _table(number: int, table: tuple[int, ...]) -> list[str]:
-    rows = [", ".join(map(str, table[start : start + 16])) + "," for start in range(0, len(table), 16)]
-    return braces(f"static const {integer_type(max(map(abs, table)))} code_book{number}[] =", rows, ";")
+    return braces(f"static const {integer_type(max(map(abs, table)))} code_book{number}[] =", number_rows(table), ";")
 
 
 def _evaluate(format: Format, product: Product, tables: list[tuple[int, ...]]) -> list[str]:

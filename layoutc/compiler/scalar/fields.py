@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutc.compiler.model import Array, Format, Layout
-from layoutc.compiler.scalar.moves import emit_move
+from layoutc.compiler.scalar.moves import MOST_LOADS, emit_move
 from layoutc.compiler.scalar.text import braces, indent, linear
 from layoutc.compiler.scalar.words import ZERO, Move
 
@@ -40,10 +40,10 @@ def _read(layout: Layout, array: Array) -> list[str]:
     address, inverted = layout.address[array.name][:, elements], layout.inverted[array.name][:, elements]
     strides = _row_strides(address, inverted)
     selector = (layout.rows - 1) & ~sum(1 << digit for digit in strides)
+    source_bytes = layout.tile_bytes - sum(strides.values())
+    share = MOST_LOADS // len(layout.format.arrays) >> selector.bit_count()
     cases = {
-        row: emit_move(
-            _widen(array, address[row], inverted[row], layout.tile_bytes - sum(strides.values())), "to", "from"
-        )
+        row: emit_move(_widen(array, address[row], inverted[row], source_bytes), "to", "from", share)
         for row in range(layout.rows)
         if row & ~selector == 0
     }

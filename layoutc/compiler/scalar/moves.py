@@ -4,8 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from layoutc.compiler.scalar.text import linear, loop
-from layoutc.compiler.scalar.words import Move, Piece, Recipe, words_of
+import numpy as np
+
+from layoutc.compiler.scalar.text import braces, indent, linear, loop, number_rows
+from layoutc.compiler.scalar.words import ZERO, Move, Piece, Recipe, words_of
+
+MOST_LOADS = 2048  # written out in one function: past this a C compiler takes minutes
 
 _Vector = tuple[int, ...]  # row and byte of each of a word's places
 _LINE = 100
@@ -22,12 +26,31 @@ class _Nest(NamedTuple):
     loops: tuple[_Loop, ...]  # outermost first
 
 
-def emit_move(move: Move, destination: str, source: str) -> list[str]:
+def emit_move(move: Move, destination: str, source: str, most_loads: int = MOST_LOADS) -> list[str]:
     """Statements over two byte pointers. On a side with several rows, they lie `stride` bytes apart."""
     nests = [_Nest(sum(word.places, ()), word.recipe, ()) for word in words_of(move)]
     while len(rolled := _roll(nests)) < len(nests):
         nests = rolled
+    if sum(len(nest.recipe.pieces) for nest in nests) > most_loads:
+        return _bit_by_bit(move, destination, source)
     return _render(nests, destination, source)
+
+
+def _bit_by_bit(move: Move, destination: str, source: str) -> list[str]:
+    """For a move with too little order to roll into loops. It is slow, but a table compiles at once."""
+    rows, size = len(move.origin), move.origin.shape[1] // 8
+    entries = np.where(move.origin == ZERO, ZERO, 2 * move.origin + move.flip).ravel().tolist()
+    to = f"byte / {size} * stride + byte % {size}" if rows > 1 else "byte"
+    several = move.origin.max() >= 8 * move.source_bytes
+    start = f"at / {16 * move.source_bytes} * stride + at / 16 % {move.source_bytes}" if several else "at / 16"
+    each_bit = [
+        "const int32_t at = origin[8 * byte + bit];",
+        f"if (at >= 0) value |= (({source}[{start}] >> (at / 2 % 8) ^ at) & 1) << bit;",
+    ]
+    each_byte = ["int value = 0;", *loop("bit", 8, each_bit), f"{destination}[{to}] = (uint8_t)value;"]
+    table = braces("static const int32_t origin[] =", number_rows(entries), ";")
+    comment = "/* For each bit, twice the place that it comes from, plus 1 if it is flipped. */"
+    return ["{", *indent([comment, *table, *loop("byte", rows * size, each_byte)]), "}"]
 
 
 def _roll(nests: list[_Nest]) -> list[_Nest]:

@@ -46,9 +46,12 @@ def braces(head: str, body: Iterable[str], end: str = "") -> list[str]:
     return [f"{head} {{", *indent(body), f"}}{end}"]
 
 
-def loop(variable: str, stop: int, body: Sequence[str], step: int = 1) -> list[str]:
-    advance = f"{variable}++" if step == 1 else f"{variable} += {step}"
-    return braces(f"for (int {variable} = 0; {variable} < {stop}; {advance})", body)
+def loop(variable: str, stop: int, body: Sequence[str]) -> list[str]:
+    return braces(f"for (int {variable} = 0; {variable} < {stop}; {variable}++)", body)
+
+
+def number_rows(numbers: Sequence[int]) -> list[str]:
+    return [", ".join(map(str, numbers[start : start + 16])) + "," for start in range(0, len(numbers), 16)]
 
 
 def linear(parts: Iterable[tuple[int, str]]) -> str:

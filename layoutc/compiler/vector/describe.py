@@ -1,4 +1,4 @@
-"""A plan in words and numbers, for `explain` and for warnings."""
+"""A plan in words and numbers, for `explain`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,24 +11,34 @@ from layoutc.compiler.vector.ir import Reads, Value
 from layoutc.compiler.vector.plan import DotTerm, Kernel, Plan, SumTerm
 
 MULTIPLY_ADDS = 256  # operations are counted per this many
+_ENCODINGS = {"words": "int32", "pairs": "two int16", "floats": "f32", "shorts": "int16", "planes": "two int8 planes"}
 
 
 def plan_text(lowered: Lowered) -> str:
     plan = lowered.plan
-    sums = ", ".join(f"{1 << len(s.outer + s.inner)} x sum ({s.encoding})" for s in plan.activations.sums)
-    counts = ", ".join(str(kernel.tokens) for kernel in plan.streams)
+    sums = ", ".join(
+        f"{_counted(1 << len(s.outer + s.inner), 'sum')} as {_ENCODINGS[s.encoding]}" for s in plan.activations.sums
+    )
+    counts = ", ".join(str(kernel.tokens) for kernel in plan.streams[1:])
+    grouping = "token by token" if plan.activations.group == 1 else f"{plan.activations.group} tokens interleaved"
     lines = [
         f"operands: {plan.stored_chunk} weights of a row side by side, "
         + ("gathered with shuffles" if plan.shuffled else "by load, shift and mask"),
-        f"activations: groups of {plan.activations.group}; a block holds int8 values, {sums or 'no sums'} and a scale",
-        *_kernel_text(plan, "gemv", plan.streams[0], f"unpacked in registers (likewise for {counts} tokens)"),
-        *_kernel_text(plan, "gemm", plan.tile, f"over a panel of {lowered.panel_blocks} unpacked blocks"),
+        f"activations: {grouping}; a block holds int8 values, {sums or 'no sums'} and a scale",
+        *_kernel_text(plan, "gemv", plan.streams[0], "unpacked in registers"),
+        f"{counts} tokens: {plan.streams[-1].unit.instruction}, unpacked in registers",
+        *_kernel_text(plan, "gemm", plan.tile, f"over an unpacked panel of {_counted(lowered.panel_blocks, 'block')}"),
     ]
     return "\n".join(lines)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def _kernel_text(plan: Plan, name: str, kernel: Kernel, how: str) -> Iterator[str]:
-    yield f"{name}: {kernel.unit.instruction}, {kernel.pass_vectors * plan.isa.lanes} rows x {kernel.tokens}, {how}"
+    shape = f"{kernel.pass_vectors * plan.isa.lanes} rows x {_counted(kernel.tokens, 'token')}"
+    yield f"{name}: {kernel.unit.instruction}, {shape}, {how}"
     for term in kernel.terms:
         yield from (f"  {line}" for line in _term_text(kernel, term))
 
@@ -38,9 +48,13 @@ def _term_text(kernel: Kernel, term: DotTerm | SumTerm) -> Iterator[str]:
     if isinstance(term, SumTerm):
         yield f"sum over {describe(nest.inner)}: from the quantiser"
     else:
-        width = f"16 bits, widened every {term.run} steps" if kernel.unit.narrow else "32 bits"
+        width = f"16 bits, widened after at most {_counted(term.run, 'step')}" if kernel.unit.narrow else "32 bits"
         operand = _factor_text(replace(term.operand, offset=term.operand.offset - term.bias))
-        bias = f", plus {term.bias} times the activations' sum" if term.bias else ""
+        bias = (
+            f", {'plus' if term.bias > 0 else 'minus'} {abs(term.bias)} times the activations' sum"
+            if term.start
+            else ""
+        )
         yield f"sum over {describe(nest.inner)}: {operand} in {width}{bias}"
     if nest.scale:
         yield f"  sum over {describe(nest.middle)}: times {_factor_text(nest.scale)}, in integers"
@@ -67,17 +81,3 @@ def operation_counts(lowered: Lowered) -> dict[str, dict[str, float]]:
         "gemv": count(plan.streams[0], lowered.streams[0].values),
         "gemm": count(plan.tile, lowered.panel.sweep.values),
     }
-
-
-def mismatch(plan: Plan) -> str | None:
-    """How the layout falls short of the instruction set, and what to change."""
-    layout, isa = plan.layout, plan.isa
-    if plan.shuffled:
-        fault = f"its bytes match no operand of {plan.tile.unit.instruction}, so every load is shuffled"
-    elif plan.stored_chunk > isa.chunk:
-        fault = f"{plan.tile.unit.instruction} takes {isa.chunk} weights of a row, so its operands are regrouped"
-    elif layout.rows * plan.stored_chunk < isa.vector_bytes:
-        fault = f"a register holds {isa.lanes} rows, so it is loaded from several tiles"
-    else:
-        return None
-    return f"{fault}; `interleave {layout.format.name} rows {isa.lanes} chunk {isa.chunk}` is faster"

@@ -15,6 +15,10 @@ def without(digits: Iterable[int], *others: Digits) -> Digits:
     return tuple(digit for digit in digits if not any(digit in other for other in others))
 
 
+def mask_of(digits: Digits) -> int:
+    return sum(1 << digit for digit in digits)
+
+
 def positions(digits: Sequence[int]) -> list[int]:
     """Every k that uses these digits alone, in rising order."""
     found = [0]
@@ -24,4 +28,4 @@ def positions(digits: Sequence[int]) -> list[int]:
 
 
 def describe(digits: Digits) -> str:
-    return " ".join(f"k{digit}" for digit in reversed(digits)) or "none"
+    return " ".join(f"k{digit}" for digit in reversed(digits))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from layoutc.compiler.vector.activations import emit_quantize_block
+from layoutc.compiler.vector.ir import TooLarge
 from layoutc.compiler.vector.lower import Block, lower
 from layoutc.compiler.vector.panel import Panel, split
 from layoutc.compiler.vector.plan import Kernel, Plan
@@ -12,6 +13,7 @@ from layoutc.compiler.vector.render import Renderer
 
 CACHE_LINE = 64
 GEMV_TURN = 128  # weights of a row in one turn of the loop, below which its overhead shows
+MOST_PANEL_BYTES = 96 * 1024  # it lies on the stack, of which a thread under musl has 128 KiB
 SLAB_BYTES = 320 * 1024  # leaves room for weights and results in an L2 cache of 512 KiB
 
 
@@ -23,12 +25,14 @@ class Lowered:
 
     @property
     def panel_blocks(self) -> int:
-        return max(self.plan.schedule.panel_bytes // max(self.panel.block_bytes, 1), 1)
+        return max(min(self.plan.schedule.panel_bytes, MOST_PANEL_BYTES) // self.panel.block_bytes, 1)
 
 
 def lower_plan(plan: Plan) -> Lowered:
-    streams = tuple(lower(plan, kernel) for kernel in plan.streams)
-    return Lowered(plan, streams, split(lower(plan, plan.tile), plan.isa.vector_bytes))
+    panel = split(lower(plan, plan.tile), plan.isa.vector_bytes)
+    if panel.block_bytes > MOST_PANEL_BYTES:
+        raise TooLarge("its unpacked blocks would not fit a thread's stack")
+    return Lowered(plan, tuple(lower(plan, kernel) for kernel in plan.streams), panel)
 
 
 def emit_vector(lowered: Lowered) -> str:
@@ -48,7 +52,7 @@ def emit_vector(lowered: Lowered) -> str:
         "STREAM_TOKENS": plan.streams[-1].tokens,
         "PANEL_ROWS": _rows(plan, plan.tile),
         "PANEL_BLOCKS": lowered.panel_blocks,
-        "PANEL_BLOCK_BYTES": max(lowered.panel.block_bytes, 1),
+        "PANEL_BLOCK_BYTES": lowered.panel.block_bytes,
         "SWEEP_TOKENS": plan.tile.tokens,
         "SLAB_BYTES": SLAB_BYTES,
         "PREFETCH": plan.schedule.prefetch,

@@ -1,12 +1,13 @@
 """The factors of a formula as registers: operands for the dot instruction, and scales with one row a lane."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 
-from layoutc.compiler.model import Factor
-from layoutc.compiler.vector.digits import positions
+from layoutc.compiler.model import Factor, Layout
+from layoutc.compiler.targets.target import VectorIsa
+from layoutc.compiler.vector.digits import mask_of, positions
 from layoutc.compiler.vector.gather import PART, ZERO, Element, Gatherer
-from layoutc.compiler.vector.ir import Value
+from layoutc.compiler.vector.ir import Builder, Value
 
 SMALLEST_E8M0 = 0x00400000  # 2 ** -127 is subnormal, so it is not just an exponent field
 
@@ -21,6 +22,11 @@ def fits_byte(factor: Factor) -> bool:
 class Factors(Gatherer):
     """`vector` numbers the groups of rows that fill the 32-bit lanes of one register."""
 
+    def __init__(self, build: Builder, layout: Layout, isa: VectorIsa) -> None:
+        super().__init__(build, layout, isa)
+        # Every token asks for the same scales, and gathering them is the slowest part of lowering.
+        self.scale, self._floats = cache(self._gather_scale), cache(self._gather_floats)
+
     def operand(self, factor: Factor, bias: int, vector: int, ks: Sequence[int]) -> Value:
         """Lane r holds the bytes of `factor - bias` for row r at four values of k."""
         return self._bytes(factor, bias, [Element(row, k) for row in self._rows(vector) for k in ks])
@@ -32,10 +38,10 @@ class Factors(Gatherer):
             for half in (0, 2)
         ]
 
-    def scale(self, factor: Factor, vector: int, ks: Sequence[int]) -> Value:
+    def _gather_scale(self, factor: Factor, vector: int, ks: tuple[int, ...]) -> Value:
         """A factor that fits a byte, widened: at one k to 32 bits, or at two neighbouring ones to 16 bits each."""
         lowest = factor.array.digits[:2]
-        mask = sum(1 << digit for digit in lowest)
+        mask = mask_of(lowest)
         four = [ks[0] & ~mask | low for low in (positions(lowest) * 4)[:4]]
         picks = [positions(lowest).index(k & mask) for k in ks]
         signed = factor.bounds[0] < 0
@@ -53,7 +59,8 @@ class Factors(Gatherer):
     def product(self, coefficient: float, factors: Sequence[Factor], vector: int, k: int) -> Value:
         """`coefficient` times the factors, as floats. The coarsest come first, so that their product is shared."""
         values = [self.build("splat_float", float(coefficient))] if coefficient != 1 or not factors else []
-        values += [self._floats(factor, vector, k) for factor in sorted(factors, key=lambda f: len(f.array.digits))]
+        for factor in sorted(factors, key=lambda each: len(each.array.digits)):
+            values.append(self._floats(factor, vector, k & mask_of(factor.array.digits)))
         return reduce(lambda a, b: self.build("float_multiply", a, b), values)
 
     def _rows(self, vector: int) -> range:
@@ -85,12 +92,12 @@ class Factors(Gatherer):
         found = (self.build("look_up", part(i), self._add_to_bytes(index, -i)) for i in range(0, len(table), PART))
         return reduce(lambda a, b: self.build("or", a, b), found)
 
-    def _floats(self, factor: Factor, vector: int, k: int) -> Value:
+    def _gather_floats(self, factor: Factor, vector: int, k: int) -> Value:
         array, build = factor.array, self.build
         if array.kind == "f16":
             return self.halves(array, self._rows(vector), k)
         if fits_byte(factor):
-            return build("to_floats", self.scale(factor, vector, [k]))
+            return build("to_floats", self.scale(factor, vector, (k,)))
         if factor.table is not None:
             return build("to_floats", self._wide_entries(factor, factor.table, vector, k))
         lanes = [Element(row, k, b) if 8 * b < array.bits else None for row in self._rows(vector) for b in range(4)]
@@ -99,7 +106,7 @@ class Factors(Gatherer):
             return build("as_floats", words)
         if array.kind == "e8m0":
             return build("as_floats", build("max", build("shift_left32", words, 23), build("splat", SMALLEST_E8M0)))
-        if array.kind == "i" and array.bits < 32:
+        if array.kind == "i":
             words = build("shift_signed32", build("shift_left32", words, 32 - array.bits), 32 - array.bits)
         return build(
             "to_floats", build("add", words, build("splat", factor.offset % 2**32)) if factor.offset else words

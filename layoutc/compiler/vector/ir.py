@@ -11,6 +11,20 @@ Type = Literal["ints", "floats", "narrow", "void"]
 # ORIGIN_RANGE. A subtraction then does a conversion's work, in half the slots and on any pipe.
 ORIGIN, ORIGIN_BITS, ORIGIN_STEPS, ORIGIN_RANGE = 12.0, 0x41400000, 2**20, 2**22
 
+MOST_VALUES = 12_000  # of one kernel, which is straight-line code: past this a C compiler takes minutes
+
+
+class NotVectorisable(Exception):
+    """The layout is legal, but only portable C can serve it."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}, so it runs as portable C; {remedy}")
+
+
+class TooLarge(NotVectorisable):
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, "use the `interleave` shorthand, with fewer rows, smaller blocks or fewer terms")
+
 
 class Operation(NamedTuple):
     result: Type
@@ -120,18 +134,27 @@ Argument = Value | Address | Variable | bytes | int | float  # bytes are the add
 class Builder:
     """Makes values, sharing common subexpressions, and remembers their order."""
 
-    def __init__(self) -> None:
-        self._values: dict[tuple[str, tuple[Argument, ...]], Value] = {}
+    def __init__(self, room: int = MOST_VALUES) -> None:
+        self._room = room
+        self._values: list[Value] = []
+        self._shared: dict[tuple[str, tuple[Argument, ...]], Value] = {}
         self.phase = ""
 
     def __call__(self, operation: str, *arguments: Argument, name: str = "") -> Value:
         key = operation, arguments
-        if key not in self._values:
+        if (value := self._shared.get(key)) is None:
+            if len(self._values) >= self._room:
+                raise TooLarge("its kernels would take too long to compile")
             reads = Reads.NOTHING
             for argument in arguments:
                 reads |= getattr(argument, "reads", Reads.NOTHING)
-            self._values[key] = Value(operation, arguments, reads, name, self.phase)
-        return self._values[key]
+            self._values.append(value := Value(operation, arguments, reads, name, self.phase))
+            self._shared[key] = value
+        return value
+
+    def forget(self) -> None:
+        """Later values share nothing with those so far."""
+        self._shared.clear()
 
     def constant(self, data: Iterable[int]) -> Value:
         """A register of bytes, each taken modulo 256."""
@@ -143,10 +166,10 @@ class Builder:
     def needed_for(self, results: Iterable[Value]) -> list[Value]:
         """The results and all that they depend on, in order."""
         needed = set(results)
-        for value in reversed(self._values.values()):
+        for value in reversed(self._values):
             if value in needed:
                 needed.update(inputs(value))
-        return [value for value in self._values.values() if value in needed]
+        return [value for value in self._values if value in needed]
 
 
 def inputs(value: Value) -> Iterator[Value]:

@@ -10,7 +10,7 @@ from layoutc.compiler.vector.activations import PLANE_SHIFT
 from layoutc.compiler.vector.digits import positions
 from layoutc.compiler.vector.factors import Factors
 from layoutc.compiler.vector.gather import PART
-from layoutc.compiler.vector.ir import ORIGIN, ORIGIN_STEPS, Address, Builder, Reads, Value, Variable
+from layoutc.compiler.vector.ir import MOST_VALUES, ORIGIN, ORIGIN_STEPS, Address, Builder, Reads, Value, Variable
 from layoutc.compiler.vector.plan import DotTerm, Kernel, Nest, Plan, SumTerm
 
 
@@ -44,7 +44,7 @@ class _Step(NamedTuple):
 def lower(plan: Plan, kernel: Kernel) -> Block:
     block = Block([], {}, {})
     for first in range(0, kernel.vectors, kernel.pass_vectors):
-        build = Builder()  # passes share nothing: loading again is cheaper than keeping
+        build = Builder(MOST_VALUES - len(block.values))  # passes share nothing: loading again is cheaper than keeping
         one_pass = _Pass(build, plan, kernel, range(first, min(first + kernel.pass_vectors, kernel.vectors)))
         updates = one_pass.updates()
         block.values.extend(build.needed_for(updates.values()))
@@ -68,7 +68,11 @@ class _Pass:
 
     def updates(self) -> dict[Variable, Value]:
         block: Registers = {}
+        last_sums = None
         for term in self.kernel.terms:
+            if isinstance(term, DotTerm) and last_sums != (last_sums := (term.operand, term.nest.inner)):
+                # Other sums have only their loads in common with the last ones, and keeping those would spill them all.
+                self.build.forget()
             for outer_k in positions(term.nest.outer):
                 totals = self._dot_term(term, outer_k) if isinstance(term, DotTerm) else self._sum_term(term, outer_k)
                 for slot in self.slots:
@@ -133,11 +137,11 @@ class _Pass:
                 totals = sums
                 continue
             for slot in self.slots:
-                scale = self.factors.scale(nest.scale, slot.vector, [k])
+                scale = self.factors.scale(nest.scale, slot.vector, (k,))
                 if running and next_k is not None:
                     # Sums that are never cleared: the total is the sum of (scale - next scale) * running sum.
                     scale = self.build(
-                        "subtract", scale, self.factors.scale(nest.scale, slot.vector, [outer_k | next_k])
+                        "subtract", scale, self.factors.scale(nest.scale, slot.vector, (outer_k | next_k,))
                     )
                 self._accumulate(totals, slot, "total", "multiply", sums[slot], self._spread(scale, slot))
         if self.kernel.from_origin:
@@ -159,7 +163,7 @@ class _Pass:
             for index in range(0, len(ks), 2):
                 offset = activations.offset(sums) + 2 * (sums.number(outer_k, 0) + index)
                 for slot in self.slots:
-                    scales = self.factors.scale(scale, slot.vector, ks[index : index + 2])
+                    scales = self.factors.scale(scale, slot.vector, tuple(ks[index : index + 2]))
                     self._accumulate(totals, slot, "total", "short_dot", scales, self._word(slot, offset))
         else:
             for low in (False, True):
@@ -237,7 +241,7 @@ class _Pass:
             if scale is None:
                 self._accumulate(totals, slot, "total", "widen", narrow[slot])
             else:
-                twice = self.factors.scale(scale, slot.vector, [k, k])
+                twice = self.factors.scale(scale, slot.vector, (k, k))
                 self._accumulate(totals, slot, "total", "short_dot", narrow[slot], twice)
 
     def _operands(self, step: _Step) -> Iterator[tuple[Slot, Value, bool]]:

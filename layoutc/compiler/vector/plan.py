@@ -10,15 +10,11 @@ from layoutc.compiler.vector.activations import Activations, Sums
 from layoutc.compiler.vector.digits import Digits, digits_of, without
 from layoutc.compiler.vector.factors import Factors, fits_byte
 from layoutc.compiler.vector.gather import PART
-from layoutc.compiler.vector.ir import ORIGIN_BITS, ORIGIN_RANGE, ORIGIN_STEPS, Builder
+from layoutc.compiler.vector.ir import ORIGIN_BITS, ORIGIN_RANGE, ORIGIN_STEPS, Builder, NotVectorisable
 
 ACTIVATION_MAX = 127
 INT16_MAX = 2**15 - 1
 INT32_MAX = 2**31 - 1
-
-
-class NotVectorisable(Exception):
-    """The format is legal, but no dot instruction can serve it. The message says what to change."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +92,7 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
         from_origin = isa.has("origin") and all(map(_suits_origin, terms))
         if from_origin:
             terms = tuple(map(_from_origin, terms))
-        vectors = max(vectors, layout.rows // isa.lanes)
+        vectors = _round_up(vectors, max(layout.rows // isa.lanes, 1))  # whole tiles
         pass_vectors = max(min(vectors, accumulators // (tokens if unit.tokens == 2 else tokens * chunk // 4)), 1)
         return Kernel(unit, chunk, tokens, vectors, pass_vectors, unpacked, from_origin, terms)
 
@@ -106,12 +102,16 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
         return kernel(tokens, min(schedule.gemv_vectors, two_passes), isa.accumulators, False)
 
     streams = tuple(map(stream, isa.stream_tokens))
-    tile_tokens = -(-schedule.gemm_tokens // group) * group
+    tile_tokens = _round_up(schedule.gemm_tokens, group)
     tile = kernel(tile_tokens, schedule.gemm_vectors, tile_tokens * schedule.gemm_vectors, True)
     wanted = (term.sums if isinstance(term, SumTerm) else term.start for k in (tile, *streams) for term in k.terms)
     alignment = PART if isa.has("repeat4") else 4  # the widest load of activations
     activations = Activations.holding(layout.format.block_size, group, alignment, filter(None, wanted))
     return Plan(layout, isa, schedule, stored_chunk, shuffles > 0, activations, streams, tile)
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
 
 
 def _operand(term: Term) -> Factor | None:
@@ -123,20 +123,21 @@ def _scales(term: Term) -> tuple[Factor, ...]:
 
 
 def _check_vectorisable(layout: Layout) -> None:
-    if layout.format.block_size < PART or layout.tile_bytes < PART:
-        raise NotVectorisable(f"use blocks of at least {PART} weights, and tiles of at least {PART} bytes")
+    size = layout.format.block_size
+    if size < PART:
+        raise NotVectorisable("its blocks fill no register", f"use blocks of at least {PART} weights")
+    if layout.tile_bytes < PART:
+        raise NotVectorisable("its tiles fill no register", f"use enough rows for {PART} bytes")
     for term in layout.format.terms:
-        if operand := _operand(term):
-            array = operand.array
-            if array.is_float or array.bits > 8 or operand.bounds[1] - operand.bounds[0] > 255:
-                raise NotVectorisable(f"the values of {array.name} must be integers that span one byte at most")
-            if 1 in digits_of(_scales(term)):
-                raise NotVectorisable(f"let each scale of {array.name} serve at least 4 neighbouring weights")
-        for factor in term.factors:
-            wide_index = factor.table is not None and factor.array.bits > 8
-            limit = 2**16 if factor.array.per_weight else INT32_MAX
-            if not factor.array.is_float and (wide_index or max(map(abs, factor.bounds)) > limit):
-                raise NotVectorisable(f"give {factor.array.name} a smaller range")
+        if (operand := _operand(term)) is None:
+            continue
+        name, (low, high) = operand.array.name, operand.bounds
+        if operand.array.bits > 8 or high - low > 255:
+            raise NotVectorisable("dot instructions take bytes", f"let the values of {name} span one byte at most")
+        if 1 in digits_of(_scales(term)):
+            raise NotVectorisable("dot instructions sum 4 weights", f"let no scale of {name} depend on k1")
+        if max(-low, high) * ACTIVATION_MAX * size > INT32_MAX:
+            raise NotVectorisable("a block's sum could overflow 32 bits", f"bring the values of {name} nearer to zero")
 
 
 def _suits_origin(term: DotTerm | SumTerm) -> bool:

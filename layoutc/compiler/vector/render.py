@@ -39,7 +39,8 @@ class Renderer:
                 lines.append(f"{self.expression(value)};")
             elif value.reads != Reads.NOTHING and (value.name or len(users) > 1):
                 lines.append(f"const {self._declaration(value, value)}")
-                if value.name and users and users[-1].phase != value.phase:
+                one_register = OPERATIONS[value.operation].result != "narrow"  # that may be a pair
+                if value.name and one_register and users and users[-1].phase != value.phase:
                     results.append(f"settle({self._names[value]});")
         return [f"/* {phase[0].phase} */", *lines, *[" ".join(results)] * bool(results)] if lines else []
 
