@@ -2,7 +2,10 @@
 
 import re
 
+import pytest
+
 from layoutc.compiler.canonical import digest
+from layoutc.compiler.generate import generate
 from layoutc.compiler.language.builtin import builtin_layout
 from layoutc.compiler.picture import draw
 from layoutc.runtime.sources import read_layout
@@ -36,13 +39,11 @@ def test_the_long_form_of_a_shorthand_can_be_pasted_back(cli):
     assert digest(last_layout(long_form)) == digest(read_layout(SHORTHAND, "q6k_x8"))
 
 
-def test_the_plan_counts_an_offset_once(cli):
-    def gemv(target):
-        shown = cli("explain", SHORTHAND, "--name", "q6k_x8", "--target", target).stdout
-        return shown.partition("gemv: ")[2].partition("gemm: ")[0]
-
-    assert re.findall(r"minus 32|-32", gemv("avx2")) == ["-32"]  # as a term of its own
-    assert re.findall(r"minus 32|-32", gemv("neon-dotprod")) == ["minus 32"]
+@pytest.mark.parametrize(("chunk", "mention"), [(4, "minus 32"), (8, "-32")])
+def test_the_plan_counts_an_offset_once(chunk, mention):
+    """It either starts each sum, or is a term of its own."""
+    plan = generate(last_layout(f"layout x = interleave Q6_K rows 8 chunk {chunk};"), "avx2").plan
+    assert re.findall(r"minus 32|-32", plan.partition("gemm: ")[0]) == [mention]
 
 
 def test_a_poor_layout_is_drawn_and_warned_about(cli, tmp_path):
