@@ -12,7 +12,7 @@ from pathlib import Path
 
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture
-from layoutc.runtime.cache import cached
+from layoutc.runtime.cache import cache_dir, cached
 
 ARCHITECTURES = ("aarch64", "x86_64")
 _ZIG_HINT = "install layoutc with its [zig] extra (pip install ziglang)"
@@ -53,12 +53,12 @@ class Compiler:
 
     def run(self, args: Iterable[str | Path]) -> str:
         """Gives what the compiler printed on stdout."""
-        arguments = [os.fspath(arg) for arg in args]
+        arguments, environment = [os.fspath(arg) for arg in args], None
         if Path(self.command[0]).name == "zig" or "ziglang" in self.command:
-            arguments = _for_zig(arguments)
+            arguments, environment = _for_zig(arguments), _zig_environment()
         try:
             result = subprocess.run(
-                [*self.command, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+                [*self.command, *arguments], env=environment, input="", capture_output=True, text=True, errors="replace"
             )
         except OSError as error:
             raise CompileError(f"cannot start {self}: {error.strerror}") from error
@@ -152,10 +152,20 @@ def _probe(compiler: Compiler, architecture: str) -> str | None:
     return None
 
 
+def _zig_environment() -> dict[str, str] | None:
+    """zig builds nothing without a cache of its own, which it keeps in the home folder."""
+    if os.access(os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", ""), os.W_OK):
+        return None
+    return {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), **os.environ}
+
+
 def _for_zig(arguments: list[str]) -> list[str]:
-    """zig reads -march as the name of a CPU, so an Arm revision is spelt as a feature of the generic one."""
+    """zig reads -march as the name of a CPU, so an Arm revision is spelt as a feature of the generic one.
+
+    It also writes debugging information unasked, which is slow and large for unrolled kernels.
+    """
     revision = re.compile(r"-march=armv(\d)(?:\.(\d))?-a(.*)")
-    return [
+    return ["-g0"] + [
         f"-mcpu=generic+v{match[1]}{'_' + match[2] if match[2] else ''}a{match[3].replace('+simd', '+neon')}"
         if (match := revision.fullmatch(argument))
         else argument

@@ -92,3 +92,12 @@ def test_versioned_tools(programs):
     assert find_program("llvm-mca") is None
     programs("llvm-mca", "llvm-mca-9", "llvm-mca-19")
     assert Path(find_program("llvm-mca")).name == "llvm-mca-19"
+
+
+def test_zig_needs_no_home_and_writes_no_debugging_information(tmp_path, monkeypatch):
+    zig, source = compiler_named("zig"), tmp_path / "one.c"
+    source.write_text("int one(void) { return 1; }")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(source / "home"))
+    zig.run(["-O2", "-c", source, "-o", tmp_path / "one.o"])
+    assert b".debug_info" not in (tmp_path / "one.o").read_bytes()
