@@ -153,6 +153,13 @@ def test_doctor_finds_llama_cpp_on_the_path(monkeypatch):
     assert diagnose()[0] == diagnose("llama-server")[0] == diagnose(llama.program("llama-server"))[0]
 
 
+def test_doctor_does_not_blame_llama_cpp_for_a_missing_compiler(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CC", "false")
+    (finding,) = diagnose(llama.program("llama-server"))
+    assert not finding.ok and "could not be checked: CC" in finding.text
+
+
 def test_doctor_says_why_not(tmp_path):
     for name in ("start.sh", "ollama"):
         (tmp_path / name).write_text("#!/bin/sh\n")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from layoutc.errors import LayoutcError
 from layoutc.runtime.bridge.launch import on_demand_bridge
+from layoutc.runtime.toolchain import NoCompilerError
 
 _PROGRAMS = ("llama-server", "llama-cli", "llama-completion", "llama-bench", "llama")
 _GPU_BACKEND = re.compile(r"libggml-(cann|cuda|hexagon|hip|metal|musa|opencl|openvino|sycl|vulkan|webgpu)\b")
@@ -53,7 +54,9 @@ def _examine(path: Path) -> list[Finding]:
         libraries = _libraries(path)
         base = _ggml_among(libraries, path)
         _probe(base)
-    except (LayoutcError, OSError, subprocess.TimeoutExpired) as error:
+    except (NoCompilerError, OSError, subprocess.TimeoutExpired) as error:
+        return [Finding(False, f"{path} could not be checked: {error}")]
+    except LayoutcError as error:
         return [Finding(False, f"{path} cannot be used: {error}")]
     findings = [Finding(True, f"{path} can run rewritten models, with {base.resolve().name}")]
     names = [*libraries, *(each.name for each in base.parent.iterdir())]  # plug-ins lie beside it
@@ -69,7 +72,8 @@ def _libraries(path: Path) -> dict[str, str]:
     with path.open("rb") as file:
         if file.read(4) != b"\x7fELF":
             raise LayoutcError("it is not a compiled program; if it is a script, name the program that it starts")
-    listing = subprocess.run(["ldd", path.absolute()], capture_output=True, timeout=_SECONDS).stdout
+    ldd = shutil.which("ldd") or "/usr/bin/ldd"  # a service's PATH may be bare
+    listing = subprocess.run([ldd, path.absolute()], capture_output=True, timeout=_SECONDS).stdout
     libraries = dict(re.findall(r"^\s*(\S+) => (.+?)(?: \(0x\w+\))?$", listing.decode(errors="replace"), re.MULTILINE))
     if missing := [name for name, where in libraries.items() if where == "not found"]:
         raise LayoutcError(f"the loader cannot find its {missing[0]}; set LD_LIBRARY_PATH")
