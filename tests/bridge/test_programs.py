@@ -74,10 +74,14 @@ def test_gpt2_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, gpt2):
 
 
 def test_moe_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, moe):
-    """The mean comes from rare flips of an expert, so it takes many tokens to settle."""
-    chunks, other_path = {"native": (300, ()), "conda": (30, ("-ub", "16"))}[build]  # small batches bypass BLAS
+    """The mean comes from rare flips of an expert, so it takes many tokens to settle.
+
+    conda-forge's two paths are BLAS and, for small batches, its own kernels. Ours gets the same small batches, so that
+    the same tokens flip and few are enough.
+    """
+    chunks, batches = {"native": (300, ()), "conda": (12, ("-ub", "16"))}[build]
     divergence = Divergence(tmp_path, build, moe.plain, chunks)
-    assert divergence(moe.rewritten) <= bound(divergence(moe.plain, *other_path, bridged=False))
+    assert divergence(moe.rewritten, *batches) <= bound(divergence(moe.plain, *batches, bridged=False))
 
 
 @contextmanager
