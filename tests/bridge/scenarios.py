@@ -77,7 +77,7 @@ def assert_product(y, weights, x):
 
 def product(ctx, name, x):
     node = op("mul_mat", ctx, model()[name], from_array(ctx, x))
-    assert op_name(node) == "CUSTOM" or name in SHORT  # 8 and 24 rows stay plain in a layout of 16
+    assert op_name(node) == "CUSTOM"
     return node
 
 

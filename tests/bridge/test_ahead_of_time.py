@@ -130,10 +130,11 @@ set_target_properties(driver PROPERTIES LINKER_LANGUAGE CXX)
 """
 
 
-@pytest.mark.parametrize("shared", ["OFF", "ON"])
-def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared):
+@pytest.mark.parametrize(("shared", "target"), [("OFF", host_target()), ("ON", "portable")])
+def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
+    """CMake's kernels are in no cache, so only one of the two builds has vector code."""
     foreign = "avx2" if host_target().startswith("neon") else "neon"
-    write_source(open_model(sample.rewritten).layouts, [host_target(), foreign], tmp_path / "bridge")
+    write_source(open_model(sample.rewritten).layouts, [target, foreign], tmp_path / "bridge")
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
     shutil.copy(HERE / "driver.c", tmp_path)
     settings = {"NATIVE": llama.build_dir("native"), "SOURCE": llama.SOURCE, "BUILD_SHARED_LIBS": shared}
@@ -145,7 +146,8 @@ def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared):
     program = tmp_path / "build/driver"
     assert ("libllama" in run("ldd", program, bridged=False).stdout) == (shared == "ON")
     linked, result = logits(tmp_path, program, sample.rewritten, bridged=False)
-    assert (linked == logits(tmp_path, driver(), sample.rewritten)[0]).all() and len(said(result)) == 1
+    preloaded, _ = logits(tmp_path, driver(), sample.rewritten, env={"LAYOUTC_TARGET": target})
+    assert (linked == preloaded).all() and len(said(result)) == 1
     saving = run(program, sample.rewritten, tmp_path / "out", bridged=False, env={"DRIVER_SAVE": 1}, ok=False)
     assert_says(saving, "is interleaved")
 
