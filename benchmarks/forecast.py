@@ -87,8 +87,8 @@ def _gains(run: Run, case: Case) -> list[str]:
 
 
 def check_host(names: Sequence[str], rounds: int, smoke: bool) -> bool:
-    threads = host_machine(remeasure=True).cores
-    print(f"{machine()}. {threads} threads; medians of {rounds} alternated runs of llama-bench.\n")
+    threads = host_machine().cores
+    print(f"{machine()}. {threads} threads; medians of {rounds} alternated runs of llama-bench and forecasts.\n")
     rows = [row for name in names for row in _host_rows(name, threads, rounds, smoke)]
     cells = [[*row, f"{error:+.0%}" + " **missed**" * (abs(error) > HOST_ERROR)] for row, error in rows]
     table(["Model", "Test", "Case", "Measured, tokens/s", "Forecast", "Error"], cells)
@@ -99,17 +99,26 @@ def _host_rows(name: str, threads: int, rounds: int, smoke: bool) -> Iterator[tu
     progress(name)
     model, bench = peer_files.model(name), peer_files.program("llama-bench")
     prompt, generated = (16, 4) if smoke else (HOST_PROMPT, HOST_MODELS[name])
-    report = forecast(model, scenario=Scenario(threads, context=generated // 2, prompt=prompt))
+    scenario = Scenario(threads, context=generated // 2, prompt=prompt)
+
+    def fresh_forecast() -> dict[str, float]:
+        """A shared machine drifts by the minute, so measuring it takes its turn with the runs."""
+        host_machine(remeasure=True)
+        speeds = forecast(model, scenario=scenario).speeds
+        return {f"{phase} {case}": speeds[phase][case].tps for phase in PHASES for case in CASES}
+
     with tempfile.TemporaryDirectory(dir=model.parent) as folder:
         rewritten = rewrite(model, folder).paths[0]
         contenders = {case: Contender(case, rewritten if case == "layoutc" else model, threads) for case in CASES}
-        runs = {case: functools.partial(each.speeds, bench, prompt, generated) for case, each in contenders.items()}
+        runs: dict[str, Callable[[], dict[str, float]]] = {"forecast": fresh_forecast}
+        runs |= {case: functools.partial(each.speeds, bench, prompt, generated) for case, each in contenders.items()}
         turns = take_turns(runs, rounds)
     for phase, test in zip(PHASES, (f"pp{prompt}", f"tg{generated}"), strict=True):
         for case in CASES:
             measured = Sample(tuple(turn[f"{phase}_tps"] for turn in turns[case]))
-            tps = report.speeds[phase][case].tps
-            yield [model.stem, test, f"`{case}`", f"{measured:.1f}", f"{tps:.1f}"], tps / measured.median - 1
+            foreseen = Sample(tuple(turn[f"{phase} {case}"] for turn in turns["forecast"]))
+            error = foreseen.median / measured.median - 1
+            yield [model.stem, test, f"`{case}`", f"{measured:.1f}", f"{foreseen:.1f}"], error
 
 
 def _section(name: str, update: bool, check: Callable[[], bool | None]) -> bool:

@@ -69,7 +69,14 @@ def emit_vector(lowered: Lowered) -> str:
 
 
 def _function(comment: str, signature: str, before: list[str], body: list[str], after: Iterable[str] = ()) -> str:
-    lines = [*before, "for (int64_t left = blocks; left != 0; left--) {", *_indented(body), "}", *after]
+    lines = [
+        "align_frame();",
+        *before,
+        "for (int64_t left = blocks; left != 0; left--) {",
+        *_indented(body),
+        "}",
+        *after,
+    ]
     head = [f"/* {comment} */", f"__attribute__((noinline)) static void {signature} {{"]
     return "\n".join([*head, *_indented(lines), "}\n"])
 

@@ -19,6 +19,11 @@ __attribute__((unused)) static inline void add_up(int32_t *sums, int k, int gran
     for (int i = 0; i < 16; i++) sums[(k + i) / granule] += ((const int8_t *)&q)[i];
 }
 
+/* Clang aligns a frame only for its variables, and a spilled register that straddles two pages halves the speed. */
+#define align_frame() \
+    _Alignas(sizeof(ints)) char anchor; \
+    if (sizeof(ints) > 16) __asm__ volatile("" : "=m"(anchor))
+
 /* Has a value finished before anything later is loaded. Left alone, a C compiler overlaps phases, and spills. */
 #ifdef REGISTER
 #define settle(value) __asm__ volatile("" : : REGISTER(value) : "memory")
