@@ -10,7 +10,7 @@ FITTED_FILE = Path(__file__).with_name("fitted.json")
 # llama.cpp's other work, in cycles of a core that does 16 f32 multiply-adds a cycle. From profiles on x86-64.
 ATTENTION_CYCLES = 0.5  # per multiply-add, a token at a time
 TILED_ATTENTION_CYCLES = 0.2  # per multiply-add, in tiles
-ELEMENTWISE_CYCLES = 3.5  # per output of a matmul: norms, rotations, activations and additions
+ELEMENTWISE_CYCLES = 3.0  # per output of a matmul, and per element of a norm or a bias: one more pass over floats
 ROW_CYCLES = 25.0  # its plain kernels, per output: a call, and a sum across lanes
 X86_STALL = 1.0  # its x86 kernels do not prefetch, so their reading and arithmetic add up
 
@@ -19,8 +19,12 @@ MAP_CYCLES = 0.8  # per byte mapped
 REPACK_CYCLES = 6.6  # per byte repacked, on one thread
 PROGRAM_BYTES = 65e6  # code, vocabulary and scratch buffers
 
+# A measured host, whose probes lack what the fit to published runs takes in. From runs on an Ice Lake Xeon.
+MAPPED_SHARE = 0.9  # of the probed bandwidth that a mapped file's small pages deliver
+HOST_BARRIER = 3e-6  # seconds, in place of the fitted `barrier`: threads meet, and their streams start cold
+
 KNEE = 4  # assumed: how sharply the cores' limit gives way to the bus's. 1 adds their times; infinity takes the longer
-HOST_SPREAD = 1.15  # the range on a measured host
+HOST_SPREAD = 1.25  # the range on a measured host, which drifts
 
 
 @dataclass(frozen=True)

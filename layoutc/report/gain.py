@@ -205,8 +205,9 @@ class Run:
     def _overhead(self, step: Step) -> float:
         groups = [(kind, totals) for kind, totals in self.workload.groups.items() if kind.use is not Use.UNUSED]
         outputs = sum(totals.outputs for kind, totals in groups if kind.use in (Use.MATMUL, Use.EXPERTS))
+        outputs += sum(totals.weights for kind, totals in groups if kind.use is Use.ELEMENTWISE)
         elementwise = self._evenly(outputs * step.tokens * constants.ELEMENTWISE_CYCLES) / self.machine.hertz
-        barrier = self.machine.constants.barrier * sqrt(self.threads) / self.machine.slowest_core(self.threads)
+        barrier = self.machine.barrier * sqrt(self.threads) / self.machine.slowest_core(self.threads)
         return elementwise + barrier * sum(totals.tensors for _, totals in groups)
 
     def _evenly(self, cycles: float) -> float:
@@ -216,6 +217,7 @@ class Run:
     def _stream(self, size: float, cycles_per_core: float, stall: float) -> tuple[Limit, float]:
         """Each core reads and computes, with some overlap; together they cannot outrun the bus."""
         machine = self.machine
+        size /= constants.MAPPED_SHARE if machine.calibration else 1
         computing = cycles_per_core / machine.hertz * (1 + machine.constants.imbalance * (self.threads - 1))
         reading = size / (machine.core_bandwidth * machine.big_core_equivalents(self.threads))
         cores = max(computing, reading) + stall * min(computing, reading)

@@ -8,7 +8,7 @@ from typing import Literal
 from layoutc.errors import LayoutcError
 from layoutc.hardware.costs import Core, Cost, core_named
 from layoutc.hardware.devices import Device
-from layoutc.report.constants import X86_STALL, Fitted, fitted
+from layoutc.report.constants import HOST_BARRIER, X86_STALL, Fitted, fitted
 from layoutc.report.workload import TYPES_BY_NAME, Kind, Use
 
 Case = Literal["plain", "runtime_repack", "layoutc"]
@@ -114,6 +114,10 @@ class Machine:
     @property
     def float_slowness(self) -> float:
         return _WIDE_FLOAT_RATE / _FLOAT_RATE.get(self.core.name, _WIDE_FLOAT_RATE)
+
+    @property
+    def barrier(self) -> float:
+        return HOST_BARRIER if self.calibration else self.constants.barrier
 
     @property
     def peer_stall(self) -> float:
