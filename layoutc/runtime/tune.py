@@ -113,7 +113,11 @@ def search(start: Candidate, judge: Judge, reshape: bool, log: Callable[[str], N
         improve(step(best))
     if reshape and best.schedule != start.schedule:
         improve(_reshaped(best, judge.target))
-    return best
+    if best is start:
+        return start
+    # On a noisy machine a chain of lucky wins can end below its start.
+    standing, speed = judge.compare(start, best)
+    return best if speed.gain_over(standing) > judge.margin else start
 
 
 def shape_of(layout: Layout) -> tuple[int, int] | None:

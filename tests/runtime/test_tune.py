@@ -7,7 +7,8 @@ import pytest
 
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.language import interleave, parse
-from layoutc.hardware.defaults import default_schedule
+from layoutc.hardware.defaults import default_layout, default_schedule
+from layoutc.runtime import tune
 from layoutc.runtime.choices import formats
 from layoutc.runtime.sources import read_layout
 from layoutc.runtime.tune import Candidate, Speed, layout_file, search, shape_of
@@ -43,7 +44,9 @@ def test_the_search_finds_the_favourite_and_tries_nothing_twice(start):
     best = search(start, judge, True, print)
     assert shape_of(best.layout) == (8, 4)
     assert best.schedule == replace(start.schedule, gemm_vectors=1, gemm_tokens=8, prefetch=4096)
-    assert len({(digest(rival.layout), rival.schedule) for rival in judge.seen}) == len(judge.seen)
+    *tried, confirmed = judge.seen
+    assert confirmed == best
+    assert len({(digest(rival.layout), rival.schedule) for rival in tried}) == len(tried)
 
 
 def test_a_judge_that_sees_no_memory_is_not_asked_about_it(start):
@@ -62,3 +65,22 @@ def test_the_written_file_reads_back_as_the_same_layout(start):
     long_form = read_layout("q4k_x4.layout")
     for layout in (start.layout, long_form):
         assert digest(parse(layout_file(layout), "tuned.layout")[-1]) == digest(layout)
+
+
+def test_wins_that_were_only_noise_are_not_kept():
+    start = tune.Candidate(default_layout(formats()["Q8_0"], TARGET), default_schedule(TARGET))
+
+    class Noisy:
+        target, unit, margin, sees_memory = TARGET, "", 1.015, False
+
+        def __init__(self):
+            self.rivals = []
+
+        def compare(self, best, rival):
+            lucky = not self.rivals
+            self.rivals.append(rival)
+            return tune.Speed(1, 1), tune.Speed(1, 2 if lucky else 0.5)
+
+    judge = Noisy()
+    assert tune.search(start, judge, False, lambda line: None) == start
+    assert judge.rivals[-1] == judge.rivals[0] != start
