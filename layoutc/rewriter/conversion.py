@@ -75,18 +75,23 @@ class Conversion:
     def growth(self) -> int:
         """How far everything after the keys moves."""
         old_size = self.shard.header.keys_end - self.stamp_offset
-        return (len(self.encode_stamp(self.stamp.checksums)) if self.stamp else 0) - old_size
+        return (len(self.encode_stamp(self.stamp.checksums, BLANK_CHECKSUM)) if self.stamp else 0) - old_size
 
     @property
     def size(self) -> int:
         return self.shard.size + self.growth
 
-    def encode_stamp(self, checksums: Checksums) -> bytes:
+    def as_first_released(self) -> "Conversion":
+        """Without the header's checksum, so that a rerun knows the first release's outputs for finished."""
+        return replace(self, stamp=self.stamp and replace(self.stamp, header_checksum=None))
+
+    def encode_stamp(self, checksums: Checksums, header_checksum: str) -> bytes:
         if self.stamp is None:
             return b""
         header = self.shard.header
         original_header_size = self.stamp_offset + header.end - header.keys_end
-        return replace(self.stamp, checksums=checksums).encode(original_header_size, header.alignment)
+        stamp = replace(self.stamp, checksums=checksums, header_checksum=self.stamp.header_checksum and header_checksum)
+        return stamp.encode(original_header_size, header.alignment)
 
     def pieces(self) -> Iterator[Span | Edit]:
         """All but the stamp, in the original's order."""
@@ -157,7 +162,7 @@ def to_interleaved(shard: Shard, choices: Sequence[Choice], for_ik_llama: bool) 
         file_type = IK_LLAMA_FILE_TYPES[original]
     reasons = tuple(choice.reason or "" for choice in choices)
     blank = Checksums((BLANK_CHECKSUM,) * len(choices), BLANK_CHECKSUM)
-    stamp = Stamp(stored, reasons, None if file_type == original else original, blank)
+    stamp = Stamp(stored, reasons, None if file_type == original else original, blank, BLANK_CHECKSUM)
     type_ids = tuple(ids[choice.layout] if choice.layout else choice.tensor.type.id for choice in choices)
     conversion = Conversion(shard, tuple(choice.layout for choice in choices), type_ids, stamp, original, file_type)
     _check_limits(conversion, stamp)

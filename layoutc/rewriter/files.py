@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from layoutc.errors import LayoutcError
+from layoutc.rewriter.limits import MIB
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class Input:
         data = bytearray(size)
         self.read_into(memoryview(data), offset)
         return data
+
+    def chunks(self, start: int, end: int) -> Iterator[bytearray]:
+        return (self.read(offset, min(MIB, end - offset)) for offset in range(start, end, MIB))
 
     def check_unchanged(self, since: FileState) -> None:
         if not self.path.exists() or not since == FileState.of(self.descriptor) == FileState.of(self.path):

@@ -1,16 +1,19 @@
 """One GGUF file with its tensors resolved: their source types, layouts and places."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
-from layoutc.rewriter.container import Header, Record, read_header, round_up
-from layoutc.rewriter.files import cut_off, damaged, open_input
+from layoutc.rewriter.container import PREAMBLE, Header, Record, read_header, round_up
+from layoutc.rewriter.files import Input, cut_off, damaged, open_input
 from layoutc.rewriter.foreign import foreign_layout
 from layoutc.rewriter.identify import require_gguf, require_model
-from layoutc.rewriter.stamp import Stamp, read_stamp
+from layoutc.rewriter.stamp import Stamp, checksum_of, own_keys, read_stamp
 from layoutc.rewriter.tensors import RECENT_TYPES, TYPES, Tensor
+
+_MOST_PADDING_AT_OPEN = 4 * limits.MIB
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,36 @@ def open_shard(path: Path) -> Shard:
         header = read_header(file)
         require_model(header)
         stamp = read_stamp(header, file)
-    shard = Shard(header, stamp, tuple(_resolve(header, stamp, record) for record in header.records))
-    _check_places(shard)
+        shard = Shard(header, stamp, tuple(_resolve(header, stamp, record) for record in header.records))
+        _check_places(shard)
+        if stamp and stamp.header_checksum is None:
+            _check_original_header(shard, stamp, file)
     return shard
+
+
+def _check_original_header(shard: Shard, stamp: Stamp, file: Input) -> None:
+    """The first release checksummed the header only as it was in the original, and together with the padding."""
+    padding = shard.size - shard.header.end - sum(tensor.size for tensor in shard.tensors)
+    if padding <= _MOST_PADDING_AT_OPEN and checksum_of(_original_rest(shard, stamp, file)) != stamp.checksums.rest:
+        raise damaged(shard.path, "the header or padding does not match its checksum")
+
+
+def _original_rest(shard: Shard, stamp: Stamp, file: Input) -> Iterator[bytes | bytearray]:
+    header, own = shard.header, own_keys(shard.header)
+    yield PREAMBLE.pack(b"GGUF", header.version, len(header.records), len(header.keys) - len(own))
+    position = PREAMBLE.size
+    if stamp.original_file_type is not None and (key := header.keys.get("general.file_type")):
+        yield from file.chunks(position, key.end - 4)
+        yield stamp.original_file_type.to_bytes(4, "little")
+        position = key.end
+    yield from file.chunks(position, header.keys[own[0]].start)
+    pairs = list(zip(header.records, shard.tensors, strict=True))
+    yield from (record.encode(tensor.type.id) for record, tensor in pairs)
+    position = header.end
+    for record, tensor in pairs:
+        yield from file.chunks(position, header.data_start + record.offset)
+        position = header.data_start + record.offset + tensor.size
+    yield from file.chunks(position, shard.size)
 
 
 def _resolve(header: Header, stamp: Stamp | None, record: Record) -> Tensor:

@@ -1,8 +1,9 @@
 """The `layoutc.*` keys, by which a rewritten file describes itself. docs/file-format.md is their specification."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import TypeVar, cast
 
 from xxhash import xxh3_128
@@ -33,6 +34,7 @@ _FILE_TYPE = "layoutc.original.file_type"
 _ALGORITHM = "layoutc.checksum.algorithm"
 _TENSORS = "layoutc.checksum.tensors"
 _REST = "layoutc.checksum.rest"
+_HEADER = "layoutc.checksum.header"
 _KEYS = "layoutc.checksum.keys"
 
 Item = TypeVar("Item", int, str)
@@ -58,10 +60,11 @@ class Stamp:
     reasons: tuple[str, ...]  # why each tensor is plain; empty if it is not
     original_file_type: int | None
     checksums: Checksums
+    header_checksum: str | None  # of this file's own header; the first release wrote none
 
     @property
     def key_count(self) -> int:
-        return 11 if self.original_file_type is None else 12
+        return 11 + (self.original_file_type is not None) + (self.header_checksum is not None)
 
     def encode(self, original_header_size: int, alignment: int) -> bytes:
         """Its length does not depend on the checksums' values."""
@@ -78,6 +81,7 @@ class Stamp:
             encode_key(_ALGORITHM, string, ALGORITHM),
             encode_key(_TENSORS, string, self.checksums.tensors),
             encode_key(_REST, string, self.checksums.rest),
+            b"" if self.header_checksum is None else encode_key(_HEADER, string, self.header_checksum),
         ]
         closing = encode_key(PADDING_KEY, string, "") + encode_key(_KEYS, string, BLANK_CHECKSUM)
         unpadded = round_up(original_header_size, alignment) + sum(map(len, entries)) + len(closing)
@@ -91,10 +95,15 @@ def own_keys(header: Header) -> list[str]:
 
 
 def read_stamp(header: Header, file: Input) -> Stamp | None:
-    """Checks the keys against their checksum, and each layout against its digest."""
+    """Checks the header against its checksums, and each layout against its digest."""
     if not own_keys(header):
         return None
     _check_keys(header, file)
+    header_checksum = _scalar(header, _HEADER, str) if _HEADER in header.keys else None
+    if header_checksum is not None:
+        covered = chain(file.chunks(0, header.keys[_VERSION].start), file.chunks(header.keys_end, header.end))
+        if checksum_of(covered) != header_checksum:
+            raise damaged(header.path, "the header does not match its checksum")
     checksums = Checksums(_array(header, _TENSORS, str), _scalar(header, _REST, str))
     reasons = _array(header, _REASONS, str)
     if not len(checksums.tensors) == len(reasons) == len(header.records):
@@ -102,7 +111,14 @@ def read_stamp(header: Header, file: Input) -> Stamp | None:
     file_type = _scalar(header, _FILE_TYPE, int) if _FILE_TYPE in header.keys else None
     if file_type is not None and not 0 <= file_type < 1 << 32:
         raise damaged(header.path, f"{_FILE_TYPE} is out of range")
-    return Stamp(_read_layouts(header), reasons, file_type, checksums)
+    return Stamp(_read_layouts(header), reasons, file_type, checksums, header_checksum)
+
+
+def checksum_of(chunks: Iterable[bytes | bytearray]) -> str:
+    checksum = xxh3_128()
+    for chunk in chunks:
+        checksum.update(chunk)
+    return checksum.hexdigest()
 
 
 def _check_keys(header: Header, file: Input) -> None:
@@ -117,10 +133,7 @@ def _check_keys(header: Header, file: Input) -> None:
         raise damaged(header.path, "its layoutc keys are not all in place")
     if _scalar(header, _ALGORITHM, str) != ALGORITHM:
         raise damaged(header.path, f"its checksums are not {ALGORITHM}")
-    checksum, end = xxh3_128(), header.keys[_KEYS].start
-    for offset in range(header.keys[_VERSION].start, end, limits.MIB):
-        checksum.update(file.read(offset, min(limits.MIB, end - offset)))
-    if checksum.hexdigest() != header.value(_KEYS):
+    if checksum_of(file.chunks(header.keys[_VERSION].start, header.keys[_KEYS].start)) != header.value(_KEYS):
         raise damaged(header.path, "its layoutc keys do not match their checksum")
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Write = Callable[[int, memoryview], None]  # called from several threads, with an offset in the output
 Advance = Callable[[int], None]  # told of each piece's bytes; it may raise to stop the transfer
 Bytes = NDArray[np.uint8]
+_Moved = tuple[Span | Edit, memoryview]
 
 _WORKERS = 3
 _IN_FLIGHT = 6
@@ -37,22 +38,24 @@ def transfer(conversion: Conversion, write: Write, advance: Advance) -> Checksum
     """Gives the checksums of the original's bytes, as it found them."""
     shard = conversion.shard
     tensors = [xxh3_128().hexdigest()] * len(shard.tensors)
-    rest, current, current_index = xxh3_128(), xxh3_128(), None
+    header, rest, current, current_index = xxh3_128(), xxh3_128(), xxh3_128(), None
     with open_input(shard.path) as file, ThreadPoolExecutor(_WORKERS) as pool:
         file.check_unchanged(shard.header.state)
-        for index, original in _Mover(conversion, file, write).run(pool):
-            if index is None:
-                rest.update(original)
-            else:
-                if index != current_index:
-                    current, current_index = xxh3_128(), index
+        for piece, original in _Mover(conversion, file, write).run(pool):
+            if isinstance(piece, Span) and piece.tensor is not None:
+                if piece.tensor != current_index:
+                    current, current_index = xxh3_128(), piece.tensor
                 current.update(original)
-                tensors[index] = current.hexdigest()
+                tensors[piece.tensor] = current.hexdigest()
+            else:
+                rest.update(original)
+                if piece.output_offset < shard.header.end + conversion.growth:
+                    header.update(piece.output if isinstance(piece, Edit) else original)
             advance(len(original))
         file.check_unchanged(shard.header.state)
     advance(shard.header.keys_end - conversion.stamp_offset)
     checksums = Checksums(tuple(tensors), rest.hexdigest())
-    write(conversion.stamp_offset, memoryview(conversion.encode_stamp(checksums)))
+    write(conversion.stamp_offset, memoryview(conversion.encode_stamp(checksums, header.hexdigest())))
     return checksums
 
 
@@ -90,14 +93,14 @@ class _Mover:
         self._file = file
         self._write = write
 
-    def run(self, pool: ThreadPoolExecutor) -> Iterator[tuple[int | None, memoryview]]:
-        """Each piece's tensor and original bytes, in order. The bytes are valid until the next is asked for."""
+    def run(self, pool: ThreadPoolExecutor) -> Iterator[_Moved]:
+        """Each piece and its original bytes, in order. The bytes are valid until the next is asked for."""
         conversion = self._conversion
         stored = [tensor.layout for tensor in conversion.shard.tensors]
         list(pool.map(_repacker, distinct([*stored, *conversion.layouts])))  # compiles them side by side
         largest = max((conversion.step(index) for index in range(len(stored))), default=0)
         buffers = np.empty((_IN_FLIGHT, 2, max(largest, PIECE_BYTES)), np.uint8)
-        pending: deque[Future[tuple[int | None, memoryview]]] = deque()
+        pending: deque[Future[_Moved]] = deque()
         for number, piece in enumerate(conversion.pieces()):
             if len(pending) == _IN_FLIGHT:
                 yield pending.popleft().result()
@@ -105,10 +108,10 @@ class _Mover:
         while pending:
             yield pending.popleft().result()
 
-    def _move(self, piece: Span | Edit, buffers: Bytes) -> tuple[int | None, memoryview]:
+    def _move(self, piece: Span | Edit, buffers: Bytes) -> _Moved:
         if isinstance(piece, Edit):
             self._write(piece.output_offset, memoryview(piece.output))
-            return None, memoryview(piece.original)
+            return piece, memoryview(piece.original)
         original, spare = buffers[:, : piece.size]
         self._file.read_into(original.data, piece.offset)
         output = original
@@ -122,4 +125,4 @@ class _Mover:
                 _repacker(layout).pack(original.reshape(rows), out=spare.reshape(rows))
                 output = spare
         self._write(piece.output_offset, output.data)
-        return piece.tensor, original.data
+        return piece, original.data

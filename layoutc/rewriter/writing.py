@@ -101,7 +101,8 @@ def _read_back(output: Output, expected: Checksums, advance: Advance) -> None:
 
 def _require_finished(task: _Task, advance: Advance) -> None:
     """Compares every byte: two fine-tunes of one model can have the very same header."""
-    if not task.path.is_file() or task.path.stat().st_size != task.conversion.size:
+    by_size = {each.size: each for each in (task.conversion.as_first_released(), task.conversion)}
+    if not task.path.is_file() or not (conversion := by_size.get(task.path.stat().st_size)):
         raise _exists(task.path)
     with open_input(task.path) as existing:
 
@@ -109,7 +110,7 @@ def _require_finished(task: _Task, advance: Advance) -> None:
             if existing.read(offset, len(data)) != data:
                 raise _exists(task.path)
 
-        _transfer_checked(task.conversion, compare, advance)
+        _transfer_checked(conversion, compare, advance)
 
 
 def _exists(path: Path) -> LayoutcError:

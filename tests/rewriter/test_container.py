@@ -117,7 +117,7 @@ UNSOUND = [
     ("control vector", {"architecture": "controlvector"}),
     ("layoutc.version is missing", {"keys": {"layoutc.mine": 1}}),
     ("8,193 metadata keys", {"keys": {f"k{n}": 1 for n in range(8192)}}),
-    ("8,196 metadata keys", {"keys": {f"k{n}": 1 for n in range(8184)}}),  # our keys would take it past the limit
+    ("8,197 metadata keys", {"keys": {f"k{n}": 1 for n in range(8184)}}),  # our keys would take it past the limit
     ("bytes in a key's name", {"keys": {"k" * 1025: 1}}),
     ("bytes of alignment", {"keys": {"general.alignment": 1 << 31}}),
 ]

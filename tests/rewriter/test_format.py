@@ -20,7 +20,16 @@ from layoutc.rewriter.tensors import TYPES
 from tests.support import llama
 from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, usual_tensors, weight, write_gguf
-from tests.support.rewriting import layout_file, patch, refused, rewrite, rewritten, round_trip, stored_bytes
+from tests.support.rewriting import (
+    layout_file,
+    patch,
+    refused,
+    rewrite,
+    rewritten,
+    rewritten_by_first_release,
+    round_trip,
+    stored_bytes,
+)
 
 
 @pytest.fixture
@@ -52,6 +61,8 @@ def test_the_keys_are_as_documented(original, tmp_path):
     for tensor in reversed(oracle.tensors):
         del outside[tensor.data_offset : tensor.data_offset + tensor.n_bytes]
     own = data[public.fields["layoutc.version"].offset : public.fields["layoutc.checksum.keys"].offset]
+    written = result.paths[0].read_bytes()
+    not_own = written[: public.fields["layoutc.version"].offset] + written[header.keys_end : header.end]
     expected = {
         "version": 1,
         "layout.types": [1000000, 1000001],
@@ -62,6 +73,7 @@ def test_the_keys_are_as_documented(original, tmp_path):
         "checksum.algorithm": "xxh3-128",
         "checksum.tensors": [xxh3_128_hexdigest(tensor.data.tobytes()) for tensor in oracle.tensors],
         "checksum.rest": xxh3_128_hexdigest(outside),
+        "checksum.header": xxh3_128_hexdigest(not_own),
         "padding": " " * len(keys["padding"]),
         "checksum.keys": xxh3_128_hexdigest(own),
     }
@@ -124,6 +136,26 @@ def test_damage_to_any_byte_is_noticed(tmp_path):
             rewriter.verify(path)
         patch(path, offset, bytes([byte]))
     assert rewriter.verify(path).tensors == 2
+
+
+@pytest.mark.parametrize("write", [rewritten, rewritten_by_first_release])
+def test_a_flipped_type_id_is_noticed_from_the_header(tmp_path, write):
+    """These two types take the same number of bytes, so nothing else gives it away."""
+    path = write(write_gguf(tmp_path / "m.gguf", [weight("attn_q"), weight("attn_k", "IQ4_NL")]))
+    header = open_model(path).shards[0].header
+    assert [record.type_id for record in header.records] == [1000000, 1000001]
+    patch(path, header.end - 12, struct.pack("<I", 1000000))
+    with refused(tmp_path, "damaged", "the header"):
+        rewriter.inspect(path)
+
+
+@pytest.mark.parametrize("for_ik_llama", [False, True])
+@pytest.mark.parametrize("trailing", [3, 5 << 20])
+def test_an_output_of_the_first_release_counts_as_finished(tmp_path, for_ik_llama, trailing):
+    path = write_gguf(tmp_path / "m.gguf", keys={"general.file_type": 15}, fill=b"x", trailing=b"y" * trailing)
+    old = rewritten_by_first_release(path, for_ik_llama=for_ik_llama)
+    assert "layoutc.checksum.header" not in open_model(old).metadata
+    assert rewrite(path, for_ik_llama=for_ik_llama).written == ()
 
 
 @pytest.mark.parametrize(("where", "words"), [(b"a model", "the header"), (None, "tensor output.weight")])

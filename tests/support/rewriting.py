@@ -1,11 +1,13 @@
 """Assertions that the rewriter's tests share."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
 from layoutc import rewriter
 from layoutc.errors import LayoutcError
+from layoutc.rewriter import operations
 from layoutc.rewriter.model import open_model
 
 TARGET = "neon-dotprod"  # fixed, so that every host plans alike
@@ -17,6 +19,13 @@ def rewrite(model, output=None, **options):
 
 def rewritten(model, output=None, **options):
     return rewrite(model, output, **options).paths[0]
+
+
+def rewritten_by_first_release(model, output=None, **options):
+    """With no `layoutc.checksum.header`."""
+    convert = operations.to_interleaved
+    with mock.patch.object(operations, "to_interleaved", lambda *args: convert(*args).as_first_released()):
+        return rewritten(model, output, **options)
 
 
 def round_trip(path, **options):
