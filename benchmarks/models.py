@@ -21,10 +21,11 @@ from benchmarks.timing import (
     targets_option,
     verdict,
 )
+from layoutc.hardware.allowance import usable_cpus
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.bench_llama import LABELS, LAYOUTC, PLAIN, RUNTIME_REPACK, Contender
-from layoutc.runtime.limits import host_limits, usable_cpus
+from layoutc.runtime.limits import host_limits
 
 WIDTHS = (2, 4, 8)
 Figures = Mapping[str, Mapping[str, Sample]]  # by case, then by what was measured

@@ -27,7 +27,7 @@ Json = dict[str, Any]
 @click.argument("names", nargs=-1, metavar="[FILE|FORMAT]...")
 @core_option
 @target_option
-@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: every CPU]")
+@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: every CPU that it may use]")
 @rounds_option
 @click.option(
     "--llama-bench",
@@ -58,9 +58,9 @@ def command(
       layoutc bench mine.layout Q4_K --core neoverse-n2
     """
     from layoutc.cli import bench_text
+    from layoutc.hardware.allowance import usable_cpus
     from layoutc.runtime.building import kernel_text
     from layoutc.runtime.choices import layouts_named, target_to_measure
-    from layoutc.runtime.limits import usable_cpus
 
     if core and (llama_bench or threads):
         raise click.UsageError("--core models one core of another machine: leave out --llama-bench and --threads.")

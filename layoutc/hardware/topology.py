@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use."""
+"""The big and little cores that this process may use."""
 
 import os
 from contextlib import suppress
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from layoutc.hardware.allowance import usable_cpus
 from layoutc.hardware.cpu import sysctl
 
 _LITTLE = 0.7  # a core with less than this share of the best one's capacity
@@ -22,6 +23,13 @@ class Cores:
 
 
 def host_cores() -> Cores:
+    """A container's quota is spent on big cores first."""
+    cores, most = _reachable_cores(), usable_cpus()
+    big = min(cores.big, most)
+    return Cores(big, min(cores.little, most - big), cores.little_speed)
+
+
+def _reachable_cores() -> Cores:
     if hasattr(os, "sched_getaffinity"):
         return linux_cores(Path("/sys/devices"), os.sched_getaffinity(0))
     big, little = (int.from_bytes(sysctl(f"hw.perflevel{level}.physicalcpu"), "little") for level in (0, 1))
@@ -39,13 +47,6 @@ def linux_cores(devices: Path, cpus: set[int]) -> Cores:
     speeds = [capacity / max(capacities.values()) for capacity in capacities.values()]
     little = [speed for speed in speeds if speed < _LITTLE]
     return Cores(len(speeds) - len(little), len(little), fmean(little or [_USUAL_LITTLE_SPEED]))
-
-
-def host_ram() -> float:
-    """GB, or a container's limit if that is less."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limits = (_read(Path("/sys/fs/cgroup", name)) for name in ("memory.max", "memory/memory.limit_in_bytes"))
-    return round(min([total, *(int(limit) for limit in limits if limit.isdigit())]) / 1e9, 1)
 
 
 def _cpu_list(text: str) -> set[int]:

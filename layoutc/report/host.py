@@ -11,11 +11,12 @@ from typing import Any
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
+from layoutc.hardware.allowance import usable_memory
 from layoutc.hardware.costs import core_for_target
 from layoutc.hardware.cpu import host_name
 from layoutc.hardware.defaults import default_layout
 from layoutc.hardware.devices import HOST, Device, Figure, device_named
-from layoutc.hardware.topology import host_cores, host_ram
+from layoutc.hardware.topology import host_cores
 from layoutc.report.machine import Calibration, Machine
 from layoutc.runtime.cache import generator_version
 from layoutc.runtime.limits import Limits, host_limits
@@ -97,7 +98,7 @@ def _device(limits: Limits) -> Device:
         "ghz": round(limits.ghz or _UNMEASURED_GHZ, 2),
         "bandwidth": round(limits.read_bandwidth(), 1),
         "core_bandwidth": round(limits.read_bandwidth(1), 1),
-        "ram": host_ram(),
+        "ram": usable_memory() // 10**6 / 1000,
     }
     figures = {key: Figure(value, "measured") for key, value in measured.items()}
     if limits.ghz is None:

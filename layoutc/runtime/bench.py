@@ -13,9 +13,10 @@ import numpy as np
 from layoutc.compiler.model import Layout
 from layoutc.compiler.reference import random_blocks
 from layoutc.compiler.schedule import Schedule
+from layoutc.hardware.allowance import usable_cpus
 from layoutc.hardware.costs import Cost
 from layoutc.runtime.kernels import Bytes, Floats, Kernels, aligned_bytes, build
-from layoutc.runtime.limits import uncached_bytes, usable_cpus
+from layoutc.runtime.limits import uncached_bytes
 from layoutc.runtime.timing import Name, Sample, alternate, seconds, together
 
 Call = Callable[[], object]

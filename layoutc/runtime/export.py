@@ -8,6 +8,7 @@ from pathlib import Path
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
+from layoutc.hardware.allowance import usable_cpus
 from layoutc.hardware.cpu import why_not_runnable
 from layoutc.runtime.building import KernelText, kernel_text
 from layoutc.runtime.check import check_kernels
@@ -36,7 +37,7 @@ def compile_layout(layout: Layout, targets: Sequence[str], check: bool = True) -
         text = kernel_text(layout, target)
         return Outcome(layout.name, target, text, _check(layout, target) if check else "--no-check was given")
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cpus()) as pool:
         return list(pool.map(outcome, targets))
 
 

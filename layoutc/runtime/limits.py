@@ -1,7 +1,6 @@
 """What this machine can do at best: read memory, and multiply-add bytes. Measured once, then cached."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutc.compiler.targets import target_named
+from layoutc.hardware.allowance import usable_cpus, usable_memory
 from layoutc.hardware.cpu import host_name, runnable_targets
-from layoutc.hardware.topology import host_ram
 from layoutc.runtime.cache import cached
 from layoutc.runtime.results import cached_json
 from layoutc.runtime.timing import seconds, together
@@ -47,7 +46,8 @@ class Limits:
 
 def host_limits(refresh: bool = False) -> Limits:
     """`refresh` measures again, and replaces the cached figures."""
-    key = ["limits", _PROBES.read_text(), host_name(), usable_cpus(), _has_compiler()]
+    cpus = usable_cpus()  # containers with other limits may share this cache
+    key = ["limits", _PROBES.read_text(), host_name(), cpus, _affordable_bytes(cpus), _has_compiler()]
     saved = cached_json(key, lambda: asdict(measure()), refresh)
     return Limits({int(threads): rate for threads, rate in saved["bandwidth"].items()}, saved["ghz"], saved["dot_peak"])
 
@@ -63,13 +63,13 @@ def measure() -> Limits:
     )
 
 
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def uncached_bytes(threads: int = 1) -> int:
     """Many times the caches that so many threads reach, yet small enough for a small board."""
-    return min((512 + 16 * threads) * _MIB, int(host_ram() * 1e9) // 8, _most_bytes.get())
+    return min(_affordable_bytes(threads), _most_bytes.get())
+
+
+def _affordable_bytes(threads: int) -> int:
+    return min((512 + 16 * threads) * _MIB, usable_memory() // 8 // _MIB * _MIB)
 
 
 @contextmanager

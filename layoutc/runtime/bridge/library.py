@@ -16,6 +16,7 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
+from layoutc.hardware.allowance import usable_cpus
 from layoutc.hardware.cpu import host_architecture
 from layoutc.runtime.bridge import core
 from layoutc.runtime.building import kernel_object, kernel_text
@@ -105,7 +106,7 @@ def _in_parallel(
     make: Callable[[Kernel], _Result], kernels: Sequence[Kernel], progress: Progress | None
 ) -> list[_Result]:
     results = []
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cpus()) as pool:
         for result in pool.map(make, kernels):
             results.append(result)
             if progress:
