@@ -36,6 +36,11 @@ class Product:
         return [factor for factor in self.term.factors if factor.array.is_float]
 
     @property
+    def scale_type(self) -> str:
+        """The greatest power-of-two scale is no float."""
+        return "double" if any(factor.array.kind == "e8m0" for factor in self.floats) else "float"
+
+    @property
     def magnitude(self) -> int:
         return prod(max(1, *map(abs, factor.bounds)) for factor in self.integers)
 
@@ -70,7 +75,7 @@ def emit_dequantize(layout: Layout) -> str:
     tables = list(dict.fromkeys(factor.table for factor in factors if factor.table is not None))
     members = [
         f"{integer_type(each.magnitude)} whole{each.number}[{1 << len(each.whole_digits)}]; "
-        f"float scale{each.number}[{1 << len(each.scale_digits)}];"
+        f"{each.scale_type} scale{each.number}[{1 << len(each.scale_digits)}];"
         for each in products
     ]
     body = ["struct fields f;", "read_fields(&f, tile, row);"]
@@ -111,7 +116,7 @@ def _evaluate(format: Format, product: Product, tables: list[tuple[int, ...]]) -
 
     def scale(index: _Index) -> str:
         values = " * ".join([repr(float(product.term.coefficient)), *(value(each, index) for each in product.floats)])
-        return f"t->scale{product.number}[{index(product.scale_digits)}] = (float)({values});"
+        return f"t->scale{product.number}[{index(product.scale_digits)}] = ({product.scale_type})({values});"
 
     return [
         *_sweep(product.whole_digits, [factor.array.digits for factor in product.integers], whole),

@@ -82,6 +82,7 @@ _SPELLINGS = {
     "add": "(ints)vaddq_u32(U32(a), U32(b))",
     "subtract": "(ints)vsubq_u32(U32(a), U32(b))",
     "max": "vmaxq_s32(a, b)",
+    "min": "vminq_s32(a, b)",
     "multiply": "(ints)vmulq_u32(U32(a), U32(b))",
     "multiply_add": "(ints)vmlaq_u32(U32(sum), U32(a), U32(b))",
     "shift_left32": "(ints)vshlq_n_u32(U32(a), n)",

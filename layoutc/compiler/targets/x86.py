@@ -70,6 +70,7 @@ _SPELLINGS = {
     "odd_words": "$castps_si#($shuffle_ps($castsi#_ps(a), $castsi#_ps(b), 0xdd))",
     "add": "$add_epi32(a, b)",
     "max": "$max_epi32(a, b)",
+    "min": "$min_epi32(a, b)",
     "multiply": "$mullo_epi32(a, b)",
     "multiply_add": "$add_epi32(sum, $mullo_epi32(a, b))",
     "shift_left32": "$slli_epi32(a, n)",

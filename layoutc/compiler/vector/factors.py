@@ -9,7 +9,13 @@ from layoutc.compiler.vector.digits import mask_of, positions
 from layoutc.compiler.vector.gather import PART, ZERO, Element, Gatherer
 from layoutc.compiler.vector.ir import Builder, Value
 
-SMALLEST_E8M0 = 0x00400000  # 2 ** -127 is subnormal, so it is not just an exponent field
+SMALLEST_POWER = 0x00400000  # 2 ** -127 is subnormal, so it is not just an exponent field
+GREATEST_POWER = 0x7F000000  # 2 ** 127
+
+
+def is_power(factor: Factor) -> bool:
+    """Such a scale spans all of a float's range, so it multiplies last: no step before can overflow or vanish."""
+    return factor.array.kind == "e8m0"
 
 
 def fits_byte(factor: Factor) -> bool:
@@ -57,11 +63,15 @@ class Factors(Gatherer):
         return self.build(f"shift_signed{8 * width}", value, 8 * width - 8) if signed else value
 
     def product(self, coefficient: float, factors: Sequence[Factor], vector: int, k: int) -> Value:
-        """`coefficient` times the factors, as floats. The coarsest come first, so that their product is shared."""
+        """`coefficient` times factors that are not powers. The coarsest come first, so that their product is shared."""
         values = [self.build("splat_float", float(coefficient))] if coefficient != 1 or not factors else []
         for factor in sorted(factors, key=lambda each: len(each.array.digits)):
             values.append(self._floats(factor, vector, k & mask_of(factor.array.digits)))
         return reduce(lambda a, b: self.build("float_multiply", a, b), values)
+
+    def half_power(self, factor: Factor, vector: int, k: int) -> Value:
+        """Half of each scale, since the greatest, 2 ** 128, is no float."""
+        return self._floats(factor, vector, k)
 
     def _rows(self, vector: int) -> range:
         return range(vector * self.isa.lanes, (vector + 1) * self.isa.lanes)
@@ -104,8 +114,10 @@ class Factors(Gatherer):
         words = self.bits(array, lanes)
         if array.kind == "f32":
             return build("as_floats", words)
-        if array.kind == "e8m0":
-            return build("as_floats", build("max", build("shift_left32", words, 23), build("splat", SMALLEST_E8M0)))
+        if is_power(factor):
+            whole = build("as_floats", build("max", build("shift_left32", words, 23), build("splat", SMALLEST_POWER)))
+            half = build("as_ints", build("float_multiply", whole, build("splat_float", 0.5)))
+            return build("as_floats", build("min", half, build("splat", GREATEST_POWER)))  # in place of infinity
         if array.kind == "i":
             words = build("shift_signed32", build("shift_left32", words, 32 - array.bits), 32 - array.bits)
         return build(

@@ -75,6 +75,7 @@ OPERATIONS = {
     "add": Operation("ints", "a, b", "a + b"),
     "subtract": Operation("ints", "a, b", "a - b"),
     "max": Operation("ints", "a, b", "the greater"),
+    "min": Operation("ints", "a, b", "the lesser"),
     "multiply": Operation("ints", "a, b", "a * b"),
     "multiply_add": Operation("ints", "sum, a, b", "sum + a * b"),
     "dot": Operation("ints", "sum, w, x", "sum + the four byte products of each lane"),

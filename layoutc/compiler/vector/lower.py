@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.activations import PLANE_SHIFT
-from layoutc.compiler.vector.digits import positions
-from layoutc.compiler.vector.factors import Factors
+from layoutc.compiler.vector.digits import mask_of, positions
+from layoutc.compiler.vector.factors import Factors, is_power
 from layoutc.compiler.vector.gather import PART
 from layoutc.compiler.vector.ir import MOST_VALUES, ORIGIN, ORIGIN_STEPS, Address, Builder, Reads, Value, Variable
 from layoutc.compiler.vector.plan import DotTerm, Kernel, Nest, Plan, SumTerm
@@ -23,6 +23,7 @@ class Slot(NamedTuple):
 
 
 Registers = dict[Slot, Value]
+_Powers = tuple[tuple[Factor, int], ...]  # power-of-two scales, each with the k of its element
 
 
 @dataclass(frozen=True)
@@ -67,27 +68,37 @@ class _Pass:
         self.slots = [slot for slot in self.products if self.matrix or not slot.half]
 
     def updates(self) -> dict[Variable, Value]:
-        block: Registers = {}
+        results: Registers = {}
+        block: Registers = {}  # a sum of products that all lack the same powers
+        powers: _Powers = ()
         last_sums = None
         for term in self.kernel.terms:
             if isinstance(term, DotTerm) and last_sums != (last_sums := (term.operand, term.nest.inner)):
                 # Other sums have only their loads in common with the last ones, and keeping those would spill them all.
                 self.build.forget()
             for outer_k in positions(term.nest.outer):
+                wanted = tuple((f, outer_k & mask_of(f.array.digits)) for f in term.nest.floats if is_power(f))
+                if block and wanted != powers:
+                    results, block = self._add_block(results, block, powers), {}
+                powers = wanted
                 totals = self._dot_term(term, outer_k) if isinstance(term, DotTerm) else self._sum_term(term, outer_k)
                 for slot in self.slots:
                     block[slot] = self._add_scaled(block.get(slot), totals[slot], term.nest, slot, outer_k)
+        return {self._variable(slot): value for slot, value in self._add_block(results, block, powers).items()}
+
+    def _add_block(self, results: Registers, block: Registers, powers: _Powers) -> Registers:
+        """Scales by the activations' scale and then the powers, and adds to the results so far or the variables."""
         self._begin("the activations' scale")
         offset = self.plan.activations.offset(None)
-        return {
-            self._variable(slot): self.build(
-                "float_multiply_add",
-                self._variable(slot),
-                block[slot],
-                self.build("as_floats", self._word(slot, offset)),
-            )
-            for slot in self.slots
-        }
+
+        def added(slot: Slot) -> Value:
+            value, scale = block[slot], self.build("as_floats", self._word(slot, offset))
+            for factor, k in powers:
+                value = self.build("float_multiply", value, scale)
+                scale = self._spread_floats(self.factors.half_power(factor, slot.vector, k), slot)
+            return self.build("float_multiply_add", results.get(slot) or self._variable(slot), value, scale)
+
+        return {slot: added(slot) for slot in self.slots}
 
     def outputs(self) -> dict[tuple[int, int], Value]:
         rows = {slot: self.build("as_ints", self._result(slot)) for slot in self.slots}
@@ -174,10 +185,13 @@ class _Pass:
         return {slot: self.build("to_floats", totals[slot]) for slot in self.slots}
 
     def _add_scaled(self, block: Value | None, total: Value, nest: Nest, slot: Slot, k: int) -> Value:
-        subtract = block is not None and nest.coefficient < 0
-        scale = self.factors.product(-nest.coefficient if subtract else nest.coefficient, nest.floats, slot.vector, k)
-        if self.matrix:
-            scale = self.build("as_floats", self._spread(self.build("as_ints", scale), slot))
+        floats = [factor for factor in nest.floats if not is_power(factor)]
+        coefficient = nest.coefficient * 2 ** (len(nest.floats) - len(floats))  # the powers come halved
+        if block is None and coefficient == 1 and not floats:
+            return total
+        subtract = block is not None and coefficient < 0
+        scale = self.factors.product(-coefficient if subtract else coefficient, floats, slot.vector, k)
+        scale = self._spread_floats(scale, slot)
         name = self._name("block", slot)
         if block is None:
             return self.build("float_multiply", total, scale, name=name)
@@ -276,6 +290,9 @@ class _Pass:
     def _spread(self, by_row: Value, slot: Slot) -> Value:
         """Repeats each row's lane for the tokens of the slot."""
         return self.build(("zip_low", "zip_high")[slot.half], by_row, by_row) if self.matrix else by_row
+
+    def _spread_floats(self, by_row: Value, slot: Slot) -> Value:
+        return self.build("as_floats", self._spread(self.build("as_ints", by_row), slot)) if self.matrix else by_row
 
     def _word(self, slot: Slot, offset: int) -> Value:
         """Each token's word at `offset`, repeated for the rows of the slot."""
