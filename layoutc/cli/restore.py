@@ -27,6 +27,8 @@ def command(model: tuple[str, ...], **options: Any) -> None:
     check_output_options(options)
     with streaming("Restoring") as progress:
         result = restore(model, progress=progress, **options)
+    for warning in result.warnings:
+        say(f"warning: {warning}", err=True)
     if not result.written:
         say(f"Nothing to do: already restored as {name_set(result.paths)}.")
     elif result.rescued:

@@ -37,7 +37,7 @@ _LIBRARY = "liblayoutc.so"
 @click.option("--exclude", metavar="REGEX", multiple=True, help="Leave the tensors that match plain.")
 @click.option("--for", "program", type=click.Choice(["ik_llama"]), help="Write ik_llama.cpp's own R4 types.")
 @output_options
-@click.option("--dry-run", is_flag=True, help="Show the plan and the gain, and write nothing.")
+@click.option("--dry-run", is_flag=True, help="Show the plan, the gain and any obstacle, and write nothing.")
 @click.option("--bandwidth", type=float, metavar="GB/S", help="Memory bandwidth for the gain report.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
@@ -51,7 +51,8 @@ def command(
 ) -> None:
     """Interleave a model's weights, reversibly, and say what that gains.
 
-    MODEL is a GGUF file, or any shard of a set. The output is model.layoutc.gguf, beside model.gguf.
+    MODEL is a GGUF file, or any shard of a set. The output is model.layoutc.gguf, beside model.gguf, but never
+    inside the Hugging Face cache or another program's store.
 
     \b
     Examples:
@@ -104,8 +105,16 @@ def _outcome(result: "Rewritten", options: dict[str, Any]) -> str:
     paths = result.paths if options["shard"] is None else (result.paths[options["shard"] - 1],)
     if options["dry_run"] and options["output"] is None and not result.plan.layouts:
         return "Would write nothing."
+    if options["dry_run"] and result.would_write is None:
+        return f"Would not write {name_set(paths)}, for {purpose}: see the warning."
+    if result.would_write:
+        skipped = len(paths) - len(result.would_write)
+        return (
+            f"Would write {name_set(result.would_write)}, for {purpose}."
+            + f" Would skip {skipped} already finished." * bool(skipped)
+        )
     if options["dry_run"] and (options["output"] is not None or not result.unchanged):
-        return f"Would write {name_set(paths)}, for {purpose}."
+        return f"Would write nothing: {name_set(paths)} already exists, and looks finished."
     if not result.written:
         return f"{name_set(paths)}: already rewritten with these layouts, so there is nothing to do."
     if result.unchanged:

@@ -2,24 +2,21 @@
 
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import click
 
+from layoutc.cli.progress import Progress, progress_bar, progress_lines
 from layoutc.errors import printable
 from layoutc.words import plural
 
-Progress = Callable[[int, int], None]
-_LOG_SECONDS = 5
-
 model_argument = click.argument("model", nargs=-1, required=True, metavar="MODEL")
 jobs_option = click.option(
-    "--jobs", type=click.IntRange(min=1), default=1, metavar="N", help="Work on N shards at a time."
+    "--jobs", type=click.IntRange(min=1), default=1, metavar="N", help="Work on up to N shards at a time."
 )
 
 
@@ -74,48 +71,8 @@ def streaming(verb: str) -> Iterator[Progress]:
     for number in fatal:
         signal.signal(number, lambda received, frame: sys.exit(128 + received))
     try:
-        with _progress_bar(verb) if sys.stderr.isatty() else _progress_lines(verb) as progress:
+        with progress_bar(verb) if sys.stderr and sys.stderr.isatty() else progress_lines(verb) as progress:
             yield progress
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)
-
-
-@contextmanager
-def _progress_bar(verb: str) -> Iterator[Progress]:
-    """It appears with the first byte, so a dry run or a refusal neither shows it nor waits for its import."""
-
-    @cache
-    def start() -> Callable[..., None]:
-        from rich import progress as rich
-        from rich.console import Console
-
-        columns = rich.BarColumn(), rich.TaskProgressColumn(), rich.TransferSpeedColumn(), rich.TimeRemainingColumn()
-        bar = shown.enter_context(rich.Progress(verb, *columns, console=Console(stderr=True), transient=True))
-        return partial(bar.update, bar.add_task(verb))
-
-    with ExitStack() as shown:
-        yield lambda done, total: start()(completed=done, total=total)
-
-
-@contextmanager
-def _progress_lines(verb: str) -> Iterator[Progress]:
-    """For logs: a line every few seconds, and one at the end."""
-    start = shown = time.monotonic()
-    started = False
-
-    def update(done: int, total: int) -> None:
-        nonlocal shown, started
-        started, now = True, time.monotonic()
-        if done and now - shown > _LOG_SECONDS:
-            shown = now
-            left = (now - start) * (total - done) / done
-            say(f"{verb}: {100 * done // total}%, about {_duration(left)} left", err=True)
-
-    yield update
-    if started:
-        say(f"{verb}: done in {_duration(time.monotonic() - start)}", err=True)
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.{int(seconds < 10)}f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

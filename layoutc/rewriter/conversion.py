@@ -15,6 +15,7 @@ from layoutc.rewriter.stamp import (
     BLANK_CHECKSUM,
     FIRST_PRIVATE_TYPE,
     Checksums,
+    Fingerprints,
     Stamp,
     StoredLayout,
     describe,
@@ -82,8 +83,8 @@ class Conversion:
         return self.shard.size + self.growth
 
     def as_first_released(self) -> "Conversion":
-        """Without the header's checksum, so that a rerun knows the first release's outputs for finished."""
-        return replace(self, stamp=self.stamp and replace(self.stamp, header_checksum=None))
+        """Without the later keys, so that a rerun knows the first release's outputs for finished."""
+        return replace(self, stamp=self.stamp and replace(self.stamp, header_checksum=None, fingerprints=None))
 
     def encode_stamp(self, checksums: Checksums, header_checksum: str) -> bytes:
         if self.stamp is None:
@@ -150,7 +151,9 @@ def to_standard(shard: Shard) -> Conversion:
     return replace(conversion, original_file_type=file_type, file_type=file_type)
 
 
-def to_interleaved(shard: Shard, choices: Sequence[Choice], for_ik_llama: bool) -> Conversion:
+def to_interleaved(
+    shard: Shard, choices: Sequence[Choice], for_ik_llama: bool, fingerprints: Fingerprints | None
+) -> Conversion:
     ids: dict[Layout, int] = {}
     stored = {}
     for choice in choices:
@@ -162,7 +165,7 @@ def to_interleaved(shard: Shard, choices: Sequence[Choice], for_ik_llama: bool) 
         file_type = IK_LLAMA_FILE_TYPES[original]
     reasons = tuple(choice.reason or "" for choice in choices)
     blank = Checksums((BLANK_CHECKSUM,) * len(choices), BLANK_CHECKSUM)
-    stamp = Stamp(stored, reasons, None if file_type == original else original, blank, BLANK_CHECKSUM)
+    stamp = Stamp(stored, reasons, None if file_type == original else original, blank, BLANK_CHECKSUM, fingerprints)
     type_ids = tuple(ids[choice.layout] if choice.layout else choice.tensor.type.id for choice in choices)
     conversion = Conversion(shard, tuple(choice.layout for choice in choices), type_ids, stamp, original, file_type)
     _check_limits(conversion, stamp)

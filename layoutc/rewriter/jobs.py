@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from typing import TypeVar
 
+from layoutc.hardware.allowance import usable_cpus
 from layoutc.rewriter.transfer import Advance
+from layoutc.rewriter.workers import Workers
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all; called from worker threads
 Job = TypeVar("Job")
@@ -18,7 +20,7 @@ class _Stopped(Exception):
 
 class Jobs:
     def __init__(self, count: int, total_bytes: int, progress: Progress | None) -> None:
-        self._count = count
+        self._count = min(count, usable_cpus())
         self._total = total_bytes
         self._progress = progress
         self._done = 0
@@ -26,7 +28,7 @@ class Jobs:
         self._stop = threading.Event()
 
     def map(self, work: Callable[[Job, Advance], Result], jobs: Sequence[Job]) -> list[Result]:
-        """Signals reach only the calling thread, so a job is never interrupted while it cleans up."""
+        """Signals reach only the calling thread, so a job on a thread is never interrupted while it cleans up."""
 
         def run(job: Job) -> Result:
             self._advance(0)
@@ -36,7 +38,7 @@ class Jobs:
                 self._stop.set()
                 raise
 
-        with ThreadPoolExecutor(self._count) as pool:
+        with Workers(min(self._count, len(jobs))) as pool:
             try:
                 futures = [pool.submit(run, job) for job in jobs]
                 wait(futures, return_when=FIRST_EXCEPTION)

@@ -1,4 +1,4 @@
-"""A whole model, in one file or a set of shards, plain or rewritten. Only headers are read."""
+"""A whole model, in one file or a set of shards, plain or rewritten. Tensors are at most sampled."""
 
 import glob
 import os
@@ -12,9 +12,10 @@ from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
 from layoutc.rewriter.files import damaged
+from layoutc.rewriter.fingerprints import describe_mixture, fingerprints_of
 from layoutc.rewriter.names import ShardName
 from layoutc.rewriter.shard import Shard, open_shard
-from layoutc.rewriter.stamp import own_keys
+from layoutc.rewriter.stamp import Fingerprints, own_keys
 from layoutc.rewriter.tensors import Tensor
 from layoutc.rewriter.values import Value
 
@@ -44,6 +45,10 @@ class Model:
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(tensor for shard in self.shards for tensor in shard.tensors)
 
+    @cached_property
+    def fingerprints(self) -> tuple[Fingerprints, ...]:
+        return fingerprints_of(self.shards)
+
     @property
     def layouts(self) -> tuple[Layout, ...]:
         return distinct(tensor.layout for tensor in self.tensors)
@@ -65,6 +70,17 @@ def is_tied(tensors: Iterable[Tensor]) -> bool:
 
 def open_model(paths: Paths) -> Model:
     """Takes a file, any shard of a set, several shards of one set, or a glob of them."""
+    model = open_shards(paths)
+    if mixture := describe_mixture(model.shards):
+        raise LayoutcError(
+            f"{mixture} Put the right shards in their place, or rewrite the whole original again with --force. "
+            "`layoutc restore --shard I` still gives back any one of them."
+        )
+    return model
+
+
+def open_shards(paths: Paths) -> Model:
+    """As `open_model`, but they may be of several models."""
     first, *others = _expand(paths)
     model = Model(_open_set(open_shard(first)))
     members = {os.path.realpath(shard.path) for shard in model.shards}

@@ -1,14 +1,14 @@
 """File names of shard sets and of outputs."""
 
-import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from layoutc.rewriter.stores import default_folder
+
 MARK = ".layoutc"
 _SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
-_OLLAMA_BLOB = re.compile(r"sha256[-:][0-9a-f]+")
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,7 @@ def restored_stem(model: Path) -> str:
 def output_paths(model: Path, count: int, asked: Path | None, default_stem: str) -> tuple[Path, ...]:
     """`asked` names a file, a set of `count` shards, or a folder. The shard ending always comes last."""
     if asked is None or asked.is_dir():
-        beside = Path() if _OLLAMA_BLOB.fullmatch(model.name) else model.parent
-        name = replace(ShardName.of(model), folder=asked or beside, stem=default_stem)
+        name = replace(ShardName.of(model), folder=asked or default_folder(model), stem=default_stem)
         if count == 1:
             return (name.path(name.number),)
     elif count == 1:
@@ -52,13 +51,3 @@ def output_paths(model: Path, count: int, asked: Path | None, default_stem: str)
     else:
         name = ShardName.of(asked)
     return tuple(replace(name, count=count).path(number) for number in range(1, count + 1))
-
-
-def is_ollama_blob(path: Path) -> bool:
-    return any(_OLLAMA_BLOB.fullmatch(name) for name in (path.name, os.path.basename(os.path.realpath(path))))
-
-
-def in_ollama_store(path: Path) -> bool:
-    """Ollama deletes what it does not know from its `blobs` folder, and trusts a blob's name to be its hash."""
-    folder = Path(os.path.realpath(path.parent))
-    return folder.name == "blobs" and (any(folder.glob("sha256[-:]*")) or (folder.parent / "manifests").is_dir())

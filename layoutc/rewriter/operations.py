@@ -1,7 +1,6 @@
 """`rewrite` and `restore`."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -9,16 +8,18 @@ from pathlib import Path
 
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
+from layoutc.rewriter.cautions import nothing_to_interleave, plan_warnings
 from layoutc.rewriter.conversion import to_interleaved, to_standard
+from layoutc.rewriter.fingerprints import describe_mixture
 from layoutc.rewriter.foreign import describe_foreign
 from layoutc.rewriter.given import read_given_layouts
 from layoutc.rewriter.jobs import Progress
-from layoutc.rewriter.model import Model, PathLike, Paths, open_model
-from layoutc.rewriter.names import is_ollama_blob, output_paths, restored_stem, rewritten_stem
+from layoutc.rewriter.model import Model, PathLike, Paths, open_model, open_shards
+from layoutc.rewriter.names import output_paths, restored_stem, rewritten_stem
 from layoutc.rewriter.plan import Options, Plan, plan_model
-from layoutc.rewriter.roles import Role, role_of
+from layoutc.rewriter.stamp import BLANK_CHECKSUM, Fingerprints
+from layoutc.rewriter.stores import store_at
 from layoutc.rewriter.writing import Writer
-from layoutc.words import plural
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Rewritten:
     written: tuple[Path, ...]  # by this call
     unchanged: bool  # the input already has these layouts; unless an output was named, `paths` are its own
     warnings: tuple[str, ...]
+    would_write: tuple[Path, ...] | None = None  # after a dry run, unless the real one would be refused
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Restored:
     paths: tuple[Path, ...]
     written: tuple[Path, ...]
     rescued: bool  # another program interleaved it, so there were no checksums to hold it to
+    warnings: tuple[str, ...] = ()
 
 
 def rewrite(
@@ -65,17 +68,30 @@ def rewrite(
     plan = plan_model(source, Options(resolve_target(target), given, tuple(include), tuple(exclude), for_ik_llama))
     limits.LAYOUTS.check(source.path, len(plan.layouts))
     if not (plan.layouts or dry_run) and output is None:
-        raise LayoutcError(_nothing_to_interleave(plan) + " --dry-run gives every reason, and -o writes a copy anyway.")
+        raise LayoutcError(nothing_to_interleave(plan) + " --dry-run gives every reason, and -o writes a copy anyway.")
     choices = iter(plan.choices)
-    conversions = [to_interleaved(s, list(islice(choices, len(s.tensors))), for_ik_llama) for s in source.shards]
+    conversions = [
+        to_interleaved(each, list(islice(choices, len(each.tensors))), for_ik_llama, fingerprints)
+        for each, fingerprints in zip(source.shards, _fingerprints(source, dry_run), strict=True)
+    ]
     stem = rewritten_stem(source.path, "ik_llama" if for_ik_llama else plan.target)
     paths = _destinations(source, output, replace, stem)
-    part = _part(source, shard)
+    writer = Writer(source, conversions, paths, _part(source, shard), force, replace, jobs)
     unchanged = all(conversion.changes_nothing for conversion in conversions)
     if unchanged and not replace and output is None:
-        return Rewritten(plan, tuple(s.path for s in source.shards), (), unchanged, ())
-    written = () if dry_run else Writer(force, replace, jobs, progress).write(source, conversions[part], paths[part])
-    return Rewritten(plan, paths, written, unchanged, _warnings(plan))
+        return Rewritten(plan, tuple(s.path for s in source.shards), (), unchanged, (), () if dry_run else None)
+    warnings = tuple(plan_warnings(plan))
+    if not plan.layouts and output is None:  # only a dry run gets here
+        return Rewritten(plan, paths, (), unchanged, warnings)
+    warnings += _moved_out_of_store(source, output, paths)
+    if not dry_run:
+        outcome = writer.write(progress)
+        return Rewritten(plan, paths, outcome.written, unchanged, warnings + outcome.warnings)
+    try:
+        outcome = writer.rehearse()
+    except LayoutcError as refusal:  # the plan is still wanted, for a model that this disk cannot hold twice too
+        return Rewritten(plan, paths, (), unchanged, (*warnings, f"without --dry-run this would fail: {refusal}"))
+    return Rewritten(plan, paths, (), unchanged, warnings + outcome.warnings, outcome.written)
 
 
 def restore(
@@ -89,14 +105,17 @@ def restore(
     progress: Progress | None = None,
 ) -> Restored:
     """Gives back the original of a rewritten model, or standard types for one that another program interleaved."""
-    source = open_model(model)
+    # After --replace, these shards are the only copy: a stranger among them must not lock the rest away.
+    source = open_model(model) if shard is None else open_shards(model)
+    mixture = None if shard is None else describe_mixture(source.shards)
     conversions = [to_standard(each) for each in source.shards]
     if not replace and all(conversion.changes_nothing for conversion in conversions):
         raise LayoutcError(f"{source.path}: this is a plain model, not a rewritten one: there is nothing to restore.")
     paths = _destinations(source, output, replace, restored_stem(source.path))
-    part = _part(source, shard)
-    written = Writer(force, replace, jobs, progress).write(source, conversions[part], paths[part])
-    return Restored(paths, written, any(not (each.stamp or each.is_plain) for each in source.shards))
+    outcome = Writer(source, conversions, paths, _part(source, shard), force, replace, jobs).write(progress)
+    rescued = any(not (each.stamp or each.is_plain) for each in source.shards)
+    warnings = ((mixture,) if mixture else ()) + _moved_out_of_store(source, output, paths) + outcome.warnings
+    return Restored(paths, outcome.written, rescued, warnings)
 
 
 def resolve_target(target: str | None) -> str:
@@ -116,6 +135,21 @@ def _destinations(model: Model, output: PathLike | None, replace: bool, stem: st
     return tuple(shard.path for shard in model.shards)
 
 
+def _moved_out_of_store(model: Model, output: PathLike | None, paths: tuple[Path, ...]) -> tuple[str, ...]:
+    store = output is None and paths[0].parent != model.path.parent and store_at(model.path.parent)
+    return (
+        (f"the input is in {store}, which layoutc leaves alone, so the output is {paths[0].absolute()}.",)
+        if store
+        else ()
+    )
+
+
+def _fingerprints(model: Model, dry_run: bool) -> Sequence[Fingerprints | None]:
+    if len(model.shards) == 1:
+        return [None]
+    return [Fingerprints(BLANK_CHECKSUM, BLANK_CHECKSUM)] * len(model.shards) if dry_run else model.fingerprints
+
+
 def _part(model: Model, shard: int | None) -> slice:
     if shard is None:
         return slice(None)
@@ -132,28 +166,3 @@ def _refuse_foreign(model: Model) -> None:
                     f"{shard.path}: tensor {printable(tensor.name)} has {describe_foreign(record.type_id)}. "
                     "Run `layoutc restore` on the model first, which gives it standard types."
                 )
-
-
-def _nothing_to_interleave(plan: Plan) -> str:
-    sizes: Counter[str | None] = Counter()
-    for choice in plan.choices:
-        sizes[choice.reason] += choice.tensor.size
-    cause = f"the main reason: {sizes.most_common(1)[0][0]}" if sizes else "it holds no tensors"
-    floats = sizes and not any(choice.tensor.type.is_quantized for choice in plan.choices)
-    way_out = "Quantise it first, with llama-quantize" if floats else "Run it as it is"
-    return f"{plan.model.path}: nothing to interleave ({cause}). {way_out}."
-
-
-def _warnings(plan: Plan) -> tuple[str, ...]:
-    warnings = [] if plan.layouts else [_nothing_to_interleave(plan)]
-    if is_ollama_blob(plan.model.path):
-        warnings.append("Ollama cannot load a rewritten file. Run it with llama.cpp; Ollama's own copy is untouched.")
-    if unused := [layout.name for layout in plan.options.layouts if layout not in plan.layouts]:
-        warnings.append(f"no tensor takes the layout {', '.join(unused)}.")
-    forced = [c.tensor.name for c in plan.choices if c.layout and role_of(c.tensor.name) is Role.UNKNOWN]
-    if forced:
-        warnings.append(
-            f"--include took in {plural(len(forced), 'tensor')} not known to be matmul weights, such as "
-            f"{printable(forced[0])}. If llama.cpp uses one in another way, it will refuse to run the model."
-        )
-    return tuple(warnings)

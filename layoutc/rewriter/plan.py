@@ -21,7 +21,7 @@ _NEVER = {
     Role.PER_HEAD: "an MLA weight, which llama.cpp multiplies head by head",
     Role.VIEWED: "llama.cpp reshapes it or reads parts of it directly",
 }
-_UNLESS_INCLUDED = {
+UNLESS_INCLUDED = {
     Role.LOOKUP: "a table that is only looked up, never multiplied",
     Role.DOUBTFUL: "an MLA weight, which some versions of llama.cpp take views of",
     Role.UNKNOWN: "not a known matmul weight",
@@ -91,12 +91,14 @@ def _objection(tensor: Tensor, role: Role, folded: bool, options: Options) -> st
         return _NEVER[role]
     if options.for_ik_llama and (role is Role.LOOKUP or tensor.name == "token_embd.weight"):
         return "ik_llama.cpp cannot look up rows of an interleaved table"
+    if options.for_ik_llama and role is Role.DOUBTFUL:
+        return "ik_llama.cpp takes views of it"
     if any(re.search(pattern, tensor.name) for pattern in options.exclude):
         return "--exclude matches it"
     if options.include and not any(re.search(pattern, tensor.name) for pattern in options.include):
         return "--include does not match it"
-    if role in _UNLESS_INCLUDED and not options.include:
-        return _UNLESS_INCLUDED[role]
+    if role in UNLESS_INCLUDED and not options.include:
+        return UNLESS_INCLUDED[role]
     if prod(tensor.shape[3 if role is Role.EXPERTS else 2 :]) > 1:
         return "it has more dimensions than a matmul weight of its name"
     return None

@@ -10,7 +10,7 @@ from layoutc.rewriter.container import PREAMBLE, Header, Record, read_header, ro
 from layoutc.rewriter.files import Input, cut_off, damaged, open_input
 from layoutc.rewriter.foreign import foreign_layout
 from layoutc.rewriter.identify import require_gguf, require_model
-from layoutc.rewriter.stamp import Stamp, checksum_of, own_keys, read_stamp
+from layoutc.rewriter.stamp import Fingerprints, Stamp, checksum_of, own_keys, read_stamp
 from layoutc.rewriter.tensors import RECENT_TYPES, TYPES, Tensor
 
 _MOST_PADDING_AT_OPEN = 4 * limits.MIB
@@ -33,20 +33,29 @@ class Shard:
         return self.header.state.size
 
     @property
+    def fingerprints(self) -> Fingerprints | None:
+        """Those that it stores."""
+        return self.stamp.fingerprints if self.stamp else None
+
+    @property
     def is_plain(self) -> bool:
         return self.stamp is None and not any(tensor.layout for tensor in self.tensors)
 
 
 def open_shard(path: Path) -> Shard:
     with open_input(path) as file:
-        require_gguf(file)
-        header = read_header(file)
-        require_model(header)
-        stamp = read_stamp(header, file)
-        shard = Shard(header, stamp, tuple(_resolve(header, stamp, record) for record in header.records))
-        _check_places(shard)
-        if stamp and stamp.header_checksum is None:
-            _check_original_header(shard, stamp, file)
+        return read_shard(file)
+
+
+def read_shard(file: Input) -> Shard:
+    require_gguf(file)
+    header = read_header(file)
+    require_model(header)
+    stamp = read_stamp(header, file)
+    shard = Shard(header, stamp, tuple(_resolve(header, stamp, record) for record in header.records))
+    _check_places(shard)
+    if stamp and stamp.header_checksum is None:
+        _check_original_header(shard, stamp, file)
     return shard
 
 

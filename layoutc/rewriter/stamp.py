@@ -35,6 +35,8 @@ _ALGORITHM = "layoutc.checksum.algorithm"
 _TENSORS = "layoutc.checksum.tensors"
 _REST = "layoutc.checksum.rest"
 _HEADER = "layoutc.checksum.header"
+_SHARD = "layoutc.fingerprint.shard"
+_SET = "layoutc.fingerprint.set"
 _KEYS = "layoutc.checksum.keys"
 
 Item = TypeVar("Item", int, str)
@@ -46,6 +48,14 @@ class Checksums:
 
     tensors: tuple[str, ...]
     rest: str
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """Of samples of the original's weights."""
+
+    shard: str
+    set: str
 
 
 @dataclass(frozen=True)
@@ -61,10 +71,12 @@ class Stamp:
     original_file_type: int | None
     checksums: Checksums
     header_checksum: str | None  # of this file's own header; the first release wrote none
+    fingerprints: Fingerprints | None  # in the shards of a set; the first release wrote none
 
     @property
     def key_count(self) -> int:
-        return 11 + (self.original_file_type is not None) + (self.header_checksum is not None)
+        optional = (self.original_file_type, self.header_checksum)
+        return 11 + sum(value is not None for value in optional) + 2 * (self.fingerprints is not None)
 
     def encode(self, original_header_size: int, alignment: int) -> bytes:
         """Its length does not depend on the checksums' values."""
@@ -83,6 +95,9 @@ class Stamp:
             encode_key(_REST, string, self.checksums.rest),
             b"" if self.header_checksum is None else encode_key(_HEADER, string, self.header_checksum),
         ]
+        if self.fingerprints:
+            entries.append(encode_key(_SHARD, string, self.fingerprints.shard))
+            entries.append(encode_key(_SET, string, self.fingerprints.set))
         closing = encode_key(PADDING_KEY, string, "") + encode_key(_KEYS, string, BLANK_CHECKSUM)
         unpadded = round_up(original_header_size, alignment) + sum(map(len, entries)) + len(closing)
         spaces = -unpadded % max(alignment, _DATA_ALIGNMENT)
@@ -111,7 +126,9 @@ def read_stamp(header: Header, file: Input) -> Stamp | None:
     file_type = _scalar(header, _FILE_TYPE, int) if _FILE_TYPE in header.keys else None
     if file_type is not None and not 0 <= file_type < 1 << 32:
         raise damaged(header.path, f"{_FILE_TYPE} is out of range")
-    return Stamp(_read_layouts(header), reasons, file_type, checksums, header_checksum)
+    bound = _SET in header.keys
+    fingerprints = Fingerprints(_scalar(header, _SHARD, str), _scalar(header, _SET, str)) if bound else None
+    return Stamp(_read_layouts(header), reasons, file_type, checksums, header_checksum, fingerprints)
 
 
 def checksum_of(chunks: Iterable[bytes | bytearray]) -> str:

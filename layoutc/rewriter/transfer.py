@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -12,11 +12,13 @@ from xxhash import xxh3_128
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
+from layoutc.hardware.allowance import usable_cpus
 from layoutc.rewriter.conversion import PIECE_BYTES, Conversion, Edit, Span
 from layoutc.rewriter.files import Input, open_input
 from layoutc.rewriter.model import distinct
 from layoutc.rewriter.shard import Shard
 from layoutc.rewriter.stamp import Checksums
+from layoutc.rewriter.workers import Workers
 
 if TYPE_CHECKING:
     from layoutc.runtime.kernels import Repacker
@@ -39,7 +41,7 @@ def transfer(conversion: Conversion, write: Write, advance: Advance) -> Checksum
     shard = conversion.shard
     tensors = [xxh3_128().hexdigest()] * len(shard.tensors)
     header, rest, current, current_index = xxh3_128(), xxh3_128(), xxh3_128(), None
-    with open_input(shard.path) as file, ThreadPoolExecutor(_WORKERS) as pool:
+    with open_input(shard.path) as file, Workers(min(_WORKERS, usable_cpus())) as pool:
         file.check_unchanged(shard.header.state)
         for piece, original in _Mover(conversion, file, write).run(pool):
             if isinstance(piece, Span) and piece.tensor is not None:
@@ -93,7 +95,7 @@ class _Mover:
         self._file = file
         self._write = write
 
-    def run(self, pool: ThreadPoolExecutor) -> Iterator[_Moved]:
+    def run(self, pool: Executor) -> Iterator[_Moved]:
         """Each piece and its original bytes, in order. The bytes are valid until the next is asked for."""
         conversion = self._conversion
         stored = [tensor.layout for tensor in conversion.shard.tensors]

@@ -1,80 +1,165 @@
-"""Carries out conversions on disk. Every check that protects the input, or an existing file, is here."""
+"""Carries out conversions on disk, or says what that would meet."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from layoutc.errors import LayoutcError
+from layoutc.rewriter.attributes import copy_attributes, copy_owner
+from layoutc.rewriter.changeover import Changeover
 from layoutc.rewriter.conversion import Conversion, to_original
+from layoutc.rewriter.destinations import (
+    already_exists,
+    check_destinations,
+    check_replaceable,
+    free_space,
+    holds_same_weights,
+    open_existing,
+    require_space,
+    require_writable_folder,
+    size_on_disk,
+)
 from layoutc.rewriter.files import open_input
 from layoutc.rewriter.jobs import Jobs, Progress
 from layoutc.rewriter.model import Model
-from layoutc.rewriter.names import in_ollama_store, is_ollama_blob
-from layoutc.rewriter.output import Output, clear_leftovers, open_output, partial_path, require_space
-from layoutc.rewriter.shard import open_shard
+from layoutc.rewriter.output import Output, open_output
+from layoutc.rewriter.partials import clear_leftovers, partial_paths
+from layoutc.rewriter.shard import Shard, open_shard
 from layoutc.rewriter.stamp import Checksums
 from layoutc.rewriter.transfer import Advance, Write, damage_error, discard, find_damage, transfer
+
+_MOST_HELD_BACK = 128  # each keeps a descriptor open, and macOS allows 256
+
+
+@dataclass(frozen=True)
+class Outcome:
+    written: tuple[Path, ...]  # or, in a rehearsal, to be written; the other outputs already hold what they should
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class _Task:
+    index: int
     conversion: Conversion
     path: Path
 
 
 @dataclass(frozen=True)
 class Writer:
+    model: Model
+    conversions: Sequence[Conversion]  # and paths: one for each shard
+    paths: Sequence[Path]
+    part: slice  # the shards to do
     force: bool
     replace: bool
     jobs: int
-    progress: Progress | None
 
-    def write(self, model: Model, conversions: Sequence[Conversion], paths: Sequence[Path]) -> tuple[Path, ...]:
-        """Gives the paths that it wrote. The others already held what they should."""
-        tasks = [_Task(conversion, path) for conversion, path in zip(conversions, paths, strict=True)]
-        if self.replace:
-            tasks = [task for task in tasks if not task.conversion.changes_nothing]
-            for task in tasks:
-                _check_replaceable(task.path)
-        else:
-            _check_destinations(model, paths)
-        for path in paths:
+    def write(self, progress: Progress | None) -> Outcome:
+        existing, wanted = self._tasks()
+        warnings = self._check_other_shards()
+        for path in self.paths[self.part]:
             clear_leftovers(path)
-        existing = [task for task in tasks if not self._may_take(task.path)]
-        wanted = [task for task in tasks if self._may_take(task.path)]
-        self._check_space(wanted)
-        total = sum(task.conversion.shard.size + task.conversion.size * self.replace for task in tasks)
-        jobs = Jobs(self.jobs, total, self.progress)
+        self._check_room(wanted)
+        old = [task.path for task in wanted if len(wanted) > 1 and not self.replace and os.path.lexists(task.path)]
+        staged = bool(old) and _can_stage(wanted)
+        # An old set that has to go early must not go for an input that then turns out to be damaged.
+        doubted = [task.conversion.shard for task in wanted if old and not staged and task.conversion.shard.stamp]
+        total = sum(task.conversion.shard.size + task.conversion.size * self.replace for task in existing + wanted)
+        jobs = Jobs(self.jobs, total + sum(shard.size for shard in doubted), progress)
         jobs.map(_require_finished, existing)
-        jobs.map(self._write_one, wanted)
-        return tuple(task.path for task in wanted)
+        jobs.map(_require_sound, doubted)
+        with closing(Changeover(old, len(wanted) if staged else 1)) as changeover:
+            jobs.map(partial(self._write_one, changeover), wanted)
+        return Outcome(tuple(task.path for task in wanted), warnings)
+
+    def rehearse(self) -> Outcome:
+        """Raises where `write` would refuse to start. It judges an existing output by its header and samples."""
+        existing, wanted = self._tasks()
+        warnings = self._check_other_shards()
+        if wanted:
+            require_writable_folder(wanted[0].path)
+        leftovers = [name for path in self.paths[self.part] for name in partial_paths(path)]
+        self._check_room(wanted, reclaimable=sum(map(size_on_disk, leftovers)))
+        for task in existing:
+            found, conversion = _match_existing(task)
+            same_layouts = replace(conversion, shard=found).changes_nothing
+            if not (same_layouts and holds_same_weights(found, self.model, task.index)):
+                raise already_exists(task.path)
+        return Outcome(tuple(task.path for task in wanted), warnings)
+
+    def _tasks(self) -> tuple[list[_Task], list[_Task]]:
+        """Those whose output must already be finished, and those to write."""
+        tasks = [_Task(index, *pair) for index, pair in enumerate(zip(self.conversions, self.paths, strict=True))]
+        tasks = [task for task in tasks[self.part] if not (self.replace and task.conversion.changes_nothing)]
+        if self.replace:
+            check_replaceable([task.path for task in tasks])
+        else:
+            check_destinations(self.model, [task.path for task in tasks])
+        existing: list[_Task] = []
+        wanted: list[_Task] = []
+        for task in tasks:
+            (wanted if self._may_take(task.path) else existing).append(task)
+        return existing, wanted
 
     def _may_take(self, path: Path) -> bool:
         return self.force or self.replace or not os.path.lexists(path)
 
-    def _check_space(self, tasks: list[_Task]) -> None:
+    def _check_other_shards(self) -> tuple[str, ...]:
+        """With --shard, the set's other names are not ours to clear: other runs may be writing them."""
+        own = range(len(self.paths))[self.part]
+        for index, path in enumerate(self.paths):
+            if self.replace or index in own or not os.path.lexists(path):
+                continue
+            if not holds_same_weights(open_existing(path), self.model, index):
+                cause = f"{path}: it is not of the same model as {self.model.path}"
+                if not self.force:
+                    raise LayoutcError(f"{cause}. Overwrite the set with --force, or name another with -o.")
+                return (f"{cause}. Do not run the set until every shard has been overwritten.",)
+        return ()
+
+    def _check_room(self, tasks: list[_Task], reclaimable: int = 0) -> None:
         """A file that takes another's place needs room for both until it is finished, and then for its growth."""
-        overlaps = [min(task.conversion.size, _size(task.path)) for task in tasks]
+        overlaps = [min(task.conversion.size, size_on_disk(task.path)) for task in tasks]
         growth = sum(task.conversion.size for task in tasks) - sum(overlaps)
         if tasks:
-            require_space(tasks[0].path, growth + sum(sorted(overlaps)[-self.jobs :]))
+            require_space(tasks[0].path, growth + sum(sorted(overlaps)[-self.jobs :]), reclaimable)
 
-    def _write_one(self, task: _Task, advance: Advance) -> None:
+    def _write_one(self, changeover: Changeover, task: _Task, advance: Advance) -> None:
         shard = task.conversion.shard
-        with open_output(task.path, shard.header.state.mode & 0o666 | 0o600) as output:
+        with ExitStack() as cleanup:
+            output = cleanup.enter_context(open_output(task.path, shard.header.state.mode & 0o666 | 0o600))
             require_space(task.path, task.conversion.size)
+            if self.replace:
+                copy_owner(shard.path, output.descriptor)  # first, so that a refusal costs no time
             checksums = _transfer_checked(task.conversion, output.write, advance)
+            if self.replace:
+                copy_attributes(shard.path, output.descriptor)
             output.flush()
             if self.replace:
                 _read_back(output, checksums, advance)
-                output.copy_ownership(shard.path)
             elif not self._may_take(task.path):
-                raise _exists(task.path)
-            with open_input(shard.path) as file:
-                file.check_unchanged(shard.header.state)
+                raise already_exists(task.path)
+            _require_unchanged(shard)
             advance(0)  # the last chance to be stopped
-            output.publish()
+            changeover.add(output, cleanup)
+
+
+def _can_stage(tasks: list[_Task]) -> bool:
+    """The whole new set can wait beside the old one."""
+    size = sum(task.conversion.size for task in tasks)
+    return len(tasks) <= _MOST_HELD_BACK and size <= free_space(tasks[0].path.parent)
+
+
+def _require_unchanged(shard: Shard) -> None:
+    with open_input(shard.path) as file:
+        file.check_unchanged(shard.header.state)
+
+
+def _require_sound(shard: Shard, advance: Advance) -> None:
+    _transfer_checked(to_original(shard), discard, advance)
 
 
 def _transfer_checked(conversion: Conversion, write: Write, advance: Advance) -> Checksums:
@@ -101,53 +186,21 @@ def _read_back(output: Output, expected: Checksums, advance: Advance) -> None:
 
 def _require_finished(task: _Task, advance: Advance) -> None:
     """Compares every byte: two fine-tunes of one model can have the very same header."""
-    by_size = {each.size: each for each in (task.conversion.as_first_released(), task.conversion)}
-    if not task.path.is_file() or not (conversion := by_size.get(task.path.stat().st_size)):
-        raise _exists(task.path)
+    _, conversion = _match_existing(task)
     with open_input(task.path) as existing:
 
         def compare(offset: int, data: memoryview) -> None:
             if existing.read(offset, len(data)) != data:
-                raise _exists(task.path)
+                raise already_exists(task.path)
 
         _transfer_checked(conversion, compare, advance)
 
 
-def _exists(path: Path) -> LayoutcError:
-    return LayoutcError(f"{path}: a different file already exists. Overwrite it with --force, or name another with -o.")
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.lstat().st_size
-    except FileNotFoundError:
-        return 0
-
-
-def _check_destinations(model: Model, paths: Sequence[Path]) -> None:
-    inputs = {(shard.header.state.device, shard.header.state.inode): shard.path for shard in model.shards}
-    for path in paths:
-        if not path.parent.is_dir():
-            raise LayoutcError(f"{path}: the folder {path.parent} does not exist. Create it first.")
-        for info in (name.stat() for name in (path, partial_path(path)) if name.exists()):
-            if same := inputs.get((info.st_dev, info.st_ino)):
-                raise LayoutcError(
-                    f"{path}: the output is the same file as the input {same}. "
-                    "Name another with -o, or work in place with --replace."
-                )
-        if path.exists() and not path.is_file():
-            raise LayoutcError(f"{path}: this is not a regular file. Name another output with -o.")
-        if in_ollama_store(path):
-            raise LayoutcError(f"{path}: this is inside Ollama's blob store. Write to another folder with -o.")
-
-
-def _check_replaceable(path: Path) -> None:
-    if is_ollama_blob(path) or in_ollama_store(path):
-        cause = "it is one of Ollama's blobs"
-    elif path.is_symlink():
-        cause = "it is a symbolic link, so the file that it points to would stay behind"
-    elif path.stat().st_nlink > 1:
-        cause = "it has other hard links, which would keep the old bytes"
-    else:
-        return
-    raise LayoutcError(f"{path}: --replace refuses it: {cause}. Write a new file with -o.")
+def _match_existing(task: _Task) -> tuple[Shard, Conversion]:
+    """The output that is there, and the conversion that would have written it. Raises if its size says otherwise."""
+    if found := open_existing(task.path):
+        first_release = found.stamp and found.stamp.header_checksum is None
+        conversion = task.conversion.as_first_released() if first_release else task.conversion
+        if conversion.size == found.size:
+            return found, conversion
+    raise already_exists(task.path)

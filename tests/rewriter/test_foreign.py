@@ -35,8 +35,15 @@ def test_the_file_type_is_set_and_restored(tmp_path, before, after):
 def test_what_ik_llama_cannot_take_stays_plain_even_if_included(tmp_path):
     tables = [Tensor("token_embd.weight"), Tensor("per_layer_token_embd.weight")]
     others = [weight("attn_q", "Q4_0"), weight("attn_k", shape=(256, 12)), weight("attn_v", shape=(256, 8))]
+    others.append(weight("attn_kv_b"))
     plan = rewrite(write_gguf(tmp_path / "m.gguf", tables + others), for_ik_llama=True, include=["."]).plan
     assert [choice.tensor.name for choice in plan.choices if choice.layout] == ["blk.0.attn_v.weight"]
+
+
+def test_r4_types_come_with_a_warning_about_cuda(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf")
+    (warning,) = rewrite(path, for_ik_llama=True).warnings
+    assert "CUDA" in warning and rewrite(path, tmp_path / "ours").warnings == ()
 
 
 @pytest.mark.parametrize(("kind", "type_id"), R4)

@@ -157,6 +157,15 @@ def test_warnings(tmp_path):
     assert "mine_q8_0_x8" in unused and "novel.weight" in forced
 
 
+def test_every_doubtful_tensor_that_a_pattern_takes_is_named_with_the_reason(tmp_path):
+    names = ["blk.0.attn_kv_b.weight", "blk.1.attn_kv_b.weight", "novel.weight", "other.weight"]
+    path = write_gguf(tmp_path / "m.gguf", [HEAD, *map(Tensor, names)])
+    doubtful, unknown = rewrite(path, include=["."], dry_run=True).warnings
+    assert "blk.0.attn_kv_b.weight (and in 1 more layer)" in doubtful and "take views of" in doubtful
+    assert "novel.weight, other.weight: not a known" in unknown
+    assert rewrite(path, include=["."], exclude=["kv_b|novel|other"]).warnings == ()
+
+
 def test_refusals(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", [weight("attn_q", "F16")])
     with refused(tmp_path, "nothing to interleave", "F16", "llama-quantize"):

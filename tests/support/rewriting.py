@@ -1,5 +1,6 @@
 """Assertions that the rewriter's tests share."""
 
+import os
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,6 +12,8 @@ from layoutc.rewriter import operations
 from layoutc.rewriter.model import open_model
 
 TARGET = "neon-dotprod"  # fixed, so that every host plans alike
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
 
 
 def rewrite(model, output=None, **options):
@@ -22,7 +25,7 @@ def rewritten(model, output=None, **options):
 
 
 def rewritten_by_first_release(model, output=None, **options):
-    """With no `layoutc.checksum.header`."""
+    """With no `layoutc.checksum.header` and no fingerprints."""
     convert = operations.to_interleaved
     with mock.patch.object(operations, "to_interleaved", lambda *args: convert(*args).as_first_released()):
         return rewritten(model, output, **options)
@@ -50,6 +53,24 @@ def refused(folder, *words):
     message = str(caught.value).replace(str(folder), "")
     assert all(word in message for word in words) and message.isprintable(), message
     assert contents(folder) == before
+
+
+@contextmanager
+def unprivileged(groups=()):
+    """Root ignores modes, so it acts as another user meanwhile. Use relative paths, and import everything before."""
+    if os.geteuid() != 0:
+        yield
+        return
+    before = os.getegid(), os.getgroups()
+    os.setgroups(groups)
+    os.setegid(NOBODY)
+    os.seteuid(NOBODY)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(before[0])
+        os.setgroups(before[1])
 
 
 def stored_bytes(path):

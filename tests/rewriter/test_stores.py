@@ -1,0 +1,123 @@
+"""Other programs' stores are read, and never written."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from layoutc import rewriter
+from tests.support.gguf_files import write_gguf, write_shards
+from tests.support.rewriting import contents, refused, rewrite, rewritten
+
+VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "LLAMA_CACHE", "OLLAMA_MODELS", "XDG_CACHE_HOME")
+REPOSITORY = "hub/models--org--repo"
+
+
+@pytest.fixture(autouse=True)
+def work(tmp_path, monkeypatch):
+    """The current folder, for a user with an empty home and no settings."""
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(made(tmp_path / "home")))
+    monkeypatch.chdir(made(tmp_path / "work"))
+    return tmp_path / "work"
+
+
+def made(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@pytest.fixture
+def cached(tmp_path):
+    """A link in a snapshot, as a download leaves it."""
+    blob = write_gguf(made(tmp_path / REPOSITORY / "blobs") / ("ab" * 32))
+    made(tmp_path / REPOSITORY / "refs")
+    link = made(tmp_path / REPOSITORY / "snapshots" / ("c" * 40)) / "m-Q4_K_M.gguf"
+    link.symlink_to(os.path.relpath(blob, link.parent))
+    return link
+
+
+def test_the_output_goes_to_the_current_folder_and_the_user_is_told(cli, cached, work, tmp_path):
+    before = contents(tmp_path / "hub")
+    result = cli("rewrite", cached, "--device", "rpi5", cwd=work)
+    output = work / "m-Q4_K_M.layoutc.gguf"
+    assert "Hugging Face cache" in result.stderr and str(output) in result.stderr
+    assert rewriter.verify(output, against=cached).tensors == 5 and contents(tmp_path / "hub") == before
+
+
+def test_from_inside_the_store_it_goes_home(cached, tmp_path, monkeypatch):
+    monkeypatch.chdir(cached.parent)
+    assert rewritten(cached.name) == tmp_path / "home/m-Q4_K_M.layoutc.gguf"
+
+
+def test_a_blob_a_set_in_a_subfolder_and_a_restore(cached, work, tmp_path):
+    shards = write_shards(made(cached.parent / "Q4_K_M"))
+    stray = rewritten(cached).rename(cached.with_name("stray.layoutc.gguf"))
+    before = contents(tmp_path / "hub")
+    for result in (rewrite(cached.resolve()), rewrite(shards), rewriter.restore(stray)):
+        assert {path.resolve().parent for path in result.written} == {work} and "Hugging Face" in result.warnings[0]
+    for call in (lambda: rewrite(shards, replace=True), lambda: rewriter.restore(stray, replace=True)):
+        with refused(tmp_path, "--replace", "Hugging Face"):
+            call()
+    assert contents(tmp_path / "hub") == before
+
+
+def test_no_way_into_the_store_is_open(cached, work, tmp_path):
+    shared = write_gguf(made(tmp_path / "hub/blobs/ab") / ("ab" * 32))
+    Path("into").symlink_to(cached.parent)
+    (cached.parent / "outward").symlink_to(made(tmp_path / "other disk"))
+    model = rewritten(cached)
+    for output in (cached.parent, "into", "into/x.gguf", "into/../x.gguf", cached.parent / "outward", shared.parent):
+        for call in (rewrite, rewriter.restore):
+            with refused(tmp_path, "Hugging Face"):
+                call(model, output, force=True)
+    for path in (cached, cached.resolve(), shared, "into/m-Q4_K_M.gguf"):
+        with refused(tmp_path, "Hugging Face"):
+            rewrite(path, replace=True)
+
+
+def test_a_repository_that_was_moved_is_known_by_its_folders(cached, work, tmp_path):
+    moved = (tmp_path / REPOSITORY).rename(tmp_path / "big")
+    assert rewritten(next(moved.glob("snapshots/*/*.gguf"))).resolve().parent == work
+
+
+def test_the_users_own_link_keeps_its_output_beside_it(cached, tmp_path):
+    link = made(tmp_path / "mine") / "m.gguf"
+    link.symlink_to(cached)
+    result = rewrite(link)
+    assert result.paths == (tmp_path / "mine/m.layoutc.gguf",) and result.warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("variable", "folder", "store"),
+    [
+        (None, "home/.cache/llama.cpp", "llama.cpp"),
+        (None, "home/Library/Caches/llama.cpp", "llama.cpp"),
+        (None, "home/.cache/huggingface/hub", "Hugging Face"),
+        (None, "home/.ollama/models", "Ollama"),
+        ("XDG_CACHE_HOME", "root/llama.cpp", "llama.cpp"),
+        ("XDG_CACHE_HOME", "root/huggingface/hub/any", "Hugging Face"),
+        ("LLAMA_CACHE", "root", "llama.cpp"),
+        ("HF_HUB_CACHE", "root", "Hugging Face"),
+        ("HUGGINGFACE_HUB_CACHE", "root", "Hugging Face"),
+        ("HF_HOME", "root/hub", "Hugging Face"),
+        ("OLLAMA_MODELS", "root/blobs", "Ollama"),
+    ],
+)
+def test_stores_that_only_their_place_gives_away(tmp_path, work, monkeypatch, variable, folder, store):
+    model = write_gguf(made(tmp_path / folder) / "m.gguf")
+    if variable:
+        (tmp_path / "link").symlink_to(tmp_path / "root")
+        monkeypatch.setenv(variable, str(tmp_path / "link"))
+    for options in ({"replace": True}, {"output": model.parent}):
+        with refused(tmp_path, store):
+            rewrite(model, **options)
+    assert rewritten(model).resolve().parent == work
+
+
+def test_a_cache_on_a_whole_disk_leaves_the_users_folders_free(tmp_path, monkeypatch):
+    for name in VARIABLES:
+        monkeypatch.setenv(name, str(tmp_path))
+    folder = made(tmp_path / "snapshots/mine")
+    assert rewritten(write_gguf(folder / "m.gguf")).parent == folder
