@@ -95,7 +95,7 @@ def _report(result: "Rewritten", device: str | None, bandwidth: float | None, as
         with announcing_measurement():
             report = after_rewrite(result.plan, device, bandwidth)
         return report.as_json() if as_json else report.text()
-    except (LayoutcError, OSError, MemoryError) as error:
+    except (LayoutcError, OSError, MemoryError, RuntimeError) as error:  # the last: a thread could not start
         say(f"warning: no gain report: {str(error) or 'too little memory to measure this host'}", err=True)
         return None
 

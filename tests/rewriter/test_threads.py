@@ -5,9 +5,12 @@ import sys
 import threading
 
 import pytest
+from click.testing import CliRunner
 
 from layoutc import rewriter
+from layoutc.cli.rewrite import command
 from layoutc.cli.streaming import streaming
+from layoutc.report import api
 from layoutc.rewriter import jobs, transfer
 from tests.support.gguf_files import write_shards
 from tests.support.rewriting import contents, rewrite
@@ -52,6 +55,13 @@ def test_an_interrupt_with_no_threads_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         rewrite(shards, progress=interrupt)
     assert sorted(tmp_path.iterdir()) == shards
+
+
+def test_a_report_that_gets_no_thread_is_not_a_failed_rewrite(tmp_path, monkeypatch):
+    allow_threads(monkeypatch, lambda number: False)
+    monkeypatch.setattr(api, "after_rewrite", lambda *args: threading.Thread().start())
+    result = CliRunner().invoke(command, [str(write_shards(tmp_path)[0])], catch_exceptions=False)
+    assert result.exit_code == 0 and result.stdout.startswith("Wrote") and "no gain report" in result.stderr
 
 
 def test_a_container_with_one_cpu_gets_one_job_and_one_worker(tmp_path, monkeypatch):
