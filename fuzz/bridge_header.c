@@ -9,10 +9,12 @@
 /* What the rest of the bridge takes on trust. */
 static void check(const struct lc_header *header, const uint8_t *data, int64_t size) {
     assert(header->record_count > 0 && header->layout_count <= MAX_LAYOUTS && !header->problem);
-    int64_t previous = 0;
+    assert(0 < header->own_keys_start && header->own_keys_start < header->keys_end && header->end <= size);
+    for (int i = 0; i < COVERS; i++) assert(header->checksums[i].entry < header->keys_end);
+    int64_t previous = header->keys_end;
     for (const struct lc_record *record = header->records; record < header->records + header->record_count; record++) {
         assert(record->layout >= 0 && record->layout < header->layout_count && strlen(record->name) <= MAX_NAME);
-        assert(record->type_offset > previous && record->type_offset + 4 <= size);
+        assert(record->type_offset > previous && record->type_offset + 4 <= header->end);
         previous = record->type_offset;
         const struct lc_layout *layout = &header->layouts[record->layout];
         assert(layout->user && memcmp(data + record->type_offset, &layout->type, 4) == 0);

@@ -1,5 +1,6 @@
 """`layoutc doctor`: what is installed, what is missing, and what that costs."""
 
+import os
 import sys
 from collections.abc import Iterator
 
@@ -45,17 +46,20 @@ def _show(line: _Line) -> None:
 
 def _machine() -> Iterator[_Line]:
     from layoutc.hardware import cpu
-    from layoutc.runtime.cache import cache_dir, preferred_cache_dir
+    from layoutc.runtime.cache import cache_dir, is_noexec, preferred_cache_dir
 
     features = " ".join(sorted(cpu.host_features())) or "no vector features that layoutc uses"
     yield True, "CPU", f"{cpu.host_name()} ({cpu.host_architecture()}: {features})"
     best, *others = cpu.runnable_targets()
     yield True, "targets", best + (f" (the default), {', '.join(others)}" if others else "")
     folder, preferred = cache_dir(), preferred_cache_dir()
-    if folder == preferred:
+    if is_noexec(folder):
+        yield False, "cache", f"{folder} is mounted noexec, so no kernel can be loaded. Set LAYOUTC_CACHE to move it."
+    elif folder == preferred:
         yield True, "cache", str(folder)
     else:
-        yield False, "cache", f"{preferred} cannot be written, so {folder} stands in. Set LAYOUTC_CACHE to move it."
+        cause = "is mounted noexec" if os.path.isdir(preferred) and is_noexec(preferred) else "cannot be written"
+        yield False, "cache", f"{preferred} {cause}, so {folder} stands in. Set LAYOUTC_CACHE to move it."
 
 
 def _compilers() -> Iterator[_Line]:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -12,6 +13,8 @@ from functools import cache
 from pathlib import Path
 
 import layoutc
+
+_SOURCE_SUFFIXES = (".py", ".h", ".c", ".toml", ".lark", ".layout")
 
 
 def preferred_cache_dir() -> Path:
@@ -24,13 +27,17 @@ def preferred_cache_dir() -> Path:
 
 
 def cache_dir() -> Path:
-    """The preferred folder, or a private temporary one if that cannot be written."""
+    """The preferred folder, or a private temporary one if that cannot be written or cannot hold code."""
     folder = preferred_cache_dir()
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK | os.X_OK):
+        if os.access(folder, os.W_OK | os.X_OK) and (not is_noexec(folder) or is_noexec(_temporary_dir())):
             return folder
     return _temporary_dir()
+
+
+def is_noexec(path: Path) -> bool:
+    return sys.platform == "linux" and bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
 
 
 def cached(key_parts: Iterable[object], suffix: str, build: Callable[[Path], object]) -> Path:
@@ -58,9 +65,18 @@ def cached(key_parts: Iterable[object], suffix: str, build: Callable[[Path], obj
 @cache
 def generator_version() -> str:
     """Changes with any source file of the compiler, so that no edit or upgrade meets stale kernels."""
-    root = Path(layoutc.__file__).parent / "compiler"
+    return _version_of(Path(layoutc.__file__).parent / "compiler")
+
+
+@cache
+def package_version() -> str:
+    """Changes with any source file, for an entry whose key cannot list all that shaped it."""
+    return _version_of(Path(layoutc.__file__).parent)
+
+
+def _version_of(root: Path) -> str:
     digest = hashlib.sha256(layoutc.__version__.encode())
-    for path in sorted(path for path in root.rglob("*") if path.suffix in (".py", ".h", ".c", ".toml")):
+    for path in sorted(path for path in root.rglob("*") if path.suffix in _SOURCE_SUFFIXES):
         digest.update(path.relative_to(root).as_posix().encode() + _checksum(path))
     return digest.hexdigest()[:16]
 

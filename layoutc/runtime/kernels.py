@@ -17,7 +17,7 @@ from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_target, runnable_targets, why_not_runnable
 from layoutc.runtime.building import kernel_library, kernel_text, repack_library
-from layoutc.runtime.toolchain import CompileError, NoCompilerError, find_compiler
+from layoutc.runtime.toolchain import CompileError, NoCompilerError, find_compiler, loadable
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -96,7 +96,7 @@ class _CompiledRepacker(Repacker):
         self._ffi = FFI()
         self._ffi.cdef(declarations + _REPACK.format(f"{prefix}_pack") + _REPACK.format(f"{prefix}_unpack"))
         try:
-            self._library: Any = self._ffi.dlopen(str(path))
+            self._library: Any = self._ffi.dlopen(str(loadable(path)))
         except OSError as error:
             raise NoCompilerError(
                 f"{path}: cannot load the compiled kernels ({error}). If programs may not run from that folder, "

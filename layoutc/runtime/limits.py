@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from layoutc.compiler.targets import target_named
 from layoutc.hardware.allowance import usable_cpus, usable_memory
 from layoutc.hardware.cpu import host_name, runnable_targets
-from layoutc.runtime.cache import cached
+from layoutc.runtime.cache import cache_dir, cached
 from layoutc.runtime.results import cached_json
 from layoutc.runtime.timing import seconds, together
-from layoutc.runtime.toolchain import NoCompilerError, find_compiler
+from layoutc.runtime.toolchain import NoCompilerError, find_compiler, loadable
 
 _PROBES = Path(__file__).with_suffix(".c")
 _DECLARATIONS = "uint64_t probe_read(const void *, size_t); int64_t probe_clock(int64_t); int64_t probe_dot(int64_t);"
@@ -103,6 +103,7 @@ def _billions_a_second(probe: Callable[[int], int]) -> float:
 def _has_compiler() -> bool:
     try:
         find_compiler()
+        loadable(cache_dir())
     except NoCompilerError:
         return False
     return True
@@ -118,4 +119,5 @@ def _probes(target: str) -> tuple[Any, Any]:
 
     ffi = cffi.FFI()
     ffi.cdef(_DECLARATIONS)
-    return ffi, ffi.dlopen(str(cached(["probes", _PROBES.read_text(), compiler.identity, *flags], ".so", build)))
+    library = cached(["probes", _PROBES.read_text(), compiler.identity, *flags], ".so", build)
+    return ffi, ffi.dlopen(str(loadable(library)))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture
-from layoutc.runtime.cache import cache_dir, cached
+from layoutc.runtime.cache import cache_dir, cached, is_noexec
 
 ARCHITECTURES = ("aarch64", "x86_64")
 _ZIG_HINT = "install layoutc with its [zig] extra (pip install ziglang)"
@@ -27,7 +27,7 @@ size_t probe(const char *text) {{ return strlen(text); }}
 
 
 class NoCompilerError(LayoutcError):
-    """No working C compiler was found."""
+    """No working C compiler was found, or what it builds cannot be loaded."""
 
 
 class CompileError(LayoutcError):
@@ -94,6 +94,16 @@ def find_compiler(architecture: str | None = None) -> Compiler:
 def working_compilers(architecture: str) -> Iterator[Compiler]:
     """The installed ones, best first."""
     return (each for each in _candidates(architecture) if _probe(each, architecture) is None)
+
+
+def loadable(path: Path) -> Path:
+    """Refuses a noexec mount by name: the loader would only say that it failed to map a segment."""
+    if is_noexec(path):
+        raise NoCompilerError(
+            f"compiled kernels cannot be loaded from {cache_dir()}, whose file system is mounted noexec. "
+            "Set LAYOUTC_CACHE to a folder on another."
+        )
+    return path
 
 
 def find_program(name: str) -> str | None:

@@ -1,14 +1,40 @@
-/* driver MODEL OUT: writes the logits of 40 fixed tokens, fed as a prompt, a step of 4, and single steps.
-   DRIVER_FILE loads from a FILE; DRIVER_SAVE saves the model instead; DRIVER_LORA applies that adapter. */
+/* driver MODEL OUT: writes the logits of fixed tokens, fed as a prompt, a step of 4, and 9 single steps.
+
+   DRIVER_PROMPT     the prompt's length (27)        DRIVER_FILE    loads from a FILE
+   DRIVER_SEQUENCES  how many run side by side (1)   DRIVER_SAVE    saves the model instead
+   DRIVER_FLASH      1 or 0, for flash attention     DRIVER_LORA    applies that adapter
+   DRIVER_CACHE      the KV cache's type id          DRIVER_TRACE   prints each node's op, and the weights it reads */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "llama.h"
+
+static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 static struct llama_model *load(const char *path) {
     struct llama_model_params params = llama_model_default_params();
     if (getenv("DRIVER_FILE")) return llama_model_load_from_file_ptr(fopen(path, "rb"), params);
     return llama_model_load_from_file(path, params);
+}
+
+static bool trace(struct ggml_tensor *node, bool ask, void *unused) {
+    printf("%s", ggml_op_name(node->op));
+    for (int i = 0; i < GGML_MAX_SRC; i++)
+        if (node->src[i] && node->src[i]->op == GGML_OP_NONE && strstr(node->src[i]->name, ".weight"))
+            printf(" %d:%s", i, node->src[i]->name);
+    printf("\n");
+    return false;
+}
+
+static void add_tokens(struct llama_batch *batch, int sequence, int first, int count, int vocabulary) {
+    for (int position = first; position < first + count; position++) {
+        int i = batch->n_tokens++;
+        batch->token[i] = (3 + position * 37 + sequence * 11) % vocabulary;
+        batch->pos[i] = position;
+        batch->n_seq_id[i] = batch->logits[i] = 1;
+        batch->seq_id[i][0] = sequence;
+    }
 }
 
 int main(int argc, char **argv) {
@@ -20,9 +46,14 @@ int main(int argc, char **argv) {
         return 0;
     }
 
+    int prompt = setting("DRIVER_PROMPT", 27), sequences = setting("DRIVER_SEQUENCES", 1);
     struct llama_context_params params = llama_context_default_params();
-    params.n_ctx = params.n_batch = params.n_ubatch = 64;
+    params.n_ctx = params.n_batch = params.n_ubatch = (prompt / 64 + 2) * 64 * sequences;
+    params.n_seq_max = sequences;
     params.n_threads = params.n_threads_batch = 2;
+    params.flash_attn_type = setting("DRIVER_FLASH", params.flash_attn_type);
+    params.type_k = params.type_v = setting("DRIVER_CACHE", params.type_k);
+    if (getenv("DRIVER_TRACE")) params.cb_eval = trace;
     struct llama_context *context = llama_init_from_model(model, params);
     if (!context) return 3;
     if (getenv("DRIVER_LORA")) {
@@ -30,18 +61,18 @@ int main(int argc, char **argv) {
         if (!adapter || llama_set_adapters_lora(context, &adapter, 1, (float[]){1})) return 4;
     }
 
-    int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model)), position = 0;
-    const int steps[] = {27, 4, 1, 1, 1, 1, 1, 1, 1, 1, 1};
-    struct llama_batch batch = llama_batch_init(64, 0, 1);
+    int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
+    struct llama_batch batch = llama_batch_init(params.n_batch, 0, 1);
+    if (llama_model_has_encoder(model)) {
+        for (int sequence = 0; sequence < sequences; sequence++) add_tokens(&batch, sequence, 0, prompt, vocabulary);
+        if (llama_encode(context, batch)) return 5;
+    }
+    const int steps[] = {prompt, 4, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     FILE *out = fopen(argv[2], "wb");
-    for (size_t step = 0; step < sizeof steps / sizeof *steps; step++) {
-        batch.n_tokens = steps[step];
-        for (int i = 0; i < batch.n_tokens; i++, position++) {
-            batch.token[i] = (3 + position * 37) % vocabulary;
-            batch.pos[i] = position;
-            batch.n_seq_id[i] = batch.logits[i] = 1;
-            batch.seq_id[i][0] = 0;
-        }
+    for (int step = 0, position = 0; step < sizeof steps / sizeof *steps; position += steps[step++]) {
+        batch.n_tokens = 0;
+        for (int sequence = 0; sequence < sequences; sequence++)
+            add_tokens(&batch, sequence, position, steps[step], vocabulary);
         if (llama_decode(context, batch)) return 5;
         for (int i = 0; i < batch.n_tokens; i++) fwrite(llama_get_logits_ith(context, i), 4, vocabulary, out);
     }

@@ -88,8 +88,9 @@ def compute(ctx, result, threads=2):
     return result.array()
 
 
-def scheduler():
+def scheduler(threads=2):
     backend = call("ggml_backend_cpu_init")
+    call("ggml_backend_cpu_set_n_threads", backend, threads)
     return call("ggml_backend_sched_new", (c_void_p * 1)(backend), None, 1, 2048, False, False)
 
 

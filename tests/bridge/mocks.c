@@ -40,6 +40,13 @@ void *ggml_backend_sched_get_backend(void *sched, int i) {
 void *ggml_backend_get_device(void *backend) { return backend == &gpu ? &gpu : NEXT(ggml_backend_get_device)(backend); }
 const char *ggml_backend_name(void *backend) { return backend == &gpu ? "MockGPU" : NEXT(ggml_backend_name)(backend); }
 int ggml_backend_dev_type(void *device) { return device == &gpu ? 1 : NEXT(ggml_backend_dev_type)(device); }
+#elif defined(NOEXEC) /* a folder named "mounted" reports that flag, which only root could really set */
+#include <sys/statvfs.h>
+int statvfs64(const char *path, struct statvfs64 *status) {
+    int failed = ((__typeof__(statvfs64) *)dlsym(RTLD_NEXT, "statvfs64"))(path, status);
+    if (strstr(path, "/mounted")) status->f_flag |= ST_NOEXEC;
+    return failed;
+}
 #elif defined(NUMA)
 _Bool ggml_is_numa(void) { return 1; }
 #elif defined(LARGER_TENSOR)

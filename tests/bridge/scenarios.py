@@ -13,6 +13,7 @@ import numpy as np
 from tests.bridge.ggml import (
     F16,
     F32,
+    I32,
     File,
     FileParams,
     call,
@@ -42,6 +43,7 @@ TENSORS = {  # type, and shape in GGUF order
     SMALL_BLOCKS: ("Q8_0", (256, 32)),
     TABLE: ("Q4_K", (256, 16)),
 }
+QUANTIZE, MATMUL = 11, 12  # words of struct layoutc_kernel
 rng = np.random.default_rng(0)
 
 
@@ -213,31 +215,109 @@ def raw_reads():
         assert read_back(weights, offset, size).tobytes() == ctypes.string_at(plain.data + offset, size)
 
 
-def scheduled(build_results, x):
-    """Gives the results, and how many nodes quantise."""
-    ctx, sched = context(no_alloc=True), scheduler()
+def copy_of_kernel(address):
+    """As words, so that a test may replace its functions."""
+    return np.frombuffer(ctypes.string_at(address, 120), np.uint64).copy()
+
+
+def count_quantised_tokens(node, counts):
+    params = np.frombuffer(node.op_params, np.uint64)
+    spy = copy_of_kernel(int(params[2]))
+    params[2] = spy.ctypes.data
+    kind = CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64)
+    real = kind(int(spy[QUANTIZE]))
+    counting = kind(lambda *arguments: (counts.append(arguments[4]), real(*arguments))[1])
+    spy[QUANTIZE] = ctypes.cast(counting, c_void_p).value
+    return spy, counting
+
+
+def scheduled(build_results, x, threads=3, again=()):
+    """Gives the results, and how many tokens were quantised. `again` picks results to compute twice."""
+    ctx, sched = context(no_alloc=True), scheduler(threads)
     given = new_tensor(ctx, x.shape)
     call("ggml_set_input", given)
     results = build_results(ctx, given)
     for result in results:
         call("ggml_set_output", result)
-    graph = graph_of(ctx, *results)
+    graph, counts = graph_of(ctx, *results), []
+    for index in again:
+        call("ggml_graph_add_node", graph, results[index])
+    spies = [count_quantised_tokens(result, counts) for result in results if op_name(result) == "CUSTOM"]
     if not call("ggml_backend_sched_alloc_graph", sched, graph, result=c_bool):
         raise SystemExit("the scheduler refused the graph")
-    given.array()[...] = x
-    assert call("ggml_backend_sched_graph_compute", sched, graph, result=c_int) == 0
-    nodes = [op("graph_node", graph, n) for n in range(call("ggml_graph_n_nodes", graph, result=c_int))]
-    return [result.array() for result in results], sum(op_name(n) == "CUSTOM" and n.type != F32 for n in nodes)
+    for values in (-x, x):  # nothing may be left over from the first run
+        given.array()[...] = values
+        counts.clear()
+        assert call("ggml_backend_sched_graph_compute", sched, graph, result=c_int) == 0
+    del spies
+    return [result.array() for result in results], sum(counts)
+
+
+def constant(array):
+    ctx = context(no_alloc=True)
+    tensor = new_tensor(ctx, array.shape, I32 if array.dtype == np.int32 else F32)
+    call("ggml_backend_alloc_ctx_tensors_from_buft", ctx, call("ggml_backend_cpu_buffer_type"))
+    tensor.array(array.dtype)[...] = array
+    return tensor
+
+
+def one_node_and_one_tensor():
+    """For each op, as stock ggml makes."""
+    for tokens in (1, 70):
+        sizes = []
+        for file in (model(), File(sys.argv[2])):
+            ctx, ids = context(), constant(np.zeros((tokens, 3), np.int32))
+            graph = graph_of(
+                ctx,
+                op("mul_mat", ctx, file[DENSE], new_tensor(ctx, (tokens, 512))),
+                op("mul_mat_id", ctx, file[EXPERTS[0]], new_tensor(ctx, (tokens, 1, 256)), ids),
+                op("get_rows", ctx, file[TABLE], new_tensor(ctx, (tokens,), I32)),
+            )
+            sizes.append((call("ggml_graph_n_nodes", graph, result=c_int), call("ggml_used_mem", ctx, result=c_size_t)))
+        assert sizes[0] == sizes[1], sizes
 
 
 def shared_activations():
-    dense, tall = in_backend_memory(DENSE), in_backend_memory(TALL)
-    for tokens, quantising_nodes in ((1, 0), (70, 1)):
-        x = activations(tokens, 512)
-        ys, count = scheduled(lambda ctx, x: [op("mul_mat", ctx, each, x) for each in (dense, tall, dense)], x)
-        assert count == quantising_nodes
+    dense, tall, x = in_backend_memory(DENSE), in_backend_memory(TALL), activations(70, 512)
+    for threads in (1, 3, 26):
+        ys, tokens = scheduled(lambda ctx, x: [op("mul_mat", ctx, w, x) for w in (dense, tall, dense)], x, threads)
+        assert tokens == 70
         for y, name in zip(ys, (DENSE, TALL, DENSE), strict=True):
             assert_product(y, matrices(name)[0], x)
+
+
+def shared_by_experts():
+    """Gate and up share x and the ids. Other ids, a stacked product or another block length need their own input."""
+    experts, small_blocks, short = map(in_backend_memory, (EXPERTS[0], SMALL_BLOCKS, SHORT[1]))
+    x, ids = activations(72, 1, 256), [rng.integers(0, 6, (72, 3), np.int32) for _ in range(2)]
+    first, second = map(constant, ids)
+
+    def results(ctx, x):
+        by_id = [op("mul_mat_id", ctx, experts, x, each) for each in (first, first, second)]
+        return by_id + [op("mul_mat", ctx, weights, x) for weights in (short, experts, small_blocks)]
+
+    ys, tokens = scheduled(results, x)
+    assert tokens == 2 * 72 * 3 + 3 * 72
+    stacked = matrices(EXPERTS[0])
+    expected = [*(stacked[ids[i]] for i in (0, 0, 1)), matrices(SHORT[1])[0], stacked.repeat(12, axis=0)[:, None]]
+    for y, weights in zip(ys, [*expected, matrices(SMALL_BLOCKS)[0]], strict=True):
+        assert_product(y, weights, x)
+
+
+def inputs_alive_together():
+    """Readers of several inputs in every order, so that memory is reused while other inputs wait in it."""
+    dense, x = in_backend_memory(DENSE), activations(40, 512)
+    for count in (2, 4, 7):
+        order = rng.integers(0, count, 30).tolist()
+
+        def results(ctx, x, count=count, order=order):
+            inputs = [op("scale", ctx, x, 2.0**power) for power in range(count)]
+            return [op("mul_mat", ctx, dense, inputs[power]) for power in order]
+
+        ys, tokens = scheduled(results, x)
+        assert count > 4 or tokens == 40 * count
+        for y, power in zip(ys, order, strict=True):
+            assert_product(y, matrices(DENSE)[0], 2**power * x)
 
 
 def input_changed_in_place():
@@ -246,10 +326,12 @@ def input_changed_in_place():
     def results(ctx, x):
         return [op("mul_mat", ctx, dense, x), op("scale_inplace", ctx, x, 2.0), op("mul_mat", ctx, dense, x)]
 
-    (before, _, after), count = scheduled(results, x)
-    assert count == 2
+    (before, _, after), tokens = scheduled(results, x)
+    assert tokens == 2 * 70
     assert_product(before, matrices(DENSE)[0], x)
     assert_product(after, matrices(DENSE)[0], 2 * x)
+    (computed_twice, _, _), _ = scheduled(results, x, again=[0])
+    assert_product(computed_twice, matrices(DENSE)[0], 2 * x)
 
 
 def input_outlives_its_graph():
@@ -276,14 +358,14 @@ def plain_graph():
 def row_ranges(node, threads):
     """Runs a node's threads one after the other, on a kernel that only notes what it is asked for."""
     function, _, real = np.frombuffer(bytes(node.op_params), np.uint64, 3).tolist()
-    spy, calls = np.frombuffer(ctypes.string_at(real, 112), np.uint64).copy(), []
+    spy, calls = copy_of_kernel(real), []
     weights = node.src[0].contents
 
     @CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64)
     def matmul(y, y_stride, y_index, w, act, rows, tokens, k):
         calls[-1].append(((w - weights.data) // weights.nb[1], rows, tokens))
 
-    spy[12] = ctypes.cast(matmul, c_void_p).value  # struct layoutc_kernel's matmul
+    spy[MATMUL] = ctypes.cast(matmul, c_void_p).value
     for thread in range(threads):
         calls.append([])
         CFUNCTYPE(None, c_void_p, c_int, c_int, c_void_p)(function)(

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from layoutc import rewriter
+from layoutc.compiler.canonical import canonical_text
+from layoutc.compiler.canonical import digest as digest_of
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.bridge.core import core_files
 from tests.support import llama
@@ -53,7 +55,7 @@ DAMAGED = {
     "too many layouts": (changed(b"layoutc.layout.types", 8, b"\x41"), "damaged header"),
     "path for a digest": (changed(b"layoutc.layout.digests", FIRST_ITEM + 8, b"../"), "damaged header"),
     "unlisted type id": (changed(b"blk.0.attn_q.weight", RECORD_TYPE, b"\xff"), "damaged header"),
-    "digest of another layout": (changed(b"layoutc.layout.digests", FIRST_ITEM + 8, b"0000"), "does not match"),
+    "digest of another layout": (changed(b"layoutc.layout.digests", FIRST_ITEM + 8, b"0000"), "its checksum"),
 }
 
 
@@ -68,9 +70,6 @@ def test_cut_off_data_is_llama_cpps_to_report(tmp_path):
 
 def forged(tmp_path, tensor, source_type=12, digest=None, text="no layout"):
     """A file that claims one of the good file's layouts, that of Q4_K, unless it is given another digest."""
-    from layoutc.compiler.canonical import canonical_text
-    from layoutc.compiler.canonical import digest as digest_of
-
     (layout,) = (each for each in open_model(RELEASE_FILE).layouts if each.format.name == "Q4_K")
     keys = {
         "layoutc.version": 1,
@@ -86,6 +85,12 @@ def forged(tmp_path, tensor, source_type=12, digest=None, text="no layout"):
 def test_a_tensor_must_suit_its_kernel(tmp_path, type, type_id, rows):
     content = forged(tmp_path, Tensor("output.weight", type, (256, rows), type_id=70000), type_id)
     assert_says(load(tmp_path, content), "'output.weight'", "does not suit")
+
+
+def test_a_layouts_text_must_have_its_digest(tmp_path):
+    text = canonical_text(open_model(RELEASE_FILE).layouts[0])
+    content = forged(tmp_path, Tensor("output.weight", type_id=70000), digest="ab", text=text)
+    assert_says(load(tmp_path, content), "does not match its digest")
 
 
 def test_text_from_a_file_stays_text(tmp_path):

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -12,12 +13,12 @@ import layoutc
 from layoutc import rewriter
 from layoutc.hardware.cpu import host_architecture, host_target
 from layoutc.rewriter.model import open_model
-from layoutc.runtime import cache, schedules
+from layoutc.runtime import schedules
 from layoutc.runtime.bridge import diagnose
 from layoutc.runtime.bridge.launch import on_demand_bridge
 from layoutc.runtime.toolchain import find_compiler
 from tests.support import llama
-from tests.support.bridge import assert_close, assert_says, driver, logits, mock_library, run, said
+from tests.support.bridge import assert_close, assert_says, driver, logits, mock, mock_library, run, said
 from tests.support.harness import compile_c, llvm
 from tests.support.rewriting import layout_file
 
@@ -66,26 +67,44 @@ def test_only_the_first_use_compiles_and_only_what_the_model_needs(tmp_path, sam
     assert "click" in imported and not imported & {"numpy", "lark", "gguf", "rich", "cffi"}
 
 
-def test_a_tuned_schedule_or_an_upgrade_gets_fresh_kernels(tmp_path, monkeypatch, sample):
+def test_a_tuned_schedule_gets_fresh_kernels(tmp_path, monkeypatch, sample):
     def folder():
         return on_demand_bridge()[1]["LAYOUTC_KERNELS"]
 
     monkeypatch.setattr(schedules, "cache_dir", lambda: tmp_path)
     layout, folders = open_model(sample.rewritten).layouts[0], [folder(), folder()]
     schedules.remember(layout, host_target(), replace(schedules.schedule_for(layout, host_target()), prefetch=64))
-    folders.append(folder())
-    monkeypatch.setattr(layoutc, "__version__", "99")
-    monkeypatch.setattr("layoutc.runtime.bridge.launch.generator_version", cache.generator_version.__wrapped__)
-    assert folders[0] == folders[1] and len({*folders, folder()}) == 3
+    assert folders[0] == folders[1] != folder()
+
+
+def test_an_upgrade_of_any_part_gets_fresh_kernels(tmp_path, cli):
+    package = shutil.copytree(Path(layoutc.__file__).parent, tmp_path / "layoutc")  # found first, in the working folder
+    edits = ["hardware/defaults.toml", "runtime/building.py", "runtime/bridge/on_demand.py", "compiler/kernel.h"]
+    folders = set()
+    for edited in [None, None, *edits]:
+        if edited:
+            (package / edited).write_text((package / edited).read_text() + "\n")
+        folders.add(cli("run", "--", "printenv", "LAYOUTC_KERNELS").stdout)
+    assert len(folders) == 1 + len(edits)
+
+
+def flipped(data, places):
+    data = bytearray(data)
+    for place in places:
+        data[place] ^= 4
+    return data
 
 
 def test_a_damaged_or_misplaced_kernel_is_built_again(tmp_path, sample):
     env = {"LAYOUTC_KERNELS": tmp_path / "kernels"}
     expected, _ = logits(tmp_path, driver(), sample.rewritten, env=env)
     one, other = (tmp_path / "kernels").iterdir()
-    one.replace(other)
-    one.write_bytes(b"")
-    assert (logits(tmp_path, driver(), sample.rewritten, env=env)[0] == expected).all()
+    good = one.read_bytes()
+    middle = len(good) // 2
+    for damaged in (b"", good[:middle], good[:-1], flipped(good, [middle]), flipped(good, [-1]), other.read_bytes()):
+        one.write_bytes(damaged)
+        found, result = logits(tmp_path, driver(), sample.rewritten, env=env)
+        assert (found == expected).all() and result.stderr.count("layoutc: compiling") == 1
 
 
 @pytest.mark.parametrize("broken", [{"CC": "false"}, {"LAYOUTC_PYTHON": "/no/python"}])
@@ -100,6 +119,19 @@ def test_an_unwritable_cache_is_survived(tmp_path, cli):
     env = {"LAYOUTC_CACHE": tmp_path / "file/cache", "TMPDIR": tmp_path}
     result = cli("run", "--", "sh", "-c", "echo $LD_PRELOAD", env=env)
     assert result.stdout.startswith(str(tmp_path / "layoutc-")) and result.stderr == ""
+
+
+@pytest.mark.parametrize("temporary_too", [False, True])
+def test_a_cache_on_a_noexec_mount_gives_way_or_is_named(tmp_path, cli, temporary_too):
+    (tmp_path / "mounted").mkdir()
+    env = {"LAYOUTC_CACHE": tmp_path / "mounted/cache", "TMPDIR": tmp_path / ("mounted" if temporary_too else "")}
+    env |= mock("NOEXEC", bridged=False)
+    result = cli("run", "--", "printenv", "LAYOUTC_KERNELS", env=env, status=int(temporary_too))
+    if temporary_too:
+        assert "mounted noexec" in result.stderr and "LAYOUTC_CACHE" in result.stderr
+    else:
+        assert result.stdout.startswith(str(tmp_path / "layoutc-"))
+    assert "mounted noexec" in cli("doctor", env=env, status=None).stdout
 
 
 def test_a_target_of_another_architecture_is_refused(tmp_path, sample):

@@ -1,27 +1,19 @@
 """llama.cpp's own programs, in two versions, on rewritten models."""
 
-import http.client
 import json
-import re
 import shutil
-import socket
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
+from gguf import GGUFReader
 
 from layoutc import rewriter
 from layoutc.hardware.cpu import host_target
 from layoutc.rewriter.sample import write_sample
-from layoutc.runtime.bridge.launch import bridged_environment
 from tests.support import llama
 from tests.support.bridge import RELEASE_FILE, assert_close, assert_says, driver, logits, mock, run, said, write_adapter
-
-TEXT = llama.SOURCE / "docs/build.md"  # any long English text that does not change
-ONE_THREAD = ("-t", "1")
+from tests.support.programs import KL_MARGIN, ONE_THREAD, TEXT, Divergence, server
 
 
 def complete(build, model, *options, prompt="The capital of France is", **more):
@@ -45,75 +37,11 @@ def test_bench(build, moe):
     assert_says(result, "using")
 
 
-class Divergence:
-    """Mean KL divergence from the plain model, not repacked, in the same build."""
-
-    def __init__(self, folder, build, plain, chunks):
-        program = llama.program("llama-perplexity", build)
-        self.base = folder / f"{build}.logits"
-        self.command = (program, "-c", "128", "-b", "128", *ONE_THREAD, "--kl-divergence-base", self.base)
-        run(*self.command, "-m", plain, "-f", TEXT, "--chunks", chunks, "--no-repack", bridged=False)
-
-    def __call__(self, model, *options, bridged=True):
-        result = run(*self.command, "-m", model, "--kl-divergence", *options, env=mock("DRAIN_LOG", bridged))
-        assert bool(said(result)) == bridged
-        mean = re.search(r"Mean +KLD: +(\S+).*", result.stdout + result.stderr)
-        print(self.base.stem, model.name, *options, mean[0])
-        return float(mean[1])
-
-
-def bound(between_llama_cpps_paths):
-    return 1.25 * between_llama_cpps_paths + 0.0001
-
-
 def test_gpt2_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, gpt2):
     """conda-forge's build does not repack, so it borrows the native one's bound."""
     native = Divergence(tmp_path, "native", gpt2.plain, 12)
     ours = native if build == "native" else Divergence(tmp_path, build, gpt2.plain, 12)
-    assert ours(gpt2.rewritten) <= bound(native(gpt2.plain, bridged=False))
-
-
-def test_moe_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, moe):
-    """The mean comes from rare flips of an expert, so it takes many tokens to settle.
-
-    conda-forge's two paths are BLAS and, for small batches, its own kernels. Ours gets the same small batches, so that
-    the same tokens flip and few are enough.
-    """
-    chunks, batches = {"native": (300, ()), "conda": (12, ("-ub", "16"))}[build]
-    divergence = Divergence(tmp_path, build, moe.plain, chunks)
-    assert divergence(moe.rewritten, *batches) <= bound(divergence(moe.plain, *batches, bridged=False))
-
-
-@contextmanager
-def server(folder, build, *options):
-    """Gives a function that posts to it."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
-    def request(path, body=None):
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
-        try:
-            connection.request("POST" if body else "GET", path, body and json.dumps(body))
-            return json.load(connection.getresponse())
-        finally:
-            connection.close()
-
-    command = [llama.program("llama-server", build), "--host", "127.0.0.1", "--port", port, "--offline", "--no-webui"]
-    command += ["-c", "1024", *ONE_THREAD, *options]
-    log = folder / "server.log"
-    with log.open("w") as out:
-        process = subprocess.Popen(list(map(str, command)), env=bridged_environment(), stdout=out, stderr=out)
-    try:
-        for _ in range(6000):
-            assert process.poll() is None, log.read_text(errors="replace")
-            with suppress(ConnectionError):
-                if request("/health").get("status") == "ok":
-                    break
-            time.sleep(0.1)
-        yield request
-    finally:
-        process.kill()
-        process.wait()
+    assert ours(gpt2.rewritten) <= KL_MARGIN * native(gpt2.plain, bridged=False)
 
 
 def count_on(request, start):
@@ -166,7 +94,7 @@ def test_logits(request, tmp_path, build, model, variable):
 
 
 def test_lora(tmp_path, build, moe):
-    adapted = {"DRIVER_LORA": write_adapter(tmp_path / "adapter.gguf")}
+    adapted = {"DRIVER_LORA": write_adapter(tmp_path / "adapter.gguf", moe.rewritten)}
     ours, theirs = (logits(tmp_path, driver(build), model, env=adapted)[0] for model in moe[::-1])
     assert_close(ours, theirs)
     with pytest.raises(AssertionError):
@@ -203,11 +131,11 @@ def test_stock_llama_cpp_refuses_the_file(tmp_path, build, sample):
     assert "invalid ggml type" in run(driver(build), sample.rewritten, tmp_path / "out", bridged=False, ok=False).stderr
 
 
-@pytest.mark.parametrize("tool", ["split", "merge", "quantize", "export-lora", "save", "imatrix"])
+@pytest.mark.parametrize("tool", ["split", "merge", "quantize", "export-lora", "save"])
 def test_tools_that_would_write_garbage_stop(tmp_path, build, moe, tool):
     model, out = moe.rewritten, tmp_path / "out.gguf"
-    split, quantize, export, imatrix = (
-        llama.program(f"llama-{name}", build) for name in ("gguf-split", "quantize", "export-lora", "imatrix")
+    split, quantize, export = (
+        llama.program(f"llama-{name}", build) for name in ("gguf-split", "quantize", "export-lora")
     )
     if tool == "merge":
         run(split, "--split-max-tensors", "8", moe.plain, tmp_path / "plain")
@@ -216,12 +144,32 @@ def test_tools_that_would_write_garbage_stop(tmp_path, build, moe, tool):
         "split": (split, "--split-max-tensors", "8", model, out),
         "merge": (split, "--merge", model, out),
         "quantize": (quantize, model, out, "COPY"),
-        "export-lora": (export, "-m", model, "--lora", write_adapter(tmp_path / "adapter.gguf"), "-o", out),
+        "export-lora": (
+            export,
+            "-m",
+            model,
+            "--lora",
+            write_adapter(tmp_path / "adapter.gguf", moe.rewritten),
+            "-o",
+            out,
+        ),
         "save": (driver(build), model, out),
-        "imatrix": (imatrix, "-m", model, "-f", TEXT, "-c", "64", "--chunks", "1", "-o", out, *ONE_THREAD),
     }[tool]
     assert_says(run(*command, env={"DRIVER_SAVE": 1}, ok=False), ".weight' is interleaved", "layoutc restore")
     assert not any(path.stat().st_size for path in tmp_path.glob("out*"))
+
+
+def test_imatrix_collects_the_same_statistics(tmp_path, build, moe):
+    def collect(model):
+        out = tmp_path / f"{model.stem}.imatrix.gguf"
+        options = ("-f", TEXT, "-c", "128", "--chunks", "4", "-o", out, *ONE_THREAD)
+        run(llama.program("llama-imatrix", build), "-m", model, *options)
+        return {tensor.name: tensor.data for tensor in GGUFReader(out).tensors if not tensor.name.endswith(".stats")}
+
+    theirs, ours = map(collect, moe)
+    assert ours.keys() == theirs.keys() >= {"blk.0.attn_q.weight.in_sum2", "blk.1.ffn_down_exps.weight.counts"}
+    for name, expected in theirs.items():
+        assert np.linalg.norm(ours[name] - expected) < 0.05 * np.linalg.norm(expected), name
 
 
 def test_check_tensors_stays_on_and_verify_stands_in(build, gpt2):

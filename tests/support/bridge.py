@@ -18,11 +18,10 @@ from tests.support.rewriting import stored_bytes
 
 HERE = ROOT / "tests/bridge"
 RELEASE_FILE = ROOT / "tests/data/sample-0.1.0.layoutc.gguf"
-DRIVER_TOKENS = 40
 
 
 def run(*command, bridged=True, ok=True, env=None, **options):
-    """`ok` says whether it must succeed, or must fail without crashing."""
+    """`ok` says whether it must succeed, or must fail without crashing. With None it may end in any way."""
     environment = {**(bridged_environment() if bridged else os.environ), **(env or {})}
     result = subprocess.run(
         list(map(str, command)),
@@ -35,7 +34,7 @@ def run(*command, bridged=True, ok=True, env=None, **options):
         **options,
     )
     output = f"exit {result.returncode}\n{result.stdout[-1000:]}\n{result.stderr[-3000:]}"
-    assert result.returncode == 0 if ok else result.returncode > 0, output
+    assert ok is None or (result.returncode == 0 if ok else result.returncode > 0), output
     return result
 
 
@@ -53,7 +52,7 @@ def driver(build="native", compiler=None):
     """tests/bridge/driver.c, linked with that build's libraries."""
     folder = llama.library_dir(build)
     includes = [f"-I{each}" for each in llama.include_dirs(build)]
-    flags = [*includes, f"-L{folder}", f"-Wl,-rpath,{folder}", "-Wl,--allow-shlib-undefined", "-lllama"]
+    flags = [*includes, f"-L{folder}", f"-Wl,-rpath,{folder}", "-Wl,--allow-shlib-undefined", "-lllama", "-lggml-base"]
     return compile_c((HERE / "driver.c").read_text(), compiler or find_compiler(), flags, ".driver")
 
 
@@ -61,13 +60,20 @@ def logits(folder, *command, **options):
     """Runs a command that ends with a driver and its model."""
     path = Path(folder, "logits.f32")
     path.unlink(missing_ok=True)
-    result = run(*command, path, **options)
-    return np.fromfile(path, np.float32).reshape(DRIVER_TOKENS, -1), result
+    result, settings = run(*command, path, **options), options.get("env", {})
+    if result.returncode:
+        return None, result
+    tokens = (settings.get("DRIVER_PROMPT", 27) + 13) * settings.get("DRIVER_SEQUENCES", 1)
+    return np.fromfile(path, np.float32).reshape(tokens, -1), result
+
+
+def token_errors(ours, theirs):
+    return np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
 
 
 def assert_close(ours, theirs):
     """Rounding grows through a network, and now and then flips an expert, so judge the typical token."""
-    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+    errors = token_errors(ours, theirs)
     assert np.isfinite(errors).all() and np.median(errors) < 0.05 and (errors > 0.25).sum() < 4, errors
 
 
@@ -101,17 +107,14 @@ def write_small_moe(path):
     return write_gguf(path, tensors, keys)
 
 
-def write_adapter(path):
-    """A LoRA adapter for that model, on a dense tensor and on experts."""
-    rng = np.random.default_rng(0)
-    shapes = {
-        "blk.0.attn_q.weight.lora_a": (256, 4),
-        "blk.0.attn_q.weight.lora_b": (4, 256),
-        "blk.1.ffn_up_exps.weight.lora_a": (256, 4, 8),
-        "blk.1.ffn_up_exps.weight.lora_b": (4, 512, 8),
-    }
-    tensors = [
-        Tensor(name, "F32", shape, rng.normal(0, 0.2, shape).astype(np.float32).tobytes())
-        for name, shape in shapes.items()
-    ]
-    return write_gguf(path, tensors, {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 4.0})
+def write_adapter(path, rewritten):
+    """A LoRA adapter on every interleaved tensor in the layers of a model."""
+    model, rng, tensors = open_model(rewritten), np.random.default_rng(0), []
+    for tensor in model.tensors:
+        if tensor.layout and "blk." in tensor.name:
+            k, rows, *experts = tensor.shape
+            for half, shape in {"a": (k, 4, *experts), "b": (4, rows, *experts)}.items():
+                values = rng.normal(0, 0.1, shape).astype(np.float32)
+                tensors.append(Tensor(f"{tensor.name}.lora_{half}", "F32", shape, values.tobytes()))
+    keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 4.0}
+    return write_gguf(path, tensors, keys, architecture=model.metadata["general.architecture"])

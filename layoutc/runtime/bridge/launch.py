@@ -14,8 +14,8 @@ from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture
 from layoutc.runtime import schedules
 from layoutc.runtime.bridge import core
-from layoutc.runtime.cache import cache_dir, cached, generator_version
-from layoutc.runtime.toolchain import find_compiler
+from layoutc.runtime.cache import cache_dir, cached, package_version
+from layoutc.runtime.toolchain import find_compiler, loadable
 
 _MACOS = sys.platform == "darwin"
 _PRELOAD = "DYLD_INSERT_LIBRARIES" if _MACOS else "LD_PRELOAD"
@@ -33,9 +33,9 @@ def on_demand_bridge() -> tuple[Path, dict[str, str]]:
         lambda path: core.link(compiler, path, symbols, ["-DLAYOUTC_ON_DEMAND"]),
     )
     # The C knows a kernel by digest and target alone, so all else that shapes one is in its folder's name.
-    inputs = (generator_version(), schedules.fingerprint(), compiler.identity, host_architecture())
+    inputs = (package_version(), schedules.fingerprint(), compiler.identity, host_architecture())
     kernels = cache_dir() / f"kernels-{hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]}"
-    return library, {"LAYOUTC_KERNELS": str(kernels), "LAYOUTC_PYTHON": sys.executable}
+    return loadable(library), {"LAYOUTC_KERNELS": str(kernels), "LAYOUTC_PYTHON": sys.executable}
 
 
 def bridged_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -3,10 +3,11 @@
 python -m layoutc.runtime.bridge.on_demand DIGEST TARGET LIBRARY
 """
 
-import os
 import sys
 import tempfile
 from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
 
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.language import parse_standalone
@@ -37,8 +38,8 @@ def _build(kernel: Kernel, library: Path) -> None:
             f"const struct layoutc_kernel *const layoutc_kernel_entry = &{kernel.symbol};\n"
         )
         compiler.run([*C_FLAGS, "-shared", "-include", KERNEL_HEADER, entry, kernel.compile(compiler), "-o", fresh])
-        with fresh.open("rb") as written:
-            os.fsync(written.fileno())  # a library cut short would crash whoever maps it
+        code = fresh.read_bytes()
+        fresh.write_bytes(code + xxh3_128_hexdigest(code).encode())  # loaders ignore it; c/on_demand.c checks it
         fresh.replace(library)
 
 

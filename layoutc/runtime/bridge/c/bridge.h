@@ -1,10 +1,13 @@
 /* The layoutc bridge runs rewritten models in an unmodified llama.cpp, by standing in front of public ggml functions.
 
    files.c     shows ggml a header that it accepts, and marks the interleaved tensors   (header.c parses it)
+   damage.c    holds that header to its checksums                                       (checksum.c)
    kernels.c   finds each layout's kernel for this CPU                                  (cpu.c, on_demand.c)
    tensors.c   the mark, and what may be done to a marked tensor outside a graph
    nodes.c     turns its matmuls and look-ups into custom graph nodes                   (dense.c, experts.c, work.c)
-   guard.c     refuses every other use in a graph                                       (share.c saves repeated work)
+   guard.c     refuses every other use in a graph
+   compute.c   readies a whole graph just before it is computed                         (inputs.c)
+   observer.c  shows a program that watches the graph the stock ops
    symbols.c   finds the real ggml                                                      (probe.c checks it)
 
    Nothing runs at load time, and until a rewritten file is opened every wrapper only forwards its call. */
@@ -54,9 +57,17 @@ bool lc_is_numa(void);
 /* probe.c */
 struct lc_probe {
     const char *problem; /* NULL if this ggml can be used */
-    int custom_op, view_op, matmul_op, experts_op;
+    int custom_op, matmul_op, experts_op, rows_op;
 };
 const struct lc_probe *lc_probe(void);
+
+/* checksum.c: is this the XXH3-128 of those bytes? Never so for 16 bytes or fewer, which nothing here is. */
+bool lc_checksum_matches(const char digits[CHECKSUM_DIGITS], const void *bytes, size_t size);
+
+/* damage.c: false, with a message, if the header does not match its checksums. `opened` is ggml's reading of it. */
+bool lc_header_is_intact(const struct lc_header *header, FILE *file, const char *path);
+bool lc_original_header_is_intact(const struct lc_header *header, FILE *file, const char *path, const gguf *opened);
+bool lc_shard_belongs(const struct lc_header *header, const char *path); /* call for every file that is opened */
 
 /* cpu.c */
 bool lc_cpu_has(const char *feature);

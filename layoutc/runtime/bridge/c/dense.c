@@ -9,24 +9,37 @@ static int64_t token_offset(const tensor *x, int64_t i) {
     return (int64_t)((i1 * x->nb[1] + i2 * x->nb[2] + i3 * x->nb[3]) / sizeof(float));
 }
 
-static int64_t batch_tokens(const tensor *x, int64_t batches) { return x->ne[1] * x->ne[2] * x->ne[3] / batches; }
+struct batches {
+    int64_t count, tokens; /* in each */
+    size_t stride;         /* of their quantised inputs */
+};
 
-/* A batch's share of the preparing node is its size rounded down, so that all stay aligned. */
-static char *batch_act(const tensor *prepared, int64_t batch) {
-    return lc_aligned(prepared->data) + batch * (prepared->ne[0] / ACT_ALIGNMENT * ACT_ALIGNMENT);
+static struct batches batches_of(const tensor *node) {
+    const tensor *weights = node->src[0], *x = node->src[1];
+    int64_t outer = x->ne[2] * x->ne[3];
+    bool stacked = weights->ne[2] * weights->ne[3] > 1;
+    int64_t tokens = stacked ? x->ne[1] : x->ne[1] * outer;
+    return (struct batches){stacked ? outer : 1, tokens, lc_round_up(lc_params(node).code->act_size(tokens, x->ne[0]))};
 }
 
-void lc_prepare_dense(tensor *node, int thread, int threads, void *userdata) {
-    kernel *code = userdata;
-    const tensor *x = node->src[0];
-    int64_t k = x->ne[0], batches = node->ne[1], tokens = batch_tokens(x, batches);
-    int64_t groups = CEIL_DIV(tokens, code->token_group), all_groups = groups * batches;
+size_t lc_dense_input_size(const tensor *node) {
+    const tensor *x = node->src[1];
+    if (x->ne[2] * x->ne[3] == 1 && lc_suits_stack(lc_params(node).code, x->ne[1], x->ne[0])) return 0;
+    struct batches batches = batches_of(node);
+    return (size_t)batches.count * batches.stride;
+}
+
+static void fill_input(char *input, const tensor *node, int thread, int threads) {
+    kernel *code = lc_params(node).code;
+    const tensor *x = node->src[1];
+    struct batches batches = batches_of(node);
+    int64_t k = x->ne[0], groups = CEIL_DIV(batches.tokens, code->token_group), all_groups = groups * batches.count;
     int64_t offsets[code->token_group];
     for (int64_t group = all_groups * thread / threads; group < all_groups * (thread + 1) / threads; group++) {
         int64_t batch = group / groups, first = group % groups * code->token_group;
-        int64_t count = MIN(code->token_group, tokens - first);
-        for (int64_t i = 0; i < count; i++) offsets[i] = token_offset(x, batch * tokens + first + i);
-        lc_quantize(code, batch_act(node, batch) + code->act_size(first, k), x->data, 1, offsets, count, k);
+        int64_t count = MIN(code->token_group, batches.tokens - first);
+        for (int64_t i = 0; i < count; i++) offsets[i] = token_offset(x, batch * batches.tokens + first + i);
+        lc_quantize(code, input + batch * batches.stride + code->act_size(first, k), x->data, 1, offsets, count, k);
     }
 }
 
@@ -38,43 +51,48 @@ static struct lc_part private_part(const struct lc_job *job, int64_t index) {
 }
 
 struct slicing {
-    int64_t batch_tokens, slice_tokens, slices; /* of one batch */
+    char *input;
+    struct batches batches;
+    int64_t slice_tokens, slices; /* of one batch */
 };
 
-static struct lc_part prepared_part(const struct lc_job *job, int64_t index) {
+static struct lc_part slice_part(const struct lc_job *job, int64_t index) {
     const struct slicing *slicing = job->details;
-    const tensor *weights = job->node->src[0], *x = job->node->src[1], *prepared = job->node->src[2];
+    const tensor *weights = job->node->src[0], *x = job->node->src[1];
     int64_t batch = index / slicing->slices, first = index % slicing->slices * slicing->slice_tokens;
     int64_t i2 = batch % x->ne[2] / (x->ne[2] / weights->ne[2]), i3 = batch / x->ne[2] / (x->ne[3] / weights->ne[3]);
     return (struct lc_part){
         .weights = (const char *)weights->data + i2 * weights->nb[2] + i3 * weights->nb[3],
-        .tokens = MIN(slicing->slice_tokens, slicing->batch_tokens - first),
-        .act = batch_act(prepared, batch) + job->code->act_size(first, x->ne[0]),
-        .y = (float *)job->node->data + (batch * slicing->batch_tokens + first) * weights->ne[1],
+        .tokens = MIN(slicing->slice_tokens, slicing->batches.tokens - first),
+        .act = slicing->input + batch * slicing->batches.stride + job->code->act_size(first, x->ne[0]),
+        .y = (float *)job->node->data + (batch * slicing->batches.tokens + first) * weights->ne[1],
     };
 }
 
 /* Tokens are divided too where there are too few rows to give each thread a large chunk. */
-static struct slicing slice(kernel *code, int64_t tokens, int64_t all_rows, int threads) {
-    int64_t wanted = MIN(CEIL_DIV((int64_t)GEMM_ROWS * threads, all_rows), MAX(tokens / SLICE_TOKENS, 1));
-    int64_t slice_tokens = CEIL_DIV(tokens, wanted * code->token_step) * code->token_step;
-    return (struct slicing){tokens, slice_tokens, CEIL_DIV(tokens, slice_tokens)};
+static struct slicing slice(const struct lc_job *job, char *input, int threads) {
+    struct batches batches = batches_of(job->node);
+    int64_t all_rows = job->node->ne[0] * batches.count, step = job->code->token_step;
+    int64_t wanted = MIN(CEIL_DIV((int64_t)GEMM_ROWS * threads, all_rows), MAX(batches.tokens / SLICE_TOKENS, 1));
+    int64_t slice_tokens = CEIL_DIV(batches.tokens, wanted * step) * step;
+    return (struct slicing){input, batches, slice_tokens, CEIL_DIV(batches.tokens, slice_tokens)};
 }
 
-void lc_multiply_dense(tensor *node, int thread, int threads, void *userdata) {
-    kernel *code = userdata;
-    const tensor *x = node->src[1], *prepared = node->src[2];
-    struct lc_job job = {.node = node, .code = code, .parts = 1, .tokens = batch_tokens(x, 1), .part = private_part};
-    struct slicing slicing;
+void lc_multiply_dense(tensor *node, int thread, int threads, void *code) {
+    struct lc_job job = {.node = node, .code = code, .tokens = node->ne[1] * node->ne[2] * node->ne[3]};
     if (job.tokens == 0 || node->ne[0] == 0) return;
-    if (prepared->type == TYPE_I8) {
-        int64_t batches = prepared->ne[1];
-        slicing = slice(code, job.tokens / batches, node->ne[0] * batches, threads);
-        job.parts = batches * slicing.slices;
-        job.part = prepared_part;
-        job.details = &slicing;
-    } else {
-        job.private_act = code->act_size(job.tokens, x->ne[0]);
+    size_t size = lc_dense_input_size(node);
+    if (size == 0) {
+        job.parts = 1;
+        job.part = private_part;
+        job.private_act = job.code->act_size(job.tokens, node->src[1]->ne[0]);
+        lc_run(&job, thread, threads);
+        return;
     }
+    struct slicing slicing = slice(&job, lc_take_input(node, size, fill_input, thread, threads), threads);
+    job.parts = slicing.batches.count * slicing.slices;
+    job.part = slice_part;
+    job.details = &slicing;
     lc_run(&job, thread, threads);
+    lc_return_input(node, slicing.input);
 }

@@ -6,7 +6,7 @@
 
 enum { SKIP = -1 };
 
-/* What the preparing node leaves. Sorted by expert, each slot has a place; an expert's first starts a token group. */
+/* The quantised input. Sorted by expert, each slot has a place; an expert's first starts a token group. */
 struct run {
     int64_t expert, first_place, slots;
 };
@@ -20,23 +20,28 @@ struct scratch {
     char *act;
 };
 
-static int64_t most_places(kernel *code, int64_t experts, const tensor *ids) {
-    int64_t slots = ids->ne[0] * ids->ne[1];
-    return slots + MIN(experts, slots) * (code->token_group - 1);
+static int64_t most_places(const tensor *node) {
+    int64_t slots = node->ne[1] * node->ne[2];
+    return slots + MIN(node->src[0]->ne[2], slots) * (lc_params(node).code->token_group - 1);
 }
 
-static size_t routing_size(int64_t experts) { return sizeof(struct routing) + (size_t)experts * sizeof(struct run); }
-
-size_t lc_experts_scratch(kernel *code, int64_t experts, const tensor *ids, int64_t k) {
-    int64_t places = most_places(code, experts, ids);
-    return routing_size(experts) + 2 * (size_t)places * sizeof(int64_t) + ACT_ALIGNMENT + code->act_size(places, k);
+static size_t routing_size(const tensor *node) {
+    return sizeof(struct routing) + (size_t)node->src[0]->ne[2] * sizeof(struct run);
 }
 
-static struct scratch divide_scratch(void *memory, kernel *code, int64_t experts, const tensor *ids) {
-    int64_t places = most_places(code, experts, ids);
-    char *start = lc_aligned(memory);
-    int64_t *tables = (int64_t *)(start + routing_size(experts));
-    return (struct scratch){(struct routing *)start, tables, tables + places, lc_aligned(tables + 2 * places)};
+static size_t tables_size(const tensor *node) {
+    return lc_round_up(routing_size(node) + 2 * (size_t)most_places(node) * sizeof(int64_t));
+}
+
+size_t lc_experts_input_size(const tensor *node) {
+    kernel *code = lc_params(node).code;
+    int64_t tokens = node->ne[2], k = node->src[0]->ne[0];
+    return tokens == 1 && lc_suits_stack(code, 1, k) ? 0 : tables_size(node) + code->act_size(most_places(node), k);
+}
+
+static struct scratch divide_input(char *input, const tensor *node) {
+    int64_t *by_place = (int64_t *)(input + routing_size(node));
+    return (struct scratch){(struct routing *)input, by_place, by_place + most_places(node), input + tables_size(node)};
 }
 
 static int64_t x_offset(const tensor *x, int64_t choice, int64_t token) {
@@ -48,7 +53,7 @@ static void count_slots(int32_t *counts, int64_t experts, const tensor *ids) {
     for (int64_t token = 0; token < ids->ne[1]; token++)
         for (int64_t choice = 0; choice < ids->ne[0]; choice++) {
             int32_t expert = lc_id(ids, choice, token, 0);
-            if (expert >= 0 && expert < experts) counts[expert]++; /* the multiplying node reports the others */
+            if (expert != SKIP) counts[expert]++;
         }
 }
 
@@ -58,12 +63,12 @@ static void write_routing(struct routing *routing, int64_t experts, const int32_
         if (counts[expert]) routing->runs[routing->run_count++] = (struct run){expert, starts[expert], counts[expert]};
 }
 
-/* There is no barrier inside a node. So every thread works out all the places, and fills in its own range of them. */
-void lc_prepare_experts(tensor *node, int thread, int threads, void *userdata) {
-    kernel *code = userdata;
-    const tensor *x = node->src[0], *ids = node->src[1];
-    int64_t experts = node->op_params[EXPERT_COUNT], k = x->ne[0], groups = 0;
-    struct scratch scratch = divide_scratch(node->data, code, experts, ids);
+/* To spare a second wait, every thread works out all the places, and fills in its own range of them. */
+static void fill_input(char *input, const tensor *node, int thread, int threads) {
+    kernel *code = lc_params(node).code;
+    const tensor *x = node->src[1], *ids = node->src[2];
+    int64_t experts = node->src[0]->ne[2], k = x->ne[0], groups = 0;
+    struct scratch scratch = divide_input(input, node);
     int32_t counts[experts + 1], next_place[experts + 1];
     count_slots(counts, experts, ids);
     for (int64_t expert = 0; expert < experts; expert++) {
@@ -77,7 +82,7 @@ void lc_prepare_experts(tensor *node, int thread, int threads, void *userdata) {
     for (int64_t token = 0; token < ids->ne[1]; token++)
         for (int64_t choice = 0; choice < ids->ne[0]; choice++) {
             int32_t expert = lc_id(ids, choice, token, 0);
-            int64_t place = expert >= 0 && expert < experts ? next_place[expert]++ : -1;
+            int64_t place = expert == SKIP ? -1 : next_place[expert]++;
             if (place < from || place >= to) continue;
             scratch.x_offsets[place] = x_offset(x, choice, token);
             scratch.slots[place] = token * ids->ne[0] + choice;
@@ -129,20 +134,21 @@ static int64_t check_slots(tensor *node, int thread, int threads) {
     return used;
 }
 
-void lc_multiply_experts(tensor *node, int thread, int threads, void *userdata) {
-    kernel *code = userdata;
-    const tensor *weights = node->src[0], *ids = node->src[2], *prepared = node->src[3];
+void lc_multiply_experts(tensor *node, int thread, int threads, void *code) {
     struct lc_job job = {.node = node, .code = code, .tokens = check_slots(node, thread, threads)};
-    struct scratch scratch;
-    if (prepared->type == TYPE_I8) {
-        scratch = divide_scratch(prepared->data, code, weights->ne[2], ids);
-        job.parts = scratch.routing->run_count;
-        job.part = run_part;
-        job.details = &scratch;
-    } else {
-        job.parts = ids->ne[0];
+    size_t size = lc_experts_input_size(node);
+    if (size == 0) {
+        job.parts = node->ne[1];
         job.part = slot_part;
-        job.private_act = code->act_size(1, weights->ne[0]);
+        job.private_act = job.code->act_size(1, node->src[0]->ne[0]);
+        lc_run(&job, thread, threads);
+        return;
     }
+    char *input = lc_take_input(node, size, fill_input, thread, threads);
+    struct scratch scratch = divide_input(input, node);
+    job.parts = scratch.routing->run_count;
+    job.part = run_part;
+    job.details = &scratch;
     lc_run(&job, thread, threads);
+    lc_return_input(node, input);
 }

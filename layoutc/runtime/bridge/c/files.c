@@ -61,7 +61,7 @@ static bool mark_tensors(context *ctx, const struct lc_header *header, kernel *c
     return true;
 }
 
-static gguf *open_rewritten(FILE *file, int64_t start, const char *path, const struct lc_header *header,
+static gguf *open_rewritten(FILE *file, const char *path, const struct lc_header *header,
                             struct gguf_init_params params) {
     if (lc_probe()->problem) {
         lc_say("%s: tensor '%s' is interleaved, and the bridge cannot work with this ggml: %s; use a llama.cpp from "
@@ -69,23 +69,27 @@ static gguf *open_rewritten(FILE *file, int64_t start, const char *path, const s
                lc_probe()->problem);
         return NULL;
     }
+    if (!lc_header_is_intact(header, file, path)) return NULL;
     kernel *kernels[MAX_LAYOUTS] = {0};
     if (params.ctx && !lc_find_kernels(header, file, path, kernels)) return NULL; /* no context: metadata alone */
 
     struct disguise disguise = {file, header};
     FILE *stream = open_disguised(&disguise);
     if (!stream) return NULL;
-    gguf *opened = fseeko(stream, start, SEEK_SET) ? NULL : REAL(gguf_init_from_file_ptr)(stream, params);
+    gguf *opened = fseeko(stream, header->start, SEEK_SET) ? NULL : REAL(gguf_init_from_file_ptr)(stream, params);
     int64_t end = ftello(stream);
     fclose(stream);
+    if (!opened) return NULL;
+    bool sound = lc_original_header_is_intact(header, file, path, opened) &&
+                 (!params.ctx || mark_tensors(*params.ctx, header, kernels, path));
     fseeko(file, end, SEEK_SET);
-    if (opened && params.ctx && !mark_tensors(*params.ctx, header, kernels, path)) {
+    if (sound) return opened;
+    if (params.ctx) {
         REAL(ggml_free)(*params.ctx);
-        REAL(gguf_free)(opened);
         *params.ctx = NULL;
-        return NULL;
     }
-    return opened;
+    REAL(gguf_free)(opened);
+    return NULL;
 }
 
 /* False, with the position unchanged, if the file is the real function's to open or to refuse. */
@@ -97,13 +101,14 @@ static bool open_if_rewritten(FILE *file, const char *path, const void *caller, 
     bool rewritten = lc_read_header(file, &header);
     lc_survey_libraries(rewritten);
     if (header.problem) lc_say("%s %s", path, header.problem);
-    if (!rewritten) fseeko(file, start, SEEK_SET);
+    bool stray = !lc_shard_belongs(&header, path);
+    if (stray || !rewritten) fseeko(file, start, SEEK_SET);
     else if (lc_is_real_opener(caller)) /* the program went round our wrapper, so its matmuls would too */
         lc_say("tensor '%s' is interleaved, and this program takes ggml's functions from that library's own handle, "
                "past the bridge; look them up in the global scope, or " USE_THE_ORIGINAL, header.records->name);
-    else *opened = open_rewritten(file, start, path, &header, params);
+    else *opened = open_rewritten(file, path, &header, params);
     free(header.records);
-    return rewritten;
+    return rewritten || stray;
 }
 
 static _Thread_local bool known_plain; /* the real path variant calls the FILE variant, which is us again */

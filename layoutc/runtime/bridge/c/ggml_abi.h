@@ -9,7 +9,8 @@
 #include <stdio.h>
 
 enum { OP_NONE = 0, ALL_THREADS = -1, MAX_SOURCES = 10 };
-enum { TYPE_F32 = 0, TYPE_I8 = 24, TYPE_I32 = 26 };
+enum { TYPE_F32 = 0, TYPE_I32 = 26 };
+enum { STATUS_FAILED = -1, STATUS_NO_MEMORY = -2 };
 enum { DEVICE_CPU = 0, DEVICE_CPU_HELPER = 3 /* such as BLAS */ };
 
 typedef struct ggml_context context;
@@ -71,12 +72,17 @@ typedef bool (*observer_function)(tensor *node, bool ask, void *userdata);
     X(tensor **, ggml_graph_nodes, (graph *))                                                                         \
     X(int, ggml_backend_sched_get_n_backends, (scheduler *))                                                          \
     X(backend *, ggml_backend_sched_get_backend, (scheduler *, int))                                                  \
+    X(void, ggml_backend_sched_synchronize, (scheduler *))                                                            \
     X(const char *, ggml_backend_name, (backend *))                                                                   \
     X(device *, ggml_backend_get_device, (backend *))                                                                 \
     X(int, ggml_backend_dev_type, (device *))                                                                         \
     X(bool, ggml_backend_buffer_is_host, (buffer *))                                                                  \
     X(const char *, ggml_backend_buffer_name, (buffer *))                                                             \
     X(int64_t, gguf_find_key, (const gguf *, const char *))                                                           \
+    X(int64_t, gguf_get_n_tensors, (const gguf *))                                                                    \
+    X(size_t, gguf_get_data_offset, (const gguf *))                                                                   \
+    X(size_t, gguf_get_tensor_offset, (const gguf *, int64_t))                                                        \
+    X(size_t, gguf_get_tensor_size, (const gguf *, int64_t))                                                          \
     X(void, gguf_free, (gguf *))
 
 /* Those that it stands in front of; `layoutc bridge --source` reads this list. No ggml has them all. */
@@ -99,6 +105,8 @@ typedef bool (*observer_function)(tensor *node, bool ask, void *userdata);
     X(void, ggml_graph_add_node, (graph *, tensor *))                                                                 \
     X(bool, ggml_backend_sched_reserve, (scheduler *, graph *))                                                       \
     X(bool, ggml_backend_sched_alloc_graph, (scheduler *, graph *))                                                   \
+    X(int, ggml_backend_sched_graph_compute, (scheduler *, graph *))                                                  \
+    X(int, ggml_backend_sched_graph_compute_async, (scheduler *, graph *))                                            \
     X(void, ggml_backend_sched_set_eval_callback, (scheduler *, observer_function, void *))                           \
     X(void, ggml_backend_tensor_set, (tensor *, const void *, size_t, size_t))                                        \
     X(void, ggml_backend_tensor_set_async, (backend *, tensor *, const void *, size_t, size_t))                       \

@@ -1,7 +1,4 @@
 /* In a graph, an interleaved tensor may only be the weights of one of our nodes, on the CPU. */
-#include <pthread.h>
-#include <stdlib.h>
-
 #include "nodes.h"
 
 /* Nodes are checked as they join a graph: not every graph meets a scheduler, but each is built by these calls. */
@@ -60,70 +57,23 @@ static backend *other_than_cpu(scheduler *sched) {
     return NULL;
 }
 
-static bool admit(scheduler *sched, graph *nodes) {
-    int count = node_count(nodes), n = 0;
-    if (count == 0) return true;
-    tensor **each = REAL(ggml_graph_nodes)(nodes);
-    while (n < count && !lc_interleaved(each[n]->src[0])) n++;
-    if (n == count) return true;
-    backend *unfit = other_than_cpu(sched);
-    if (unfit)
+bool lc_admit(scheduler *sched, graph *nodes) {
+    int count = node_count(nodes);
+    backend *unfit = count ? other_than_cpu(sched) : NULL;
+    for (int n = 0; unfit && n < count; n++) {
+        const tensor *weights = lc_interleaved(REAL(ggml_graph_nodes)(nodes)[n]->src[0]);
+        if (!weights) continue;
         lc_say("tensor '%s' is interleaved, which is for the CPU alone, but the program also uses %s; pass "
-               "`-dev none`, or " USE_THE_ORIGINAL, each[n]->src[0]->name, REAL(ggml_backend_name)(unfit));
-    else lc_share_activations(each, count);
-    return !unfit;
+               "`-dev none`, or " USE_THE_ORIGINAL, weights->name, REAL(ggml_backend_name)(unfit));
+        return false;
+    }
+    return true;
 }
 
 bool WRAPPER(ggml_backend_sched_reserve)(scheduler *sched, graph *nodes) {
-    return admit(sched, nodes) && REAL(ggml_backend_sched_reserve)(sched, nodes);
+    return lc_admit(sched, nodes) && REAL(ggml_backend_sched_reserve)(sched, nodes);
 }
 
 bool WRAPPER(ggml_backend_sched_alloc_graph)(scheduler *sched, graph *nodes) {
-    return admit(sched, nodes) && REAL(ggml_backend_sched_alloc_graph)(sched, nodes);
-}
-
-/* An observer that collects stock matmuls, as llama-imatrix does, would silently miss ours. So when one declines a
-   node of ours, ask whether it would have wanted the stock op. */
-
-struct observer {
-    observer_function function;
-    void *userdata;
-    struct observer *next;
-};
-
-static bool observe(tensor *node, bool ask, void *userdata) {
-    const struct observer *observer = userdata;
-    bool answer = observer->function(node, ask, observer->userdata);
-    enum lc_role role = lc_role_of(node);
-    if (ask && !answer && (role == MULTIPLIES || role == MULTIPLIES_EXPERTS)) {
-        tensor stock = *node;
-        stock.op = role == MULTIPLIES ? lc_probe()->matmul_op : lc_probe()->experts_op;
-        stock.src[role == MULTIPLIES ? 2 : 3] = NULL;
-        memset(stock.op_params, 0, sizeof stock.op_params);
-        if (observer->function(&stock, true, observer->userdata))
-            lc_stop("tensor '%s' is interleaved, and this program, which collects matmuls as llama-imatrix does, would "
-                    "miss it; " USE_THE_ORIGINAL, node->src[0]->name);
-    }
-    return answer;
-}
-
-/* Programs set the same observer before every graph, so each is remembered once, and for good. */
-static struct observer *remember(observer_function function, void *userdata) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static struct observer *all;
-    pthread_mutex_lock(&lock);
-    struct observer *observer = all;
-    while (observer && (observer->function != function || observer->userdata != userdata)) observer = observer->next;
-    if (!observer) {
-        if (!(observer = malloc(sizeof *observer))) lc_stop("out of memory");
-        *observer = (struct observer){function, userdata, all};
-        all = observer;
-    }
-    pthread_mutex_unlock(&lock);
-    return observer;
-}
-
-void WRAPPER(ggml_backend_sched_set_eval_callback)(scheduler *sched, observer_function function, void *userdata) {
-    if (function && lc_active) REAL(ggml_backend_sched_set_eval_callback)(sched, observe, remember(function, userdata));
-    else REAL(ggml_backend_sched_set_eval_callback)(sched, function, userdata);
+    return lc_admit(sched, nodes) && REAL(ggml_backend_sched_alloc_graph)(sched, nodes);
 }

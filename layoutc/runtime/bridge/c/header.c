@@ -7,7 +7,7 @@
 
 enum { FORMAT_VERSION = 1, LAST_PUBLIC_TYPE = 65535 };
 enum { MAX_KEYS = 8192, MAX_TENSORS = 65536, MAX_HEADER = 1 << 30, MAX_DIMENSIONS = 4 };
-enum { U32 = 4, STRING = 8, ARRAY = 9, VALUE_TYPES = 13 };
+enum { U16 = 2, U32 = 4, STRING = 8, ARRAY = 9, VALUE_TYPES = 13 };
 static const uint8_t value_sizes[VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
 /* A vocabulary is half a million short strings, so read through a window. After a failure, everything reads as 0. */
@@ -99,20 +99,42 @@ static int read_column(struct reader *in, uint32_t type, enum column column, str
     return in->failed ? 0 : (int)count;
 }
 
+static const char *const checksum_keys[COVERS] = {"layoutc.checksum.keys", "layoutc.checksum.header",
+                                                  "layoutc.checksum.rest", "layoutc.fingerprint.set"};
+
+static void read_checksum(struct reader *in, uint32_t type, int64_t entry, struct lc_checksum *checksum) {
+    in->failed |= type != STRING;
+    read_string(in, checksum->digits, sizeof checksum->digits);
+    checksum->entry = entry;
+}
+
+static int position_of(const char *key, const char *const *keys, int count) {
+    int position = 0;
+    while (position < count && strcmp(key, keys[position])) position++;
+    return position;
+}
+
 /* Returns the format version, or 0 if there is none. */
 static uint32_t read_keys(struct reader *in, uint64_t count, struct lc_header *header) {
     uint32_t version = 0;
     int lengths[COLUMNS] = {0};
-    while (count-- && !in->failed && version <= FORMAT_VERSION) {
+    for (uint64_t index = 0; index < count && !in->failed && version <= FORMAT_VERSION; index++) {
         char key[64];
+        int64_t entry = in->at;
         read_string(in, key, sizeof key);
         uint32_t type = read_u32(in);
-        enum column column = TYPES;
-        while (column < COLUMNS && strcmp(key, column_keys[column])) column++;
-        if (type == U32 && strcmp(key, VERSION_KEY) == 0) version = read_u32(in);
-        else if (version && column < COLUMNS) lengths[column] = read_column(in, type, column, header);
+        int column = position_of(key, column_keys, COLUMNS), covers = position_of(key, checksum_keys, COVERS);
+        if (type == U32 && strcmp(key, VERSION_KEY) == 0) {
+            in->failed |= version != 0;
+            version = in->failed ? version : read_u32(in);
+            header->own_keys_start = entry;
+            header->original_key_count = index;
+        } else if (version && column < COLUMNS) lengths[column] = read_column(in, type, column, header);
+        else if (version && covers < COVERS) read_checksum(in, type, entry, &header->checksums[covers]);
+        else if (type == U16 && strcmp(key, "split.no") == 0) read_bytes(in, &header->shard, sizeof header->shard);
         else skip_value(in, type);
     }
+    header->keys_end = in->at;
     for (int column = 0; column < COLUMNS; column++) in->failed |= lengths[column] != lengths[0];
     header->layout_count = lengths[0];
     return version;
@@ -144,6 +166,7 @@ bool lc_read_header(FILE *file, struct lc_header *header) {
     struct reader in = {.file = file, .at = ftello(file)};
     if (in.at < 0 || fseeko(file, 0, SEEK_END) || (in.end = ftello(file)) < in.at) return false;
     if (in.end - in.at > MAX_HEADER) in.end = in.at + MAX_HEADER;
+    header->start = in.at;
 
     char magic[4];
     read_bytes(&in, magic, sizeof magic);
@@ -156,6 +179,7 @@ bool lc_read_header(FILE *file, struct lc_header *header) {
     if (version > FORMAT_VERSION) header->problem = "was written by a later layoutc; upgrade layoutc and its bridge";
     if (version != FORMAT_VERSION || !(header->records = calloc(tensors + 1, sizeof *header->records))) return false;
     while (tensors-- && !in.failed) read_record(&in, header);
+    header->end = in.at;
     if (in.failed) header->problem = "has a damaged header; copy it again, or rewrite the original";
     return !in.failed && header->record_count > 0;
 }

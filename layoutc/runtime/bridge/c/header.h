@@ -8,7 +8,7 @@
 
 #define VERSION_KEY "layoutc.version"
 
-enum { MAX_LAYOUTS = 64, MAX_DIGEST = 64, MAX_NAME = 63 };
+enum { MAX_LAYOUTS = 64, MAX_DIGEST = 64, MAX_NAME = 63, CHECKSUM_DIGITS = 32 };
 
 struct lc_layout {
     uint32_t type, source_type;
@@ -23,7 +23,18 @@ struct lc_record {
     int layout;
 };
 
+enum lc_covers { KEYS, HEADER, REST, SHARD_SET, COVERS };
+
+struct lc_checksum {
+    int64_t entry; /* where its key starts, or 0 if the file has none */
+    char digits[CHECKSUM_DIGITS + 1];
+};
+
 struct lc_header {
+    int64_t start, own_keys_start, keys_end, end; /* places in the file */
+    uint64_t original_key_count;
+    uint16_t shard; /* its place in its set, from 0 */
+    struct lc_checksum checksums[COVERS];
     struct lc_layout layouts[MAX_LAYOUTS];
     int layout_count;
     struct lc_record *records; /* of the interleaved tensors, in file order; the caller frees it */

@@ -4,9 +4,6 @@
 
 #include "nodes.h"
 
-/* Up to here, quantising on every thread costs less than a barrier, and fits on the stack. */
-enum { PRIVATE_VALUES = 16384, PRIVATE_BYTES = 80 * 1024 };
-
 static void look_up(tensor *node, int thread, int threads, void *userdata) {
     kernel *code = userdata;
     const tensor *table = node->src[0], *ids = node->src[1];
@@ -25,31 +22,15 @@ static void look_up(tensor *node, int thread, int threads, void *userdata) {
 enum lc_role lc_role_of(const tensor *node) {
     if (!lc_active || node->op != lc_probe()->custom_op) return FOREIGN;
     node_function function = lc_params(node).function;
-    if (function == lc_prepare_dense || function == lc_prepare_experts) return PREPARES;
     if (function == lc_multiply_dense) return MULTIPLIES;
     if (function == lc_multiply_experts) return MULTIPLIES_EXPERTS;
     return function == look_up ? LOOKS_UP : FOREIGN;
 }
 
-static tensor *new_node(context *ctx, int type, const int64_t ne[4], tensor **sources, int count,
-                        node_function function, kernel *code) {
+static tensor *new_node(context *ctx, const int64_t ne[4], tensor **sources, int count, node_function function) {
     lc_announce_kernels();
-    return REAL(ggml_custom_4d)(ctx, type, ne[0], ne[1], ne[2], ne[3], sources, count, function, ALL_THREADS,
-                                (void *)code);
-}
-
-/* `batches` pieces of scratch memory, with room to align the first. */
-static tensor *preparing_node(context *ctx, size_t bytes, int64_t batches, tensor *x, tensor *ids,
-                              node_function function, kernel *code) {
-    const int64_t ne[] = {(int64_t)bytes + ACT_ALIGNMENT, batches, 1, 1};
-    tensor *node = new_node(ctx, TYPE_I8, ne, (tensor *[]){x, ids}, ids ? 2 : 1, function, code);
-    return REAL(ggml_set_name)(node, "layoutc activations");
-}
-
-static tensor *idle_node(context *ctx, tensor *x) { return REAL(ggml_permute)(ctx, x, 0, 1, 2, 3); }
-
-static bool suits_private_copy(kernel *code, int64_t tokens, int64_t k) {
-    return (tokens == 1 || tokens * k <= PRIVATE_VALUES) && code->act_size(tokens, k) <= PRIVATE_BYTES;
+    return REAL(ggml_custom_4d)(ctx, TYPE_F32, ne[0], ne[1], ne[2], ne[3], sources, count, function, ALL_THREADS,
+                                (void *)lc_kernel_of(sources[0]));
 }
 
 static void require(bool holds, const tensor *weights, const char *what) {
@@ -67,51 +48,31 @@ static void check_activations(const tensor *weights, const tensor *x) {
 static bool divides(int64_t part, int64_t whole) { return part > 0 && whole % part == 0; }
 
 tensor *WRAPPER(ggml_mul_mat)(context *ctx, tensor *weights, tensor *x) {
-    kernel *code = lc_kernel_of(weights);
-    if (!code) return REAL(ggml_mul_mat)(ctx, weights, x);
+    if (!lc_kernel_of(weights)) return REAL(ggml_mul_mat)(ctx, weights, x);
     check_activations(weights, x);
     require(divides(weights->ne[2], x->ne[2]) && divides(weights->ne[3], x->ne[3]), weights,
             "a whole number of batches for each of its matrices");
-
-    /* One matrix meets all tokens as one batch. */
-    int64_t k = x->ne[0], outer = x->ne[2] * x->ne[3];
-    bool stacked = weights->ne[2] * weights->ne[3] > 1;
-    int64_t batches = stacked ? outer : 1, tokens = stacked ? x->ne[1] : x->ne[1] * outer;
-    tensor *act = outer == 1 && suits_private_copy(code, tokens, k)
-                      ? idle_node(ctx, x)
-                      : preparing_node(ctx, code->act_size(tokens, k), batches, x, NULL, lc_prepare_dense, code);
     const int64_t ne[] = {weights->ne[1], x->ne[1], x->ne[2], x->ne[3]};
-    return new_node(ctx, TYPE_F32, ne, (tensor *[]){weights, x, act}, 3, lc_multiply_dense, code);
+    return new_node(ctx, ne, (tensor *[]){weights, x}, 2, lc_multiply_dense);
 }
 
 tensor *WRAPPER(ggml_mul_mat_id)(context *ctx, tensor *weights, tensor *x, tensor *ids) {
-    kernel *code = lc_kernel_of(weights);
-    if (!code) return REAL(ggml_mul_mat_id)(ctx, weights, x, ids);
+    if (!lc_kernel_of(weights)) return REAL(ggml_mul_mat_id)(ctx, weights, x, ids);
     check_activations(weights, x);
     require(weights->ne[3] == 1 && weights->ne[2] <= MAX_EXPERTS, weights, "at most 4096 experts, in one dimension");
     require(ids->type == TYPE_I32 && ids->ne[1] == x->ne[2] && ids->ne[2] * ids->ne[3] == 1 && x->ne[3] == 1 &&
                 divides(x->ne[1], ids->ne[0]),
             weights, "one list of I32 expert ids for each token");
-
-    tensor *act;
-    if (ids->ne[1] == 1 && suits_private_copy(code, 1, x->ne[0])) {
-        act = idle_node(ctx, x);
-    } else {
-        size_t bytes = lc_experts_scratch(code, weights->ne[2], ids, x->ne[0]);
-        act = preparing_node(ctx, bytes, 1, x, ids, lc_prepare_experts, code);
-        act->op_params[EXPERT_COUNT] = (int32_t)weights->ne[2];
-    }
     const int64_t ne[] = {weights->ne[1], ids->ne[0], ids->ne[1], 1};
-    return new_node(ctx, TYPE_F32, ne, (tensor *[]){weights, x, ids, act}, 4, lc_multiply_experts, code);
+    return new_node(ctx, ne, (tensor *[]){weights, x, ids}, 3, lc_multiply_experts);
 }
 
 tensor *WRAPPER(ggml_get_rows)(context *ctx, tensor *table, tensor *ids) {
-    kernel *code = lc_kernel_of(table);
-    if (!code) return REAL(ggml_get_rows)(ctx, table, ids);
+    if (!lc_kernel_of(table)) return REAL(ggml_get_rows)(ctx, table, ids);
     require(ids->type == TYPE_I32 && ids->ne[1] == table->ne[2] && ids->ne[2] == table->ne[3] && ids->ne[3] == 1, table,
             "one list of I32 row numbers for each of its matrices");
     const int64_t ne[] = {table->ne[0], ids->ne[0], ids->ne[1], ids->ne[2]};
-    return new_node(ctx, TYPE_F32, ne, (tensor *[]){table, ids}, 2, look_up, code);
+    return new_node(ctx, ne, (tensor *[]){table, ids}, 2, look_up);
 }
 
 /* Our sums are exact and need no hint. The real setters would abort, or overwrite the node's function. */

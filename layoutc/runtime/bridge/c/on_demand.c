@@ -17,15 +17,30 @@ extern char **environ;
 
 #define BUILDER "layoutc.runtime.bridge.on_demand"
 
-enum { MAX_PATH = 4096, MAX_BUILDERS = 4 };
+enum { MAX_PATH = 4096, MAX_BUILDERS = 4, MAX_LIBRARY = 1 << 28 };
 
 static void library_path(char *path, const struct lc_layout *layout, const char *target) {
     snprintf(path, MAX_PATH, "%s/%s-%s.so", getenv("LAYOUTC_KERNELS"), layout->digest, target);
 }
 
+/* The builder ends a library with the checksum of the rest. The loader would run a damaged one, or crash on it. */
+static bool is_intact(const char *path) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) return false;
+    int64_t size = fseeko(file, 0, SEEK_END) ? 0 : ftello(file), code = size - CHECKSUM_DIGITS;
+    char *bytes = code > 0 && size <= MAX_LIBRARY ? malloc((size_t)size) : NULL;
+    rewind(file);
+    bool whole = bytes && fread(bytes, (size_t)size, 1, file);
+    bool intact = whole && lc_checksum_matches(bytes + code, bytes, (size_t)code);
+    free(bytes);
+    fclose(file);
+    return intact;
+}
+
 static kernel *load(const struct lc_layout *layout, const char *target) {
     char path[MAX_PATH];
     library_path(path, layout, target);
+    if (!is_intact(path)) return NULL;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL); /* never closed: marks point into it */
     kernel *const *entry = library ? dlsym(library, "layoutc_kernel_entry") : NULL;
     dlerror();

@@ -40,10 +40,10 @@ static bool fields_agree(context *ctx) {
 
     tensor *view = REAL(ggml_permute)(ctx, matrix, 0, 1, 2, 3);
     tensor *custom = REAL(ggml_custom_4d)(ctx, TYPE_F32, 1, 1, 1, 1, (tensor *[]){matrix, view}, 2, never_run, 1, ctx);
-    probe.view_op = view->op;
     probe.custom_op = custom->op;
     probe.matmul_op = REAL(ggml_mul_mat)(ctx, matrix, matrix)->op;
     probe.experts_op = REAL(ggml_mul_mat_id)(ctx, matrix, matrix, ids)->op;
+    probe.rows_op = REAL(ggml_get_rows)(ctx, matrix, ids)->op;
     struct node_params params = lc_params(custom);
     return view->view_src == matrix && custom->src[0] == matrix && custom->src[1] == view &&
            params.function == never_run && params.code == (void *)ctx &&
@@ -53,7 +53,7 @@ static bool fields_agree(context *ctx) {
 static const char *find_problem(void) {
     const char *missing = missing_function();
     if (missing) return missing;
-    if (!named(TYPE_F32, "f32") || !named(TYPE_I8, "i8") || !named(TYPE_I32, "i32")) return "its type ids differ";
+    if (!named(TYPE_F32, "f32") || !named(TYPE_I32, "i32")) return "its type ids differ";
     if (REAL(ggml_tensor_overhead)() != OBJECT_HEADER + sizeof(tensor)) return "its tensors have another size";
     context *ctx = REAL(ggml_init)((struct ggml_init_params){.mem_size = 16384});
     if (!ctx) return "it cannot make a context";

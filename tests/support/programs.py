@@ -1,0 +1,66 @@
+"""Drives llama.cpp's server and its perplexity tool."""
+
+import http.client
+import json
+import re
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+from layoutc.runtime.bridge.launch import bridged_environment
+from tests.support import llama
+from tests.support.bridge import mock, run, said
+
+TEXT = llama.SOURCE / "docs/build.md"  # any long English text that does not change
+ONE_THREAD = ("-t", "1")
+KL_MARGIN = 1.25  # ours may be this many times the divergence between llama.cpp's own two paths
+
+
+class Divergence:
+    """Mean KL divergence from the plain model, not repacked, in the same build."""
+
+    def __init__(self, folder, build, plain, chunks):
+        program = llama.program("llama-perplexity", build)
+        self.base = folder / f"{build}.logits"
+        self.command = (program, "-c", "128", "-b", "128", *ONE_THREAD, "--kl-divergence-base", self.base)
+        run(*self.command, "-m", plain, "-f", TEXT, "--chunks", chunks, "--no-repack", bridged=False)
+
+    def __call__(self, model, *options, bridged=True):
+        result = run(*self.command, "-m", model, "--kl-divergence", *options, env=mock("DRAIN_LOG", bridged))
+        assert bool(said(result)) == bridged
+        mean = re.search(r"Mean +KLD: +(\S+).*", result.stdout + result.stderr)
+        print(self.base.stem, model.name, *options, mean[0])
+        return float(mean[1])
+
+
+@contextmanager
+def server(folder, build, *options):
+    """Gives a function that posts to it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def request(path, body=None):
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
+        try:
+            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            return json.load(connection.getresponse())
+        finally:
+            connection.close()
+
+    command = [llama.program("llama-server", build), "--host", "127.0.0.1", "--port", port, "--offline", "--no-webui"]
+    command += ["-c", "1024", *ONE_THREAD, *options]
+    log = folder / "server.log"
+    with log.open("w") as out:
+        process = subprocess.Popen(list(map(str, command)), env=bridged_environment(), stdout=out, stderr=out)
+    try:
+        for _ in range(6000):
+            assert process.poll() is None, log.read_text(errors="replace")
+            with suppress(ConnectionError):
+                if request("/health").get("status") == "ok":
+                    break
+            time.sleep(0.1)
+        yield request
+    finally:
+        process.kill()
+        process.wait()
