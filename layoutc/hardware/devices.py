@@ -10,6 +10,7 @@ from typing import Any
 
 from layoutc.errors import LayoutcError
 from layoutc.hardware.memory import Memory, memory_named
+from layoutc.text_files import read_text
 
 HOST = "host"
 MAX_FILE_BYTES = 1 << 16
@@ -106,9 +107,7 @@ def _host() -> Device:
 
 def _read_file(path: Path) -> Device:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise LayoutcError("it is too large to be a device file")
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        table = tomllib.loads(read_text(path, MAX_FILE_BYTES))
         figures = _figures(table, {}, path.name)
         if "like" in figures:
             figures = _inherited(figures.pop("like").value, figures) | figures

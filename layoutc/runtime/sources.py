@@ -1,6 +1,5 @@
 """Reads layouts from a user's file, or from the built-in file of that name."""
 
-import codecs
 import os
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from layoutc.compiler.language.diagnostics import suggestion
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
 from layoutc.grammars import SUFFIX, builtin_texts
+from layoutc.text_files import read_text
 
 __all__ = ["read_layout", "read_layouts"]
 
@@ -55,13 +55,7 @@ def _builtin(path: Path) -> Layout:
 
 def _read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            # Enough to be over the limit in any encoding, without reading a whole model that was named by mistake.
-            data = file.read(_MOST_BYTES_PER_CHARACTER * (limits.TEXT_LENGTH + 2))
-    except OSError as error:
-        raise LayoutcError(f"{path}: {error.strerror}; give a readable {SUFFIX} file") from None
-    # Only comments may hold more than ASCII, so a legacy code page does no harm.
-    text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8", "replace")
-    if "\0" in text:
-        raise LayoutcError(f"{path}: is not text; give a {SUFFIX} file, saved as UTF-8")
-    return text
+        # Only comments may hold more than ASCII. The parser counts the characters.
+        return read_text(path, _MOST_BYTES_PER_CHARACTER * (limits.TEXT_LENGTH + 2), lenient=True)
+    except LayoutcError as error:
+        raise LayoutcError(f"{path}: {error}; give a readable {SUFFIX} file, saved as UTF-8") from None

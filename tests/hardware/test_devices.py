@@ -76,6 +76,28 @@ def test_a_bad_device_file_is_named_with_the_cause(tmp_path, text, cause):
         from_text(tmp_path, text)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_device_file_as_other_systems_save_it(tmp_path, encoding, newline):
+    (tmp_path / "board.toml").write_text('like = "rpi5"\ntitle = "Café"\n', encoding, newline=newline)
+    assert device_named(str(tmp_path / "board.toml")).title == "Café"
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ('like = "rpi5"\ntitle = "Café"\n'.encode("cp1252"), "line 2 is not valid UTF-8; save the file as UTF-8"),
+        (b"GGUF\3\0\0\0\xff" * 10_000, "is not text"),
+        ("é".encode() * 40_000, "is longer than 65,536 bytes"),
+    ],
+    ids=["code page", "model", "long"],
+)
+def test_a_device_file_that_is_not_unicode_text_says_so(tmp_path, data, cause):
+    (tmp_path / "board.toml").write_bytes(data)
+    with pytest.raises(LayoutcError, match=f"board.toml: {cause}"):
+        device_named(str(tmp_path / "board.toml"))
+
+
 def sysfs(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,20 @@ SAME_AS_THE_REFERENCE = {
     "no separators": PLAIN.replace(",", ""),
     "Indian": PLAIN.replace("8,245,102,931", "8,24,51,02,931"),
     "after the program's output": "| 12 cycles of 3 | pp512 |\nRead the instructions\n" + PLAIN,
+    "after a model's answer": "1. Instructions\n2000 cycles\n" + PLAIN,
     "core types": HYBRID,
+    "--no-merge": re.sub(r"(cpu_\w+)/([\w-]+)/u", r"\2:u [\1]", HYBRID),
+    "modifiers inside the slashes": HYBRID.replace("/u", ":u/"),
+    "a precise event": PLAIN.replace("  cycles", "  cycles:ppp"),
+    "the cpu PMU": PLAIN.replace("  cycles", "  cpu/cycles/"),
+    "-x: in user mode": re.sub(r"([a-z]):3", r"\1:u:3", CSV.replace(",", ":")),
+    "-x ::": CSV.replace(",", "::"),
+    "-x ', '": CSV.replace(",", ", "),
+    "quoted by a spreadsheet": "".join(
+        '"{:,}","{}"\n'.format(int(count), '","'.join(rest))
+        for count, *rest in (line.split(",") for line in CSV.splitlines()[2:])
+    ),
+    "a metric in cycles": CSV + ",,,,,31.5,cycles\n",
 } | {f"groups by {mark!r}": PLAIN.replace(",", mark) for mark in ".' \u2019\u00a0\u202f"}
 
 
@@ -51,6 +65,55 @@ def test_every_form_gives_the_reference_figures(tmp_path, form):
     result = read(tmp_path, SAME_AS_THE_REFERENCE[form])
     assert "0.50 instructions a cycle, 75.0% of cycles stalled" in result.text()
     assert result.memory_bound
+
+
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("perf-6.1/*.txt")), ids=lambda path: path.stem)
+def test_what_perf_itself_printed(path):
+    """Its counters were mocked, with the same counts everywhere. The name gives its options and its locale."""
+    result = read_perf_stat(path)
+    assert (result.ipc, result.stalled_percent, result.misses_per_thousand) == pytest.approx((0.79, 60, 10))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "CPU{cpu}  {count:>18}      {event}",
+        "     {cpu}.100135672 S0-D0-L3-ID0   4 {count:>18}      {event}",
+        "  Web Content-12{cpu} {count:>18}      {event}",
+        "{count:>18}      {event}    job{cpu}    #  1.0 GHz",
+        "     1.100135672;S{cpu};4;{count};;{event};1000;100,00;;",
+        "{count},,{event},job{cpu},0.31%,1000,100.00,,",
+        '{{"cpu" : "{cpu}", "counter-value" : "{count}", "event" : "{event}", "metric-value" : -nan, ',
+    ],
+)
+def test_counts_pair_up_only_where_both_were_taken(tmp_path, form):
+    counts = {0: (1000, 3000), 1: (3000, 1000), 2: (90000, "<not counted>")}
+    lines = (
+        form.format(cpu=cpu, event=event, count=count)
+        for cpu, pair in counts.items()
+        for event, count in zip(("cycles", "instructions"), pair, strict=True)
+    )
+    assert read(tmp_path, "\n".join(lines)).ipc == 1
+
+
+def test_a_core_type_that_hardly_ran_hardly_counts(tmp_path):
+    counts = [("core", "cycles", 1000, 99), ("core", "instructions", 500, 99)]
+    counts += [("atom", "cycles", 1000, 0), ("atom", "instructions", 3000, 0)]
+    text = "".join(f"{count},,cpu_{core}/{event}/,17,{percent}.00,,\n" for core, event, count, percent in counts)
+    assert read(tmp_path, text).ipc == pytest.approx(0.5, abs=0.001)
+
+
+def test_the_percentage_may_follow_a_second_metric(tmp_path):
+    text = """
+        1,000  cpu_core/cycles/         (75.00%)
+        1,000  cpu_atom/cycles/         (25.00%)
+        1,000  cpu_core/instructions/   #  1.00  insn per cycle
+                                        #  0.50  stalled cycles per insn  (75.00%)
+        1,000  cpu_atom/instructions/   #  1.00  insn per cycle           (25.00%)
+            0  cpu_core/cache-misses/   (75.00%)
+          100  cpu_atom/cache-misses/   (25.00%)
+    """
+    assert read(tmp_path, text).misses_per_thousand == pytest.approx(25)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
@@ -84,6 +147,11 @@ def test_busy_cores_are_not_memory_bound(tmp_path):
         ("  <not supported>  cycles\n  <not supported>  instructions\n", "virtual machines"),
         (PLAIN.replace("8,245,102,931", "8,245,102,93"), "line 4: cannot read '8,245,102,93'"),
         (PLAIN.replace("8,245,102,931", "0"), "no counts"),
+        (PLAIN.replace("  cycles", "  cycles:k"), "different modes"),
+        (CSV.replace("6183827198", "NaN"), "line 5: cannot read 'NaN'"),
+        (json.dumps([{"counter-value": "1", "event": "cycles"}], indent=1), "line 3: .* one a line"),
+        ("<not counted>,,cycles,0,100.00,,\n", "not counted"),
+        ('\n{"counter-value" : "1.000000", "event" : "cycles", "event-run', "line 2: it is not one whole record"),
     ],
 )
 def test_refusals_name_the_cause(tmp_path, text, cause):
