@@ -1,13 +1,14 @@
 """Searches for the fastest layout and schedule of a format, one choice at a time, since each try needs a build."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from layoutc.compiler.canonical import canonical_text, digest
-from layoutc.compiler.language import interleave
+from layoutc.compiler.language import interleave, limits
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
@@ -122,8 +123,8 @@ def search(start: Candidate, judge: Judge, reshape: bool, log: Callable[[str], N
 
 def shape_of(layout: Layout) -> tuple[int, int] | None:
     """The rows and chunk of the shorthand that gives this layout, if the search knows one."""
-    shapes = (shape for shape in _shapes(layout) if shape[0] == layout.rows)
-    return next((shape for shape in shapes if digest(_shaped(layout, *shape)) == digest(layout)), None)
+    shorthands = _shorthands(layout, [layout.rows])
+    return next((shape for shape, shaped in shorthands if digest(shaped) == digest(layout)), None)
 
 
 def layout_file(layout: Layout) -> str:
@@ -134,18 +135,21 @@ def layout_file(layout: Layout) -> str:
     return canonical_text(layout)
 
 
-def _shapes(layout: Layout) -> list[tuple[int, int]]:
-    return [(rows, chunk) for rows in ROWS for chunk in CHUNKS if chunk <= layout.format.block_size]
-
-
-def _shaped(layout: Layout, rows: int, chunk: int) -> Layout:
-    return interleave(layout.source or layout, rows, chunk, f"{layout.format.name.lower()}_r{rows}c{chunk}")
+def _shorthands(layout: Layout, row_counts: Sequence[int]) -> Iterator[tuple[tuple[int, int], Layout]]:
+    """Those that the language allows for the layout's format: a large block fills a tile with few rows."""
+    for rows, chunk in itertools.product(row_counts, CHUNKS):
+        ending = f"_r{rows}c{chunk}"
+        name = layout.format.name.lower()[: limits.WORD_LENGTH - len(ending)] + ending
+        try:
+            shaped = interleave(layout.source or layout, rows, chunk, name)
+        except LayoutcError:
+            continue
+        yield (rows, chunk), shaped
 
 
 def _reshaped(best: Candidate, target: str) -> Iterator[tuple[str, Candidate]]:
     """Leaves out those that the compiler warns are a poor match for the target."""
-    for rows, chunk in _shapes(best.layout):
-        layout = _shaped(best.layout, rows, chunk)
+    for (rows, chunk), layout in _shorthands(best.layout, ROWS):
         if digest(layout) != digest(best.layout) and not kernel_text(layout, target, best.schedule).warnings:
             yield f"rows {rows} chunk {chunk}", Candidate(layout, best.schedule)
 

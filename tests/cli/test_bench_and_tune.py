@@ -75,6 +75,17 @@ def test_tune_on_the_host_tries_prefetching_and_can_keep_the_layout(run_tune, tm
     assert not list(tmp_path.glob("*.layout"))
 
 
+def test_every_command_takes_the_greatest_block(run_tune, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "ROWS", (16,))  # more than its tile may have
+    text = "format Big[1024] { f16 d; i8 q [k]; value = d*q; } layout big of Big { all: d [k] q; }"
+    (tmp_path / "big.layout").write_text(f"{text} layout big_x = interleave Big rows 4 chunk 4;")
+    on_any_cpu = ("big.layout", "--target", "portable")
+    assert "Wrote big_tuned.layout" in run_tune(*on_any_cpu, "--rounds", "1").stdout
+    assert read_layout(tmp_path / "big_tuned.layout").format.block_size == 1024
+    assert "checked against the reference" in cli("compile", *on_any_cpu).stdout
+    assert "big_x" in cli("bench", *on_any_cpu, *QUICK).stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [

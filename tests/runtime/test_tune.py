@@ -67,6 +67,18 @@ def test_the_written_file_reads_back_as_the_same_layout(start):
         assert digest(parse(layout_file(layout), "tuned.layout")[-1]) == digest(layout)
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "rows"), [("Large", 1024, 4), ("Large", 1024, 8), ("Small", 8, 4), ("N" * 48, 32, 4)]
+)
+def test_a_format_at_the_languages_limits_is_searched_within_them(name, size, rows, monkeypatch):
+    monkeypatch.setattr(tune, "COMPUTE_CHOICES", ())
+    text = f"format {name}[{size}] {{ f16 d; i8 q [k]; value = d*q; }} layout one of {name} {{ all: d [k] q; }}"
+    layout = parse(f"{text} layout start = interleave {name} rows {rows} chunk 8;", "limits.layout")[-1]
+    best = search(Candidate(layout, default_schedule(TARGET)), Judge(sees_memory=False), True, print).layout
+    assert shape_of(best) == ((rows, 8) if size == 8 else (8, 4))  # blocks of 8 get no vector kernel
+    assert digest(parse(layout_file(best), "tuned.layout")[-1]) == digest(best)
+
+
 def test_wins_that_were_only_noise_are_not_kept():
     start = tune.Candidate(default_layout(formats()["Q8_0"], TARGET), default_schedule(TARGET))
 
