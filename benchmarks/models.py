@@ -58,7 +58,7 @@ def measure(model: Path, target: str, size: Size, threads: int, rounds: int) -> 
     with tempfile.TemporaryDirectory(dir=model.parent) as folder:
         files = dict.fromkeys(LABELS, model) | {LAYOUTC: rewrite(model, folder, target=target).paths[0]}
         contenders = {case: Contender(case, file, threads, environment) for case, file in files.items()}
-        for case in (PLAIN, LAYOUTC):  # fills the page cache, and builds the bridge
+        for case in (PLAIN, LAYOUTC):  # fills the page cache
             contenders[case].first_token(bench)
         for test in tests:
             runs = {case: functools.partial(test, each) for case, each in contenders.items()}

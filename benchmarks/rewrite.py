@@ -21,6 +21,7 @@ from layoutc.rewriter.container import PREAMBLE, Record, round_up
 from layoutc.rewriter.limits import MIB
 from layoutc.rewriter.tensors import Tensor
 from layoutc.rewriter.values import encode_key
+from layoutc.runtime.metered import run_metered
 
 SLACK_SECONDS, MOST_COPIES, MOST_MIB, MOST_PLAN_SECONDS = 0.5, 1.5, 300, 2.0
 SHARDS = 9
@@ -96,13 +97,10 @@ def run(*arguments: str | Path) -> None:
 
 
 def peak_mib(*arguments: str | Path) -> float:
-    """Through a small parent, because a child's peak starts at the size of the process that forked it."""
-    script = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    peak = int(subprocess.check_output([sys.executable, "-c", script, *LAYOUTC, *arguments]))
-    return peak / (MIB if sys.platform == "darwin" else 1024)
+    done = run_metered([*LAYOUTC, *arguments])
+    if done.status:
+        sys.exit(done.stderr)
+    return done.peak_mib
 
 
 def flushed_copy(source: Path, output: Path) -> None:

@@ -158,12 +158,13 @@ def _whole_model(program: Path, model: Path, is_rewritten: bool, target: str, th
         else:
             plain, rewritten = model, rewrite(model, folder, target=target, progress=progress).paths[0]
 
-        def speeds(case: str) -> Mapping[str, float]:
-            say(f"Timing {LABELS[case]}", err=True)
-            contender = Contender(case, rewritten if case == LAYOUTC else plain, threads, {"LAYOUTC_TARGET": target})
+        def speeds(contender: Contender) -> Mapping[str, float]:
+            say(f"Timing {LABELS[contender.case]}", err=True)
             return contender.speeds(program, PROMPT, GENERATED)
 
-        runs = take_turns({case: functools.partial(speeds, case) for case in cases(program)}, rounds)
+        files = dict.fromkeys(cases(program), plain) | {LAYOUTC: rewritten}
+        contenders = (Contender(case, file, threads, {"LAYOUTC_TARGET": target}) for case, file in files.items())
+        runs = take_turns({each.case: functools.partial(speeds, each) for each in contenders}, rounds)
     figures = {
         case: {key: _figure(Sample(tuple(each[key] for each in turns))) for key in turns[0]}
         for case, turns in runs.items()
