@@ -1,5 +1,6 @@
 """The `layoutc` command. Each subcommand is imported only when it is asked for."""
 
+import errno
 import gc
 import importlib
 import sys
@@ -7,7 +8,8 @@ import sys
 import click
 
 from layoutc import __version__
-from layoutc.errors import LayoutcError, printable
+from layoutc.cli import process
+from layoutc.errors import NO_MEMORY, NO_THREAD, LayoutcError, printable
 
 # Each name is a module of this package that defines `command`.
 COMMANDS = (
@@ -54,11 +56,27 @@ def cli() -> None:
 
 def main() -> None:
     gc.set_threshold(200_000)  # imports make many objects and no garbage: sweeping them costs a tenth of start-up
+    process.prepare()
     try:
         cli(prog_name="layoutc")
-    except (LayoutcError, OSError) as error:
-        lines = (printable(line) for line in str(error).split("\n"))
-        click.echo("layoutc: " + "\n".join(lines), err=True)
+    except Exception as error:
+        if (message := _message(error)) is None:
+            raise
+        click.echo("layoutc: " + "\n".join(map(printable, message.split("\n"))), err=True)
+        process.drop_unwritten_output()
         sys.exit(1)
     finally:
         gc.freeze()  # and so does the last sweep, at exit
+
+
+def _message(error: BaseException) -> str | None:
+    """None for a bug in layoutc, whose traceback is wanted."""
+    if isinstance(error, LayoutcError):
+        return str(error)
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return NO_MEMORY
+    if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+        return NO_THREAD
+    if isinstance(error, ImportError) and "failed to map segment" in str(error):
+        return f"cannot load a Python package, which is on a noexec mount, or else the process is {NO_MEMORY}"
+    return str(error) if isinstance(error, OSError) else None

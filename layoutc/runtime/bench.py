@@ -5,7 +5,6 @@ import math
 import mmap
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +12,10 @@ import numpy as np
 from layoutc.compiler.model import Layout
 from layoutc.compiler.reference import random_blocks
 from layoutc.compiler.schedule import Schedule
-from layoutc.hardware.allowance import usable_cpus
 from layoutc.hardware.costs import Cost
 from layoutc.runtime.kernels import Bytes, Floats, Kernels, aligned_bytes, build
 from layoutc.runtime.limits import uncached_bytes
+from layoutc.runtime.threads import in_parallel
 from layoutc.runtime.timing import Name, Sample, alternate, seconds, together
 
 Call = Callable[[], object]
@@ -103,8 +102,7 @@ class KernelSpeed:
 
 
 def build_all(layouts: Sequence[Layout], target: str) -> list[HostKernel]:
-    with ThreadPoolExecutor(usable_cpus()) as pool:
-        return list(pool.map(lambda layout: HostKernel(layout, target), layouts))
+    return list(in_parallel(lambda layout: HostKernel(layout, target), layouts))
 
 
 def kernel_speeds(kernels: Sequence[HostKernel], threads: int, rounds: int) -> list[KernelSpeed]:

@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
-from layoutc.hardware.allowance import usable_cpus
 from layoutc.hardware.cpu import why_not_runnable
 from layoutc.runtime.building import KernelText, kernel_text
 from layoutc.runtime.check import check_kernels
 from layoutc.runtime.kernels import build
+from layoutc.runtime.threads import in_parallel
 from layoutc.runtime.toolchain import CompileError, NoCompilerError
 
 
@@ -37,8 +36,7 @@ def compile_layout(layout: Layout, targets: Sequence[str], check: bool = True) -
         text = kernel_text(layout, target)
         return Outcome(layout.name, target, text, _check(layout, target) if check else "--no-check was given")
 
-    with ThreadPoolExecutor(usable_cpus()) as pool:
-        return list(pool.map(outcome, targets))
+    return list(in_parallel(outcome, targets))
 
 
 def require_folder(folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
@@ -17,6 +16,7 @@ from layoutc.hardware.allowance import usable_cpus, usable_memory
 from layoutc.hardware.cpu import host_name, runnable_targets
 from layoutc.runtime.cache import cache_dir, cached
 from layoutc.runtime.results import cached_json
+from layoutc.runtime.threads import at_once
 from layoutc.runtime.timing import seconds, together
 from layoutc.runtime.toolchain import NoCompilerError, find_compiler, loadable
 
@@ -85,8 +85,8 @@ def streaming_at_most(size: int) -> Iterator[None]:
 def _bandwidth(reader: Callable[[NDArray[np.uint8]], Callable[[], object]]) -> dict[int, float]:
     cpus = usable_cpus()
     data = np.empty(uncached_bytes(cpus), np.uint8)
-    with ThreadPoolExecutor(cpus) as pool:  # under NUMA, pages go to the node of the thread that first writes them
-        list(pool.map(lambda part: part.fill(1), np.array_split(data, cpus)))
+    # Under NUMA, pages go to the node of the thread that first writes them.
+    at_once(lambda part: part.fill(1), np.array_split(data, cpus))
     rates = {}
     for threads in sorted({cpus, *(1 << power for power in range(cpus.bit_length()))}):
         share = len(data) // threads // 4096 * 4096

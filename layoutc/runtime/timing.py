@@ -1,12 +1,12 @@
 """Fair timing on a noisy machine: contenders take turns, and a figure is a median with its spread."""
 
 import statistics
-import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
+
+from layoutc.runtime.threads import at_once
 
 Name = TypeVar("Name", bound=Hashable)
 Result = TypeVar("Result")
@@ -60,11 +60,4 @@ def together(jobs: Sequence[Callable[[], object]], duration: float) -> float:
 
     Each thread runs for the same time, not the same number of calls, so a little core holds no big one back.
     """
-    start = threading.Barrier(len(jobs))
-
-    def rate(job: Callable[[], object]) -> float:
-        start.wait()
-        return 1 / seconds(job, duration)
-
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        return sum(pool.map(rate, jobs))
+    return sum(at_once(lambda job: 1 / seconds(job, duration), jobs))
