@@ -1,6 +1,5 @@
 """layoutc bridge"""
 
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from layoutc.cli.instructions import preloading_command
 from layoutc.cli.streaming import say
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
@@ -15,6 +15,17 @@ from layoutc.errors import LayoutcError
 if TYPE_CHECKING:
     from layoutc.compiler.model import Layout
     from layoutc.runtime.bridge.library import Progress
+
+_AS_NEW = {
+    "linux": "a C library as new as the compiler's",
+    "macos": "a macOS as new as the compiler's",
+    "android": "an Android as new as the compiler's",
+}
+_PLACES = {
+    "linux": "the device",
+    "macos": "the Mac",
+    "android": "Termux's home or /data/local/tmp (no code can run from shared storage)",
+}
 
 
 @click.command()
@@ -34,6 +45,7 @@ def command(
     \b
     Examples:
       layoutc bridge model.layoutc.gguf --device rpi5 -o liblayoutc.so
+      layoutc bridge --device m4-max -o liblayoutc.dylib
       layoutc bridge --target neon --target neon-dotprod --target neon-i8mm -o liblayoutc.so
       layoutc bridge --source app/layoutc
     """
@@ -43,10 +55,11 @@ def command(
     from layoutc.hardware.devices import device_named
     from layoutc.runtime.bridge.core import targets_of
 
-    chosen = list(dict.fromkeys([*([device_named(device).target] if device else []), *targets]))
+    machine = device_named(device) if device else None
+    chosen = list(dict.fromkeys([*([machine.target] if machine else []), *targets]))
     if output is not None:
         _check_output(output)
-        _build(_layouts(models), chosen or targets_of(host_architecture()), output)
+        _build(_layouts(models), chosen or targets_of(host_architecture()), output, machine.system if machine else None)
     elif source is not None:
         _check_folder(source)
         _write(_layouts(models), chosen or list(TARGET_NAMES), source)
@@ -81,14 +94,17 @@ def _check_folder(folder: Path) -> None:
         raise LayoutcError(f"{folder} is not an empty folder, nor one that --source wrote. Give it one of its own.")
 
 
-def _build(layouts: list["Layout"], targets: list[str], output: Path) -> None:
-    from layoutc.runtime.bridge.library import OLD_GLIBC, build_library
+def _build(layouts: list["Layout"], targets: list[str], output: Path, system: str | None) -> None:
+    from layoutc.runtime.bridge.library import build_library
+    from layoutc.runtime.bridge.systems import OLD_GLIBC, OLD_MACOS
 
-    built = build_library(layouts, targets, output, _progress())
-    needs = f"glibc {OLD_GLIBC} or later" if built.old_glibc else "a C library as new as the compiler's"
+    built = build_library(layouts, targets, output, _progress(), system)
+    oldest = {"linux": f"glibc {OLD_GLIBC}", "macos": f"macOS {OLD_MACOS}"}
+    needs = f"{oldest[built.system]} or later" if built.old_system else _AS_NEW[built.system]
     say(f"Wrote {output}: {', '.join(targets)} kernels, for {built.architecture} with {needs}.")
-    say(f"Copy it to the device, and there run:\n  LD_PRELOAD=./{shlex.quote(output.name)} llama-server -m MODEL")
-    if not built.old_glibc:
+    say(f"Copy it to {_PLACES[built.system]}, and there run:")
+    say(f"  {preloading_command(built.system, output.name, 'MODEL')}")
+    if built.system == "linux" and not built.old_system:
         say("layoutc: for a device with an older glibc, install the [zig] extra and leave CC unset", err=True)
 
 

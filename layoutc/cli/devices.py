@@ -41,8 +41,8 @@ def command(name: str | None, as_json: bool) -> None:
 
 
 def _as_json(device: "Device") -> dict[str, Any]:
-    figures = {key: vars(figure) for key, figure in device.figures.items() if key not in ("title", "target")}
-    return {"name": device.name, "title": device.title, "target": device.target, "figures": figures}
+    names = {key: getattr(device, key) for key in ("name", "title", "target", "system")}
+    return names | {"figures": {key: vars(figure) for key, figure in device.figures.items() if key not in names}}
 
 
 def _listing(devices: "list[Device]") -> str:
@@ -75,5 +75,5 @@ def _as_file(device: "Device") -> str:
     for key, figure in device.figures.items():
         origin = "assumed" if figure.assumed else "source"
         sourced = f"{{ value = {toml(figure.value)}, {origin} = {toml(figure.source)} }}"
-        lines.append(f"{key} = {toml(figure.value) if key in ('title', 'target', 'core') else sourced}")
+        lines.append(f"{key} = {toml(figure.value) if key in ('title', 'system', 'target', 'core') else sourced}")
     return "\n".join(lines)

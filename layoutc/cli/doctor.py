@@ -50,6 +50,10 @@ def _machine() -> Iterator[_Line]:
 
     features = " ".join(sorted(cpu.host_features())) or "no vector features that layoutc uses"
     yield True, "CPU", f"{cpu.host_name()} ({cpu.host_architecture()}: {features})"
+    try:
+        cpu.require_64_bits()
+    except LayoutcError as error:
+        yield False, "system", str(error)
     best, *others = cpu.runnable_targets()
     yield True, "targets", best + (f" (the default), {', '.join(others)}" if others else "")
     folder, preferred = cache_dir(), preferred_cache_dir()

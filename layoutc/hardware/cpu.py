@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from layoutc.compiler.targets import TARGET_NAMES, target_named
+from layoutc.errors import LayoutcError
 
 _Registers = tuple[int, int, int, int]  # eax, ebx, ecx, edx
 
@@ -49,6 +50,15 @@ def host_architecture() -> str:
     machine = platform.machine().lower()
     machine = {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)
     return machine if sys.maxsize > 2**32 else {"aarch64": "arm", "x86_64": "i686"}.get(machine, machine)
+
+
+def require_64_bits() -> None:
+    """The bridge knows ggml's structures only as they are with 64-bit pointers."""
+    if sys.maxsize < 2**32:
+        raise LayoutcError(
+            f"this is a 32-bit system ({host_architecture()}), and rewritten models run only in a 64-bit llama.cpp. "
+            "Install a 64-bit system and Python, or use the original model."
+        )
 
 
 @cache

@@ -1,6 +1,7 @@
 """The machines that a model can be rewritten for and forecast on: devices.toml, a user's file, or this host."""
 
 import functools
+import sys
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,12 +14,14 @@ from layoutc.hardware.memory import Memory, memory_named
 from layoutc.text_files import read_text
 
 HOST = "host"
+SYSTEMS = ("linux", "macos", "android")
 MAX_FILE_BYTES = 1 << 16
 MAX_CORES = 4096
 _LISTING = "`layoutc devices` lists the known ones"
 _KINDS: Mapping[str, type] = {
     "like": str,
     "title": str,
+    "system": str,
     "target": str,
     "core": str,
     "sdot_per_cycle": float,
@@ -65,6 +68,7 @@ class Device:
     core_bandwidth: float | None = None
     ram: float | None = None
     figures: Mapping[str, Figure] = field(default_factory=dict, compare=False)
+    system: str = "linux"  # one of SYSTEMS
 
     @property
     def assumed(self) -> tuple[str, ...]:
@@ -102,7 +106,8 @@ def known_devices() -> Mapping[str, Device]:
 def _host() -> Device:
     from layoutc.hardware.cpu import host_name, host_target
 
-    return Device(HOST, host_name(), host_target())
+    system = "macos" if sys.platform == "darwin" else "android" if hasattr(sys, "getandroidapilevel") else "linux"
+    return Device(HOST, host_name(), host_target(), system=system)
 
 
 def _read_file(path: Path) -> Device:
@@ -139,6 +144,8 @@ def _value(key: str, value: Any) -> Any:
     kind = _KINDS[key]
     if type(value) is not kind and (kind, type(value)) != (float, int):
         raise LayoutcError(f"{key} must be {_KIND_NAMES[kind]}")
+    if key == "system" and value not in SYSTEMS:
+        raise _misspelt(f"system = {value!r} is unknown", value, SYSTEMS, f"write one of {', '.join(SYSTEMS)}")
     low, high = _RANGES.get(key, (0.01, 1e6))
     if kind in (int, float) and not low <= value <= high:
         raise LayoutcError(f"{key} = {value} is not between {low:g} and {high:g}")

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean, median
 from typing import Any
@@ -22,6 +21,7 @@ from layoutc.runtime.cache import generator_version
 from layoutc.runtime.limits import Limits, host_limits
 from layoutc.runtime.results import cached_json
 from layoutc.runtime.schedules import fingerprint
+from layoutc.runtime.threads import at_once
 from layoutc.runtime.timing import seconds
 
 _TYPICAL_TYPE = "Q4_K"
@@ -90,6 +90,7 @@ def _device(limits: Limits) -> Device:
     host, cores = device_named(HOST), host_cores()
     measured: dict[str, Any] = {
         "title": host.title,
+        "system": host.system,
         "target": host.target,
         "core": core_for_target(host.target).name,
         "cores": cores.big,
@@ -115,8 +116,7 @@ def _time_kernel(layout: Layout, ghz: float, cores: int) -> KernelTimes:
         """Cycles per multiply-add, by each thread's own CPU time and by the wall clock."""
         calls = [kernel.call(shape) for _ in range(threads)]
         scale = ghz * 1e9 / shape.multiply_adds
-        with ThreadPoolExecutor(threads) as pool:
-            return [(own * scale, wall * scale) for each in pool.map(_time_calls, calls) for own, wall in each]
+        return [(own * scale, wall * scale) for each in at_once(_time_calls, calls) for own, wall in each]
 
     crowded = readings(PREFILL, cores)
     return KernelTimes(

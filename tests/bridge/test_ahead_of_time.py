@@ -3,15 +3,20 @@
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from layoutc import rewriter
+from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.targets import TARGET_NAMES
+from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_target
+from layoutc.hardware.defaults import default_layout
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.bridge import core
-from layoutc.runtime.bridge.library import OLD_GLIBC, build_library, write_source
+from layoutc.runtime.bridge.library import build_library, write_source
+from layoutc.runtime.bridge.systems import OLD_GLIBC
 from layoutc.runtime.toolchain import Compiler, find_program
 from tests.support import llama
 from tests.support.bridge import HERE, assert_close, assert_says, driver, logits, run, said
@@ -77,13 +82,61 @@ def test_the_command_holds_the_defaults_and_the_models_named(tmp_path, cli, samp
     assert_says(result, "blk.0.attn_q.weight", f"layoutc bridge {models['other']}")
 
 
-def test_a_device_chooses_the_target(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def bridge(tmp_path, monkeypatch, capsys):
+    """The command, in this process and with one small kernel. Gives what it printed."""
     from layoutc.cli.bridge import command
 
-    monkeypatch.setattr("layoutc.hardware.defaults.default_layouts", lambda target: ())
-    command.main(["--device", "rpi5", "-o", str(tmp_path / "lib.so")], standalone_mode=False)
-    assert "neon-dotprod kernels, for aarch64" in capsys.readouterr().out
-    assert "aarch64" in llvm("objdump", "-f", tmp_path / "lib.so")
+    layouts = [default_layout(source_layout("Q8_0"), "neon")]
+    monkeypatch.setattr("layoutc.hardware.defaults.default_layouts", lambda target: layouts)
+    monkeypatch.chdir(tmp_path)
+    return lambda *args: command.main(list(args), standalone_mode=False) or capsys.readouterr().out
+
+
+def test_a_device_chooses_the_target(tmp_path, bridge):
+    assert "neon-dotprod kernels, for aarch64 with glibc" in bridge("--device", "rpi5", "-o", "lib.so")
+    assert "elf64-littleaarch64" in llvm("objdump", "-f", tmp_path / "lib.so")
+
+
+@pytest.mark.parametrize("choice", [("--device", "m4-max"), ("--target", "neon-dotprod")])
+def test_a_mac_gets_a_mac_library_and_its_own_instructions(tmp_path, bridge, choice):
+    out = bridge(*choice, "-o", "lib.dylib")
+    assert "DYLD_INSERT_LIBRARIES=./lib.dylib llama-server -dev none" in out
+    assert "macOS 11.0" in out and "glibc" not in out and "LD_PRELOAD" not in out
+    headers = llvm("objdump", "--macho", "--private-headers", tmp_path / "lib.dylib")
+    assert not [word for word in ("ARM64", "__interpose", "minos 11.0", "LC_CODE_SIGNATURE") if word not in headers]
+    assert "q8_0" not in llvm("nm", "--undefined-only", tmp_path / "lib.dylib")
+
+
+def test_a_phone_gets_a_library_from_a_compiler_for_android(tmp_path, bridge, monkeypatch):
+    """gcc stands in for the NDK, with its macro, and with what bionic has beyond glibc."""
+    gcc = compiler_named("gcc", "aarch64")
+    (tmp_path / "android").mkdir()
+    (tmp_path / "android/log.h").write_text(
+        "enum { ANDROID_LOG_WARN };\nint __android_log_write(int, const char *, const char *);\n"
+    )
+    (tmp_path / "stdio.h").write_text("#include_next <stdio.h>\n#define funopen(...) NULL\n#define fpos_t long\n")
+    (tmp_path / "log.c").write_text("int __android_log_write(void) { return 0; }")
+    gcc.run(["-shared", "-fPIC", "log.c", "-o", "liblog.so"])
+    monkeypatch.setenv("CC", f"{gcc} -D__ANDROID__ -I. -L.")
+    out = bridge("--device", "snapdragon-8-gen-3", "-o", "lib.so")
+    assert "Android" in out and "Termux" in out and "glibc" not in out
+    assert "liblog.so" in llvm("objdump", "-p", tmp_path / "lib.so")
+
+
+def test_a_compiler_for_linux_is_not_passed_off_as_one_for_macos(tmp_path, bridge, monkeypatch):
+    monkeypatch.setenv("CC", str(compiler_named("gcc", "aarch64")))
+    with pytest.raises(LayoutcError, match=r"macOS library.*unset CC"):
+        bridge("--device", "m4-max", "-o", "lib.dylib")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_32_bit_system_is_refused_by_name_but_can_build_for_a_board(tmp_path, bridge, monkeypatch):
+    monkeypatch.setattr("layoutc.hardware.cpu.sys", SimpleNamespace(maxsize=2**31 - 1, platform="linux"))
+    monkeypatch.setattr("platform.machine", lambda: "armv7l")
+    with pytest.raises(LayoutcError, match=r"32-bit system \(armv7l\)"):
+        bridge("-o", "lib.so")
+    assert "for aarch64" in bridge("--device", "rpi5", "-o", "lib.so")
 
 
 @pytest.mark.parametrize(
@@ -93,6 +146,9 @@ def test_a_device_chooses_the_target(tmp_path, monkeypatch, capsys):
         (("-o", "lib.so", "--source", "out"), 2, "either"),
         (("--target", "neon", "--target", "avx2", "-o", "lib.so"), 1, "one for each"),
         (("--device", "rpi55", "-o", "lib.so"), 1, "rpi5"),
+        (("--device", "m4-max", "-o", "lib.so"), 1, "runs macOS, so name the library lib.dylib"),
+        (("--device", "rpi5", "-o", "lib.dylib"), 1, "is for macOS"),
+        (("--device", "snapdragon-8-gen-3", "-o", "lib.so"), 1, "Android library"),
         (("absent.gguf", "-o", "lib.so"), 1, "absent.gguf"),
         (("-o", "model.gguf"), 1, "not a library"),
         (("-o", "absent/lib.so"), 1, "does not exist"),

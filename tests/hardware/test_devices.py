@@ -9,6 +9,8 @@ from layoutc.hardware.costs import CORE_NAMES
 from layoutc.hardware.devices import device_named, known_devices
 from layoutc.hardware.topology import Cores, linux_cores
 
+NAMES = ("title", "system", "target", "core")
+
 PROMISED = {"rpi4", "rpi5", "rk3588", "altra", "graviton2", "graviton3", "graviton4", "grace", "neoverse-n2", "m4-max"}
 
 
@@ -21,7 +23,7 @@ def from_text(tmp_path, text):
 def test_every_figure_has_a_source_or_says_that_it_is_assumed(device):
     assert device.target in TARGET_NAMES and device.core in (None, *CORE_NAMES)
     for key, figure in device.figures.items():
-        assert key in ("title", "target", "core") or figure.assumed != figure.source.startswith("https://"), key
+        assert key in NAMES or figure.assumed != figure.source.startswith("https://"), key
     assert (device.core_bandwidth or 0) < device.bandwidth <= (device.memory.peak if device.memory else 1000)
     if device.smmla_per_cycle:
         assert (device.target == "neon-i8mm") == (2 * device.smmla_per_cycle > (device.sdot_per_cycle or 4))
@@ -63,6 +65,7 @@ def test_a_changed_bus_replaces_the_inherited_bandwidth(tmp_path):
         ("cores = true", "whole number"),
         ("cores = 0", "not between"),
         ('like = "rpi-5"', "did you mean rpi5"),
+        ('like = "rpi5"\nsystem = "windows"', "linux, macos, android"),
         ('like = "rpi5"\nghz = 2400', "not between"),
         ('like = "rpi5"\ntarget = "avx2"', "cannot run"),
         ('like = "rpi5"\ncore = "z80"', "neoverse-n1"),

@@ -1,12 +1,8 @@
 """Builds the bridge ahead of time, with its kernels inside: as a library, or as C for someone else's build."""
 
-import os
-import platform
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -16,13 +12,13 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
-from layoutc.hardware.allowance import usable_cpus
-from layoutc.hardware.cpu import host_architecture
+from layoutc.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime.bridge import core
+from layoutc.runtime.bridge.systems import tools_for
 from layoutc.runtime.building import kernel_object, kernel_text
-from layoutc.runtime.toolchain import Compiler, NoCompilerError, find_compiler, working_compilers
+from layoutc.runtime.threads import in_parallel
+from layoutc.runtime.toolchain import Compiler
 
-OLD_GLIBC = "2.28"  # Debian 10, RHEL 8
 CMAKE_FILE = "layoutc.cmake"
 Progress = Callable[[int, int], None]
 _Result = TypeVar("_Result")
@@ -48,26 +44,29 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Built:
+    system: str
     architecture: str
-    old_glibc: bool  # else it needs a C library as new as the compiler's
+    old_system: bool  # else it needs a C library as new as the compiler's
 
 
 def build_library(
-    layouts: Iterable[Layout], targets: Sequence[str], out: Path, progress: Progress | None = None
+    layouts: Iterable[Layout],
+    targets: Sequence[str],
+    out: Path,
+    progress: Progress | None = None,
+    system: str | None = None,
 ) -> Built:
-    """Every layout for every target, in one library for Linux (for macOS, if its name ends in .dylib)."""
+    """Every layout for every target, in one library. By default its name says for which system: see `tools_for`."""
     architecture = _one_architecture(targets)
-    zig = _zig_for_old_glibc(architecture) if out.suffix != ".dylib" else None
-    compiler = zig if sys.platform == "darwin" and out.suffix != ".dylib" else find_compiler(architecture)
-    if compiler is None:
-        raise NoCompilerError("a Linux library needs zig here: install layoutc with its [zig] extra, and unset CC.")
+    tools = tools_for(system, architecture, out)
     kernels = _kernels(layouts, targets)
     with tempfile.TemporaryDirectory(prefix=".layoutc-", dir=out.parent) as scratch:
-        objects = _in_parallel(lambda kernel: kernel.compile(compiler), kernels, progress)
-        fresh = Path(scratch, f"bridge{'.dylib' if out.suffix == '.dylib' else '.so'}")
-        core.link(zig or compiler, fresh, _symbols(kernels, targets), objects)
+        objects = _in_parallel(lambda kernel: kernel.compile(tools.compiler), kernels, progress)
+        fresh = Path(scratch, "bridge.dylib" if tools.system == "macos" else "bridge.so")
+        flags = {"android": ["-llog"], "macos": ["-Wl,-install_name,@rpath/liblayoutc.dylib"]}.get(tools.system, [])
+        core.link(tools.linker, fresh, _symbols(kernels, targets), [*objects, *flags])
         fresh.replace(out)  # never written in place: a running program may have the old one mapped
-    return Built(architecture, zig is not None)
+    return Built(tools.system, architecture, tools.old_system)
 
 
 def write_source(
@@ -106,11 +105,10 @@ def _in_parallel(
     make: Callable[[Kernel], _Result], kernels: Sequence[Kernel], progress: Progress | None
 ) -> list[_Result]:
     results = []
-    with ThreadPoolExecutor(usable_cpus()) as pool:
-        for result in pool.map(make, kernels):
-            results.append(result)
-            if progress:
-                progress(len(results), len(kernels))
+    for result in in_parallel(make, kernels):
+        results.append(result)
+        if progress:
+            progress(len(results), len(kernels))
     return results
 
 
@@ -120,15 +118,7 @@ def _one_architecture(targets: Sequence[str]) -> str:
         raise LayoutcError(
             f"one library cannot hold both {' and '.join(sorted(architectures))} code. Build one for each."
         )
-    return architectures.pop() if architectures else host_architecture()
-
-
-def _zig_for_old_glibc(architecture: str) -> Compiler | None:
-    """zig can link against an older glibc than this machine's, but not where CC or another C library is meant."""
-    native = sys.platform != "darwin" and architecture == host_architecture()
-    if os.environ.get("CC") or (native and platform.libc_ver()[0] != "glibc"):
-        return None
-    zig = next((each for each in working_compilers(architecture) if Path(each.command[0]).name == "zig"), None)
-    return zig and Compiler(
-        (zig.command[0], "cc", "-mcpu=baseline", "-target", f"{architecture}-linux-gnu.{OLD_GLIBC}")
-    )
+    if architectures:
+        return architectures.pop()
+    require_64_bits()
+    return host_architecture()
