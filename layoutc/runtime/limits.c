@@ -27,7 +27,7 @@ int64_t probe_clock(int64_t steps) {
 }
 
 /* The widest 8-bit multiply-add of the target, and how many products it sums. */
-#if defined(__ARM_NEON)
+#if defined(__ARM_NEON) && defined(__aarch64__)
 #include <arm_neon.h>
 #define REGISTER "+w"
 typedef int32x4_t vector;

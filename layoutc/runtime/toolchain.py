@@ -5,17 +5,20 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from layoutc.errors import LayoutcError
+from layoutc.errors import NO_MEMORY, LayoutcError
 from layoutc.hardware.cpu import host_architecture
 from layoutc.runtime.cache import cache_dir, cached, is_noexec
 
 ARCHITECTURES = ("aarch64", "x86_64")
 _ZIG_HINT = "install layoutc with its [zig] extra (pip install ziglang)"
+_TOO_OLD = "layoutc needs gcc 12 or clang 14, or later; set CC to choose a compiler."
+_OUT_OF_MEMORY = re.compile("out of memory|memory exhausted|Killed")  # the last is how a container's limit acts
 _PROBE = """\
 #include <stdint.h>
 #include <string.h>
@@ -66,10 +69,9 @@ class Compiler:
             lines = result.stderr.strip().splitlines()
             causes = [line for line in lines if "error" in line and "1 exit status" not in line]
             detail = "".join(f"\n  {line[:300]}" for line in (causes if len(lines) > 8 and causes else lines)[:8])
-            raise CompileError(
-                f"{self} failed with status {result.returncode}{detail}\n"
-                "layoutc needs gcc 12 or clang 14, or later; set CC to choose a compiler."
-            )
+            starved = result.returncode == -signal.SIGKILL or _OUT_OF_MEMORY.search(result.stderr)
+            advice = f"It seems to be {NO_MEMORY}" if starved else _TOO_OLD
+            raise CompileError(f"{self} failed with status {result.returncode}{detail}\n{advice}")
         return result.stdout
 
 

@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from layoutc.hardware.cpu import runnable_targets
 from layoutc.runtime import limits
 from layoutc.runtime.limits import Limits, host_limits
+from layoutc.runtime.toolchain import Compiler
+from tests.support.harness import compiler_named, llvm
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +40,10 @@ def test_limits_are_measured_once_unless_refreshed(monkeypatch):
 def test_bandwidth_is_interpolated_between_thread_counts():
     measured = Limits({1: 10.0, 2: 18.0, 4: 24.0, 8: 22.0}, None, {})
     assert [measured.read_bandwidth(threads) for threads in (1, 3, 64, None)] == [10, 21, 22, 24]
+
+
+def test_the_probes_build_for_32_bit_arm(tmp_path):
+    """`report` measures such a board too."""
+    zig = Compiler((compiler_named("zig").command[0], "cc", "-target", "arm-linux-gnueabihf", "-mcpu=cortex_a7"))
+    zig.run(["-O2", "-c", Path(limits.__file__).with_suffix(".c"), "-o", tmp_path / "probes.o"])
+    assert "probe_read" in llvm("nm", tmp_path / "probes.o")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from layoutc.hardware.cpu import host_architecture
-from layoutc.runtime.toolchain import CompileError, NoCompilerError, find_compiler, find_program
+from layoutc.runtime.toolchain import CompileError, Compiler, NoCompilerError, find_compiler, find_program
 from tests.support.harness import compiler_named
 
 
@@ -101,3 +101,11 @@ def test_zig_needs_no_home_and_writes_no_debugging_information(tmp_path, monkeyp
     monkeypatch.setenv("HOME", str(source / "home"))
     zig.run(["-O2", "-c", source, "-o", tmp_path / "one.o"])
     assert b".debug_info" not in (tmp_path / "one.o").read_bytes()
+
+
+@pytest.mark.parametrize("body", ["kill -9 $$", "echo 'cc1: out of memory allocating 392328 bytes' >&2; exit 1"])
+def test_a_compiler_without_memory_is_not_called_too_old(programs, tmp_path, body):
+    programs("gcc", body=body)
+    with pytest.raises(CompileError, match="raise the limit") as caught:
+        Compiler((str(tmp_path / "gcc"),)).run([])
+    assert "gcc 12" not in str(caught.value)
