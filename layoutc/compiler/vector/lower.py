@@ -187,12 +187,12 @@ class _Pass:
     def _add_scaled(self, block: Value | None, total: Value, nest: Nest, slot: Slot, k: int) -> Value:
         floats = [factor for factor in nest.floats if not is_power(factor)]
         coefficient = nest.coefficient * 2 ** (len(nest.floats) - len(floats))  # the powers come halved
+        name = self._name("block", slot)
         if block is None and coefficient == 1 and not floats:
-            return total
+            return self.build("as_floats", self.build("as_ints", total), name=name)  # a name keeps it in its phase
         subtract = block is not None and coefficient < 0
         scale = self.factors.product(-coefficient if subtract else coefficient, floats, slot.vector, k)
         scale = self._spread_floats(scale, slot)
-        name = self._name("block", slot)
         if block is None:
             return self.build("float_multiply", total, scale, name=name)
         return self.build(
