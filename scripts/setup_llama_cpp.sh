@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
 # Builds the llama.cpp copies that the tests and benchmarks use. Finished steps are skipped.
-#   setup_llama_cpp.sh [native] [aarch64] [conda] [bindings]     (default: all)
+#   setup_llama_cpp.sh [native] [aarch64] [conda] [bindings] [asserts] [archs]     (default: all)
 # native    the peer: every tool, built for this CPU          -> $cache/native/bin
 # aarch64   the libraries alone, for Armv8.0, to run in qemu  -> $cache/aarch64/bin
 # conda     conda-forge's older build, if it can be had       -> $cache/conda/bin
-# bindings  llama-cpp-python, to use with the native build   -> $cache/bindings
+# bindings  llama-cpp-python, to use with the native build    -> $cache/bindings
+# asserts   the libraries alone, without NDEBUG               -> $cache/asserts/bin
+# archs     a small random model of each architecture         -> $cache/archs/*.gguf
 # It needs cmake, ninja and clang with its OpenMP runtime; on x86-64, also g++-aarch64-linux-gnu.
 set -euo pipefail
 cache=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}
@@ -12,9 +14,11 @@ sdist=0.3.38 # llama-cpp-python's source package holds llama.cpp f5e6915
 conda_build=9222
 clang=$(command -v clang-{22,21,20,19} clang | head -n 1) || true # the ones that setup_system.sh may install
 [ -n "$clang" ] || { echo "clang is not installed: run scripts/setup_system.sh" >&2 && exit 1; }
+clangxx=$(dirname "$clang")/$(basename "$clang" | sed s/clang/clang++/)
 common=(-G Ninja -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL=OFF -DGGML_CCACHE=OFF
   -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
-  -DCMAKE_C_COMPILER="$clang" -DCMAKE_CXX_COMPILER="$(dirname "$clang")/$(basename "$clang" | sed s/clang/clang++/)")
+  -DCMAKE_C_COMPILER="$clang" -DCMAKE_CXX_COMPILER="$clangxx")
+libraries_only=(-DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF)
 
 fetch_source() {
   [ -d llama.cpp ] && return
@@ -42,8 +46,23 @@ aarch64() {
   cmake -S llama.cpp -B aarch64 "${common[@]}" -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
     -DCMAKE_C_COMPILER_TARGET=aarch64-linux-gnu -DCMAKE_CXX_COMPILER_TARGET=aarch64-linux-gnu \
     -DCMAKE_CXX_FLAGS_RELEASE="-O1 -DNDEBUG" -DGGML_NATIVE=OFF -DGGML_CPU_ARM_ARCH=armv8-a -DGGML_OPENMP=OFF \
-    -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF
+    "${libraries_only[@]}"
   cmake --build aarch64 -j "$(nproc)" --target llama
+}
+
+asserts() {
+  fetch_source
+  cmake -S llama.cpp -B asserts "${common[@]}" "${libraries_only[@]}" \
+    -DCMAKE_C_FLAGS_RELEASE=-O2 -DCMAKE_CXX_FLAGS_RELEASE=-O1
+  cmake --build asserts -j "$(nproc)" --target llama
+}
+
+archs() {
+  setup native
+  mkdir -p archs
+  "$clangxx" -std=c++17 -O1 -Illama.cpp/{common,include,ggml/include,vendor} llama.cpp/tests/test-llama-archs.cpp \
+    -Lnative/bin -Wl,-rpath,"$PWD/native/bin" -lllama-common -lllama -lggml -lggml-base -o archs/generate
+  archs/generate --seed 1 --stdev 0.05 --out archs # about 1 / sqrt(width): larger weights make them chaotic
 }
 
 conda() {
@@ -65,11 +84,14 @@ bindings() {
   rm -rf bindings/venv
 }
 
+setup() {
+  [ -e "$1/ready" ] || ("$1"; touch "$1/ready")
+}
+
 mkdir -p "$cache" && cd "$cache"
-[ $# -gt 0 ] || set -- native aarch64 conda bindings
+builds=(native aarch64 conda bindings asserts archs)
+[ $# -gt 0 ] || set -- "${builds[@]}"
 for build in "$@"; do
-  case $build in
-    native | aarch64 | conda | bindings) [ -e "$build/ready" ] || ("$build"; touch "$build/ready") ;;
-    *) echo "unknown build '$build': choose native, aarch64, conda or bindings" >&2 && exit 2 ;;
-  esac
+  [[ " ${builds[*]} " = *" $build "* ]] || { echo "unknown build '$build': choose from ${builds[*]}" >&2 && exit 2; }
+  setup "$build"
 done

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from layoutc.cli import tensors
+from layoutc.cli.instructions import library_name, preloading_command
 from layoutc.cli.streaming import (
     announcing_measurement,
     check_output_options,
@@ -22,8 +23,6 @@ from layoutc.errors import LayoutcError, printable
 
 if TYPE_CHECKING:
     from layoutc.rewriter import Rewritten
-
-_LIBRARY = "liblayoutc.so"
 
 
 @click.command("rewrite")
@@ -131,8 +130,12 @@ def _commands(result: "Rewritten", device: str | None) -> dict[str, str]:
         return {"run": server}
     commands = {"run": f"layoutc run -- {server}"}
     if device is not None:
-        commands["bridge"] = shlex.join(["layoutc", "bridge", path, "--device", device, "-o", _LIBRARY])
-        commands["run_on_device"] = f"LD_PRELOAD=./{_LIBRARY} llama-server -m {shlex.quote(result.paths[0].name)}"
+        from layoutc.hardware.devices import device_named
+
+        system = device_named(device).system
+        library = library_name(system)
+        commands["bridge"] = shlex.join(["layoutc", "bridge", path, "--device", device, "-o", library])
+        commands["run_on_device"] = preloading_command(system, library, result.paths[0].name)
     return commands
 
 

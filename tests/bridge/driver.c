@@ -1,9 +1,10 @@
 /* driver MODEL OUT: writes the logits of fixed tokens, fed as a prompt, a step of 4, and 9 single steps.
 
-   DRIVER_PROMPT     the prompt's length (27)        DRIVER_FILE    loads from a FILE
-   DRIVER_SEQUENCES  how many run side by side (1)   DRIVER_SAVE    saves the model instead
-   DRIVER_FLASH      1 or 0, for flash attention     DRIVER_LORA    applies that adapter
-   DRIVER_CACHE      the KV cache's type id          DRIVER_TRACE   prints each node's op, and the weights it reads */
+   DRIVER_PROMPT     the prompt's length (27)        DRIVER_FILE       loads from a FILE
+   DRIVER_SEQUENCES  how many run side by side (1)   DRIVER_NO_REPACK  turns llama.cpp's repacking off
+   DRIVER_FLASH      1 or 0, for flash attention     DRIVER_SAVE       saves the model instead
+   DRIVER_CACHE      the KV cache's type id          DRIVER_LORA       applies that adapter
+   DRIVER_TRACE      prints each node's op, and the weights that it reads */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,7 @@ static int setting(const char *name, int otherwise) { return getenv(name) ? atoi
 
 static struct llama_model *load(const char *path) {
     struct llama_model_params params = llama_model_default_params();
+    params.use_extra_bufts = !getenv("DRIVER_NO_REPACK");
     if (getenv("DRIVER_FILE")) return llama_model_load_from_file_ptr(fopen(path, "rb"), params);
     return llama_model_load_from_file(path, params);
 }
@@ -63,10 +65,6 @@ int main(int argc, char **argv) {
 
     int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
     struct llama_batch batch = llama_batch_init(params.n_batch, 0, 1);
-    if (llama_model_has_encoder(model)) {
-        for (int sequence = 0; sequence < sequences; sequence++) add_tokens(&batch, sequence, 0, prompt, vocabulary);
-        if (llama_encode(context, batch)) return 5;
-    }
     const int steps[] = {prompt, 4, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     FILE *out = fopen(argv[2], "wb");
     for (int step = 0, position = 0; step < sizeof steps / sizeof *steps; position += steps[step++]) {

@@ -6,11 +6,13 @@ import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import layoutc
 from layoutc import rewriter
+from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture, host_target
 from layoutc.rewriter.model import open_model
 from layoutc.runtime import schedules
@@ -132,6 +134,12 @@ def test_a_cache_on_a_noexec_mount_gives_way_or_is_named(tmp_path, cli, temporar
     else:
         assert result.stdout.startswith(str(tmp_path / "layoutc-"))
     assert "mounted noexec" in cli("doctor", env=env, status=None).stdout
+
+
+def test_a_32_bit_system_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("layoutc.hardware.cpu.sys", SimpleNamespace(maxsize=2**31 - 1, platform="linux"))
+    with pytest.raises(LayoutcError, match="32-bit system"):
+        on_demand_bridge()
 
 
 def test_a_target_of_another_architecture_is_refused(tmp_path, sample):

@@ -33,6 +33,12 @@ def test_from_the_sample_and_back(cli, tmp_path):
     assert (tmp_path / "back.gguf").read_bytes() == (tmp_path / "my model.gguf").read_bytes()
 
 
+def test_a_mac_is_given_its_own_commands(cli, tmp_path):
+    write_gguf(tmp_path / "model.gguf")
+    said = cli("rewrite", "model.gguf", "--device", "m4-max").stdout
+    assert "-o liblayoutc.dylib\n" in said and "DYLD_INSERT_LIBRARIES=" in said and "LD_PRELOAD" not in said
+
+
 def test_json(cli, tmp_path):
     shards = write_shards(tmp_path)
     options = ["--layout", "q4k_x4.layout", "--target", "neon-i8mm", "--bandwidth", 10, "-o", "arm.gguf", "--json"]

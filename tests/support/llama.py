@@ -36,6 +36,11 @@ def include_dirs(build="native"):
     return [folder / "include"] if build == "conda" else [SOURCE / "include", SOURCE / "ggml/include"]
 
 
+def architectures():
+    """A small F32 model with random weights for each that llama.cpp can save, by name."""
+    return {path.stem: path for path in sorted((DEV_CACHE / "archs").glob("*.gguf"))}
+
+
 def model(name, quant="Q4_K_M") -> Path:
     """A real model, made on first use. It is shared between tests: never write to it or beside it."""
     path = DEV_CACHE / "models" / f"{name}-{quant}.gguf"

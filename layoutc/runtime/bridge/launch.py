@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_architecture
+from layoutc.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime import schedules
 from layoutc.runtime.bridge import core
 from layoutc.runtime.cache import cache_dir, cached, package_version
@@ -25,6 +25,7 @@ def on_demand_bridge() -> tuple[Path, dict[str, str]]:
     """The library, and the variables that tell it where its kernels are and who builds them."""
     if os.name != "posix":
         raise LayoutcError("the llama.cpp bridge cannot work on Windows. Use WSL, or the original model.")
+    require_64_bits()
     compiler = find_compiler()
     symbols: dict[str, list[str]] = {target: [] for target in core.targets_of(host_architecture())}
     library = cached(

@@ -8,6 +8,10 @@
 #include <stdint.h>
 #include <stdio.h>
 
+#if UINTPTR_MAX == UINT32_MAX
+#error "rewritten models need a 64-bit system: leave the layoutc bridge out of 32-bit builds"
+#endif
+
 enum { OP_NONE = 0, ALL_THREADS = -1, MAX_SOURCES = 10 };
 enum { TYPE_F32 = 0, TYPE_I32 = 26 };
 enum { STATUS_FAILED = -1, STATUS_NO_MEMORY = -2 };

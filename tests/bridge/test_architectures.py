@@ -1,0 +1,110 @@
+"""Every architecture that llama.cpp can make a random model of, rewritten, against stock.
+
+A fixed sample runs with the other tests, and scripts/sweep.sh runs them all.
+"""
+
+import re
+import shutil
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from gguf import GGUFReader
+
+from layoutc import rewriter
+from layoutc.rewriter.model import open_model
+from layoutc.rewriter.roles import Role, role_of
+from tests.support import llama
+from tests.support.bridge import assert_says, driver, logits, run, token_errors, write_adapter
+from tests.support.rewriting import patch, stored_bytes
+
+SAMPLE = ("granitemoe-moe", "phi3-dense", "dbrx-moe", "hy_v4-moe", "qwen4exp-moe", "gemma3-dense", "mamba2-dense")
+THE_REST = [pytest.param(name, marks=pytest.mark.sweep) for name in llama.architectures() if name not in SAMPLE]
+
+F16, Q4_0, Q8_0 = 1, 2, 8
+NO_CONTEXT = 3  # the driver's exit status
+USUAL = {"DRIVER_TRACE": 1, "DRIVER_PROMPT": 140, "OMP_WAIT_POLICY": "passive"}  # so long that threads share inputs
+SETTINGS = {
+    "flash attention": {"DRIVER_FLASH": 1},
+    "no flash attention": {"DRIVER_FLASH": 0},
+    "q8_0 cache": {"DRIVER_CACHE": Q8_0},
+    "q4_0 cache": {"DRIVER_CACHE": Q4_0},
+    # llama.cpp's own repacked kernels abort on the MLA models here.
+    "three sequences": {"DRIVER_SEQUENCES": 3, "DRIVER_PROMPT": 50, "DRIVER_NO_REPACK": 1},
+    "LoRA": {},
+    "asserts": {},
+}
+
+Model = namedtuple("Model", "name floats plain rewritten adapter")
+
+
+def with_unit_gains(source, path):
+    """llama.cpp draws norms and scales around 0, which leaves most layers next to no say in the logits."""
+    for tensor in GGUFReader(shutil.copyfile(source, path), "r+").tensors:
+        if re.search(r"norm.*\.weight$|scale(\.weight)?$", tensor.name):
+            tensor.data[...] += 1
+    return path
+
+
+@pytest.fixture(scope="module", params=[*SAMPLE, *THE_REST])
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("architecture")
+    floats = with_unit_gains(llama.build_dir("archs") / f"{request.param}.gguf", folder / "floats.gguf")
+    plain = folder / "plain.gguf"
+    usable = ("--tensor-type", "ple_norm=f32")  # llama-quantize would quantise these, and stock then aborts
+    run(llama.program("llama-quantize"), *usable, floats, plain, "Q4_K_M", 1, bridged=False)
+    rewritten = rewriter.rewrite(plain).paths[0]
+    yield Model(request.param, floats, plain, rewritten, write_adapter(folder / "adapter.gguf", rewritten))
+    for path in folder.iterdir():
+        path.unlink()
+
+
+def agree(ours, theirs, unquantised, prompt_tokens):
+    """Random models differ widely in how far an error moves their logits. So the yardstick is how far quantising the
+    weights and the cache moves them, which is about ten times what rounding the activations does."""
+    errors = token_errors(ours, theirs) / np.median(token_errors(theirs, unquantised))
+    prompt, steps = np.split(errors, [prompt_tokens])
+    return np.median(prompt) < 0.4 and np.median(steps) < 0.4 and (errors < 1).mean() > 0.97
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_the_graph_and_the_logits_are_stock_llama_cpps(tmp_path, model, setting):
+    program = driver("asserts" if setting == "asserts" else "native")
+    env = USUAL | SETTINGS[setting] | ({"DRIVER_LORA": model.adapter} if setting == "LoRA" else {})
+    theirs, stock = logits(tmp_path, program, model.plain, env=env, bridged=False, ok=None)
+    if stock.returncode == NO_CONTEXT and "cache" in setting and model.name not in SAMPLE:
+        pytest.skip("stock llama.cpp has no quantised cache for this model")
+    assert stock.returncode == 0, stock.stderr[-2000:]
+
+    ours, result = logits(tmp_path, program, model.rewritten, env=env)
+    assert_says(result, "using")
+    assert result.stdout.splitlines() == stock.stdout.splitlines()  # node for node, in every step
+
+    unquantised, _ = logits(tmp_path, program, model.floats, env=env | {"DRIVER_CACHE": F16}, bridged=False)
+    assert agree(ours, theirs, unquantised, env["DRIVER_PROMPT"] * env.get("DRIVER_SEQUENCES", 1))
+
+
+@pytest.mark.parametrize("model", SAMPLE[:1], indirect=True)
+def test_any_one_wrong_tensor_would_be_noticed(tmp_path, model):
+    theirs, unquantised = (logits(tmp_path, driver(), path, env=USUAL)[0] for path in (model.plain, model.floats))
+    (shard,), stored = open_model(model.rewritten).shards, stored_bytes(model.rewritten)
+    for record, tensor in zip(shard.header.records, shard.tensors, strict=True):
+        if tensor.layout:
+            wrong, tile = (
+                shutil.copyfile(model.rewritten, tmp_path / "wrong.gguf"),
+                tensor.row_bytes * tensor.layout.rows,
+            )
+            patch(wrong, shard.header.data_start + record.offset, stored[tensor.name][tile:])
+            ours, _ = logits(tmp_path, driver(), wrong, env=USUAL)
+            assert not agree(ours, theirs, unquantised, USUAL["DRIVER_PROMPT"]), tensor.name
+
+
+def test_every_weight_that_is_only_multiplied_has_a_role(tmp_path, model):
+    _, stock = logits(tmp_path, driver(), model.plain, env=USUAL, bridged=False)
+    multiplied, otherwise_read = set(), set()
+    for op, *sources in map(str.split, stock.stdout.splitlines()):
+        for position, name in (source.split(":") for source in sources):
+            (multiplied if op.startswith("MUL_MAT") and position == "0" else otherwise_read).add(name)
+    matrices = {tensor.name for tensor in open_model(model.plain).tensors if tensor.rows > 1}
+    names = (multiplied - otherwise_read) & matrices
+    assert names and not {name for name in names if role_of(name) is Role.UNKNOWN}
