@@ -11,6 +11,7 @@ from layoutc import rewriter
 from layoutc.rewriter.model import open_model
 from layoutc.rewriter.sample import write_sample
 from tests.support import llama
+from tests.support.bridge import mock
 from tests.support.gguf_files import Tensor, usual_tensors, write_gguf, write_shards
 from tests.support.rewriting import contents, refused, rewrite, rewritten
 
@@ -129,7 +130,7 @@ def test_a_half_replaced_set_runs(tmp_path, cli):
     perplexity = [llama.program("llama-perplexity"), "-m", first, "-f", "text", "-c", 64, "-b", 64, "-t", 1]
 
     def measured():
-        result = cli("run", "--", *perplexity)
+        result = cli("run", "--", *perplexity, env=mock("DRAIN_LOG", bridged=False))
         return float(re.search(r"PPL = (\S+)", result.stdout + result.stderr)[1])
 
     plain = measured()
