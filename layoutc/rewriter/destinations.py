@@ -8,7 +8,8 @@ from pathlib import Path
 from layoutc.errors import LayoutcError
 from layoutc.rewriter.fingerprints import shard_fingerprint
 from layoutc.rewriter.model import Model
-from layoutc.rewriter.partials import partial_paths
+from layoutc.rewriter.output import NoRoomError
+from layoutc.rewriter.partials import leftover_paths
 from layoutc.rewriter.shard import Shard, open_shard
 from layoutc.rewriter.stores import is_ollama_blob, store_at
 from layoutc.words import size_text
@@ -23,7 +24,7 @@ def check_destinations(model: Model, paths: Sequence[Path]) -> None:
     for path in paths:
         if path.exists() and not path.is_file():
             raise LayoutcError(f"{path}: this is not a regular file. Name another output with -o.")
-        for info in (name.stat() for name in (path, *partial_paths(path)) if os.path.exists(name)):
+        for info in (name.stat() for name in (path, *leftover_paths(path)) if os.path.exists(name)):
             if same := inputs.get((info.st_dev, info.st_ino)):
                 raise LayoutcError(
                     f"{path}: the output is the same file as the input {same}. "
@@ -62,8 +63,8 @@ def free_space(folder: Path) -> float:
 
 def require_space(path: Path, size: int, reclaimable: int = 0) -> None:
     if size > (free := free_space(path.parent) + reclaimable):
-        raise LayoutcError(
-            f"{path}: not enough disk space: it needs {size_text(size)}, and {size_text(free)} is free. "
+        raise NoRoomError(
+            f"{path}: not enough disk space: it needs {size_text(size)}, {size_text(size - free)} more than is free. "
             "Free some, or write to another disk with -o; for a set of shards, --replace needs room for only one."
         )
 

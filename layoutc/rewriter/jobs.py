@@ -18,9 +18,13 @@ class _Stopped(Exception):
     pass
 
 
+def jobs_at_once(asked: int) -> int:
+    return min(asked, usable_cpus())
+
+
 class Jobs:
     def __init__(self, count: int, total_bytes: int, progress: Progress | None) -> None:
-        self._count = min(count, usable_cpus())
+        self._count = jobs_at_once(count)
         self._total = total_bytes
         self._progress = progress
         self._done = 0
@@ -49,6 +53,11 @@ class Jobs:
             if (error := future.exception()) and not isinstance(error, _Stopped):
                 raise error
         return [future.result() for future in futures]
+
+    def resume(self, bytes_left: int) -> None:
+        """After a `map` that failed."""
+        self._total = self._done + bytes_left
+        self._stop.clear()
 
     def _advance(self, size: int) -> None:
         if self._stop.is_set():

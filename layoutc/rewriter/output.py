@@ -10,16 +10,15 @@ from pathlib import Path
 
 from layoutc.errors import LayoutcError
 from layoutc.rewriter.limits import MIB
-from layoutc.rewriter.partials import claim_partial, partial_paths, require_held
+from layoutc.rewriter.partials import claim_partial, require_held, still_names
 
 _WRITEBACK_BYTES = 8 * MIB
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux only
 
 
-def partial_path(path: Path) -> Path:
-    """Where an output is written, unless something that cannot be removed is there."""
-    return partial_paths(path)[0]
+class NoRoomError(LayoutcError):
+    """The disk or the user's quota is full."""
 
 
 class Output:
@@ -53,14 +52,16 @@ class Output:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def require_held(self) -> None:
-        require_held(self.path, self.partial, self.descriptor)
-
     def publish(self) -> None:
         with write_errors(self.path):
-            self.require_held()
+            require_held(self.path, self.partial, self.descriptor)
             os.replace(self.partial, self.path)
         flush_folder(self.path.parent)
+
+    def withdraw(self) -> None:
+        """Undoes `publish`, if that got as far as the name."""
+        if still_names(self.path, self.descriptor):
+            self.path.unlink()
 
 
 @contextmanager
@@ -86,7 +87,7 @@ def write_errors(path: Path) -> Iterator[None]:
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         way_out = "Free some space" if full else "Check the folder and its disk"
-        raise LayoutcError(
+        raise (NoRoomError if full else LayoutcError)(
             f"{path}: cannot write it: {error.strerror or error}. The input is unharmed. "
             f"{way_out}, or write elsewhere with -o."
         ) from error

@@ -20,22 +20,39 @@ def partial_paths(path: Path) -> list[Path]:
 
     All but the first are for when a leftover cannot be removed, such as another user's in a sticky folder.
     """
+    return _hidden_paths(path, "partial")
+
+
+def leftover_paths(path: Path) -> list[Path]:
+    """Where a killed run may have left an unfinished output, or the old shard that it had set aside."""
+    return partial_paths(path) + _hidden_paths(path, "old")
+
+
+def free_aside_path(path: Path) -> Path:
+    """Where an old shard waits while a new set takes its name."""
+    return _free(path, _hidden_paths(path, "old"))
+
+
+def _hidden_paths(path: Path, suffix: str) -> list[Path]:
     name = os.fsencode(path.name)
     stem = f".{name[:200].decode('ascii', 'ignore')}.{xxh3_64_hexdigest(name)[:8]}"
-    return [path.with_name(f"{stem}{f'.{number}' if number else ''}.partial") for number in range(_NAMES)]
+    return [path.with_name(f"{stem}{f'.{number}' if number else ''}.{suffix}") for number in range(_NAMES)]
 
 
-@contextmanager
-def claim_partial(path: Path, mode: int) -> Iterator[tuple[Path, int]]:
-    """A new, locked file and its descriptor. Unless it has been renamed, it is gone afterwards."""
-    names = partial_paths(path)
+def _free(path: Path, names: list[Path]) -> Path:
     free = [name for name in names if _clear(path, name)]
     if not free:
         raise LayoutcError(
             f"{path}: {names[0].name} and others like it are in the way, and cannot be removed. "
             "Have their owner remove them, or write elsewhere with -o."
         )
-    partial = free[0]
+    return free[0]
+
+
+@contextmanager
+def claim_partial(path: Path, mode: int) -> Iterator[tuple[Path, int]]:
+    """A new, locked file and its descriptor. Unless it has been renamed, it is gone afterwards."""
+    partial = _free(path, partial_paths(path))
     try:
         descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
     except FileExistsError as error:
@@ -45,20 +62,20 @@ def claim_partial(path: Path, mode: int) -> Iterator[tuple[Path, int]]:
         try:
             yield partial, descriptor
         finally:
-            if _still_names(partial, descriptor):
+            if still_names(partial, descriptor):
                 partial.unlink()
     finally:
         os.close(descriptor)
 
 
 def require_held(path: Path, partial: Path, descriptor: int) -> None:
-    if not _still_names(partial, descriptor):
+    if not still_names(partial, descriptor):
         raise _busy(path)
 
 
 def clear_leftovers(path: Path) -> None:
     """Frees the space of a killed run, even for a shard that this run will skip."""
-    for name in partial_paths(path):
+    for name in leftover_paths(path):
         with suppress(LayoutcError):
             _clear(path, name)
 
@@ -101,7 +118,7 @@ def _lock(path: Path, partial: Path, descriptor: int, kind: int) -> None:
     require_held(path, partial, descriptor)
 
 
-def _still_names(path: Path, descriptor: int) -> bool:
+def still_names(path: Path, descriptor: int) -> bool:
     try:
         return os.path.samestat(path.lstat(), os.fstat(descriptor))
     except FileNotFoundError:

@@ -23,15 +23,17 @@ from layoutc.rewriter.destinations import (
     size_on_disk,
 )
 from layoutc.rewriter.files import open_input
-from layoutc.rewriter.jobs import Jobs, Progress
+from layoutc.rewriter.jobs import Jobs, Progress, jobs_at_once
+from layoutc.rewriter.limits import MIB
 from layoutc.rewriter.model import Model
-from layoutc.rewriter.output import Output, open_output
-from layoutc.rewriter.partials import clear_leftovers, partial_paths
+from layoutc.rewriter.output import NoRoomError, Output, open_output
+from layoutc.rewriter.partials import clear_leftovers, leftover_paths
 from layoutc.rewriter.shard import Shard, open_shard
 from layoutc.rewriter.stamp import Checksums
 from layoutc.rewriter.transfer import Advance, Write, damage_error, discard, find_damage, transfer
 
 _MOST_HELD_BACK = 128  # each keeps a descriptor open, and macOS allows 256
+_MARGIN_SHARE, _MARGIN_PER_SHARD = 0.01, MIB  # for the file system's own records, and for rounding to its blocks
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,19 @@ class Writer:
         self._check_room(wanted)
         old = [task.path for task in wanted if len(wanted) > 1 and not self.replace and os.path.lexists(task.path)]
         staged = bool(old) and _can_stage(wanted)
-        # An old set that has to go early must not go for an input that then turns out to be damaged.
-        doubted = [task.conversion.shard for task in wanted if old and not staged and task.conversion.shard.stamp]
+        doubted = _doubted(wanted) if old and not staged else []
         total = sum(task.conversion.shard.size + task.conversion.size * self.replace for task in existing + wanted)
         jobs = Jobs(self.jobs, total + sum(shard.size for shard in doubted), progress)
         jobs.map(_require_finished, existing)
         jobs.map(_require_sound, doubted)
         with closing(Changeover(old, len(wanted) if staged else 1)) as changeover:
-            jobs.map(partial(self._write_one, changeover), wanted)
+            try:
+                jobs.map(partial(self._write_one, changeover), wanted)
+            except NoRoomError:  # as with a quota, which the free space does not show
+                rest = [task for task in wanted if task.path not in changeover.waiting]
+                if not (changeover.waiting and self._may_fit_without(old, rest)):
+                    raise
+                self._finish_unstaged(changeover, rest, jobs)
         return Outcome(tuple(task.path for task in wanted), warnings)
 
     def rehearse(self) -> Outcome:
@@ -81,7 +88,7 @@ class Writer:
         warnings = self._check_other_shards()
         if wanted:
             require_writable_folder(wanted[0].path)
-        leftovers = [name for path in self.paths[self.part] for name in partial_paths(path)]
+        leftovers = [name for path in self.paths[self.part] for name in leftover_paths(path)]
         self._check_room(wanted, reclaimable=sum(map(size_on_disk, leftovers)))
         for task in existing:
             found, conversion = _match_existing(task)
@@ -125,7 +132,19 @@ class Writer:
         overlaps = [min(task.conversion.size, size_on_disk(task.path)) for task in tasks]
         growth = sum(task.conversion.size for task in tasks) - sum(overlaps)
         if tasks:
-            require_space(tasks[0].path, growth + sum(sorted(overlaps)[-self.jobs :]), reclaimable)
+            require_space(tasks[0].path, growth + sum(sorted(overlaps)[-jobs_at_once(self.jobs) :]), reclaimable)
+
+    def _may_fit_without(self, old: list[Path], tasks: list[_Task]) -> bool:
+        """The disk has just refused the shards in hand, so at the least the others need the old set's room."""
+        others = sorted(task.conversion.size for task in tasks)[: -jobs_at_once(self.jobs)]
+        return sum(others) < sum(map(size_on_disk, old))
+
+    def _finish_unstaged(self, changeover: Changeover, tasks: list[_Task], jobs: Jobs) -> None:
+        doubted = _doubted(tasks)
+        jobs.resume(sum(shard.size for shard in doubted) + sum(task.conversion.shard.size for task in tasks))
+        jobs.map(_require_sound, doubted)
+        changeover.publish()
+        jobs.map(partial(self._write_one, changeover), tasks)
 
     def _write_one(self, changeover: Changeover, task: _Task, advance: Advance) -> None:
         shard = task.conversion.shard
@@ -149,8 +168,13 @@ class Writer:
 
 def _can_stage(tasks: list[_Task]) -> bool:
     """The whole new set can wait beside the old one."""
-    size = sum(task.conversion.size for task in tasks)
+    size = sum(task.conversion.size * (1 + _MARGIN_SHARE) + _MARGIN_PER_SHARD for task in tasks)
     return len(tasks) <= _MOST_HELD_BACK and size <= free_space(tasks[0].path.parent)
+
+
+def _doubted(tasks: list[_Task]) -> list[Shard]:
+    """An old set that has to go early must not go for an input that then turns out to be damaged."""
+    return [task.conversion.shard for task in tasks if task.conversion.shard.stamp]
 
 
 def _require_unchanged(shard: Shard) -> None:

@@ -7,9 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from layoutc.errors import LayoutcError
-from layoutc.rewriter.output import partial_path
 from tests.support.gguf_files import usual_tensors, write_gguf, write_shards
-from tests.support.rewriting import contents, rewrite, rewritten
+from tests.support.rewriting import contents, partial_path, rewrite, rewritten
 
 
 @pytest.fixture

@@ -16,9 +16,8 @@ import pytest
 
 from layoutc import rewriter
 from layoutc.errors import LayoutcError
-from layoutc.rewriter.output import partial_path
 from tests.support.gguf_files import weight, write_gguf, write_shards
-from tests.support.rewriting import contents, patch, refused, rewrite, rewritten
+from tests.support.rewriting import contents, partial_path, patch, refused, rewrite, rewritten
 
 
 @pytest.fixture
@@ -82,12 +81,28 @@ def test_space_is_checked_first_and_again_for_each_shard(tmp_path, monkeypatch):
     shards = write_shards(tmp_path, groups)
     disk = SimpleNamespace(total=1 << 30, free=shards[0].stat().st_size * 3 // 2)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
+    monkeypatch.setattr("layoutc.rewriter.jobs.usable_cpus", lambda: 2)
     for options in ({}, {"replace": True, "jobs": 2}):
         with refused(tmp_path, "not enough disk space"):
             rewrite(shards, **options)
     with pytest.raises(LayoutcError, match=r"00002-of-00003\.gguf: not enough disk space"):
         rewrite(shards, replace=True, progress=once(lambda: setattr(disk, "free", 0)))
     assert rewriter.verify(shards).unchecked == tuple(shards[1:])
+
+
+def test_jobs_that_cannot_run_need_no_space(tmp_path, monkeypatch):
+    shards = write_shards(tmp_path, [[weight(role, shape=(256, 1024))] for role in ("attn_q", "attn_k", "attn_v")])
+    disk = SimpleNamespace(total=1 << 30, free=shards[0].stat().st_size * 3 // 2)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
+    monkeypatch.setattr("layoutc.rewriter.jobs.usable_cpus", lambda: 1)
+    assert len(rewrite(shards, replace=True, jobs=3).written) == 3
+
+
+def test_a_refusal_for_space_gives_the_shortfall(model, tmp_path, monkeypatch):
+    disk = SimpleNamespace(total=1 << 30, free=rewritten(model, tmp_path / "out").stat().st_size - 7)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
+    with refused(tmp_path, ", 7 B more than is free"):
+        rewrite(model)
 
 
 def test_replace_keeps_the_original_if_the_disk_garbles_a_write(model, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The shards of two models are never left together, and are refused where someone else has mixed them."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -16,7 +17,7 @@ from layoutc.errors import LayoutcError
 from layoutc.rewriter import fingerprints
 from layoutc.rewriter.model import open_model
 from tests.support.gguf_files import usual_tensors, write_shards
-from tests.support.rewriting import patch, refused, rewrite, rewritten, rewritten_by_first_release
+from tests.support.rewriting import contents, partial_path, patch, refused, rewrite, rewritten, rewritten_by_first_release
 
 MIXED = "do not belong together"
 
@@ -88,6 +89,8 @@ def test_an_interrupted_overwrite_leaves_the_old_set_whole(overwrite, jobs):
 
 def test_the_changeover_itself_never_mixes_them(overwrite):
     def run(stop):
+        for leftover in overwrite.paths[0].parent.glob(".*.old"):
+            leftover.unlink()
         with pytest.MonkeyPatch.context() as patched:
             for name in ("unlink", "replace"):
                 patched.setattr(os, name, partial(halt, stop, getattr(os, name)))
@@ -95,12 +98,90 @@ def test_the_changeover_itself_never_mixes_them(overwrite):
 
     def halt(stop, real, *args):
         if not str(args[-1]).endswith(".partial"):
+            state = read(overwrite.paths)  # what a kill would leave
+            assert is_part_of(state, overwrite.old) or is_part_of(state, overwrite.new)
             stop()
         real(*args)
 
-    states = list(interrupted_states(overwrite, run))
-    assert len(states) == 6
-    assert all(is_part_of(state, overwrite.old) or is_part_of(state, overwrite.new) for state in states)
+    assert list(interrupted_states(overwrite, run)) == [overwrite.old] * 6 + [overwrite.new] * 3
+    assert not list(overwrite.paths[0].parent.glob(".*"))
+
+
+def test_the_next_run_clears_an_old_shard_that_a_kill_left_aside(overwrite, tmp_path):
+    overwrite.paths[0].rename(partial_path(overwrite.paths[0]).with_suffix(".old"))
+    overwrite.run()
+    assert read(overwrite.paths) == overwrite.new and not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize("room", [True, False])
+def test_an_old_shard_that_cannot_go_costs_none_of_the_others(overwrite, base, tmp_path, monkeypatch, room, jobs):
+    def protect(real, *paths):
+        if overwrite.paths[2] in paths:
+            raise PermissionError(errno.EPERM, "not permitted")
+        real(*paths)
+
+    for name in ("unlink", "replace"):
+        monkeypatch.setattr(os, name, partial(protect, getattr(os, name)))
+    if not room:
+        monkeypatch.setattr("layoutc.rewriter.writing._MOST_HELD_BACK", 1)
+    with refused(tmp_path, overwrite.paths[2].name, "left as it was"):
+        overwrite.run(jobs=jobs)
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_new_shard_that_cannot_take_its_name_costs_no_old_one(overwrite, tmp_path, monkeypatch, lasting):
+    def replace(source, target, real=os.replace):
+        if target == overwrite.paths[1] and (lasting or source.suffix == ".partial"):
+            raise OSError(errno.ENOSPC, "no room for the name")
+        real(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    before = contents(tmp_path)
+    with pytest.raises(LayoutcError, match=r"\.HASH\.old" if lasting else "cannot write it"):
+        overwrite.run()
+    assert sorted(contents(tmp_path).values()) == sorted(before.values())
+    assert lasting or contents(tmp_path) == before
+
+
+def set_quota(monkeypatch, folder, spare, code=errno.EDQUOT):
+    """A limit that the free space does not show."""
+
+    def used():
+        return sum(path.stat().st_size for path in folder.iterdir())
+
+    def pwrite(file, data, offset, real=os.pwrite):
+        if used() + max(0, offset + len(data) - os.fstat(file).st_size) > limit:
+            raise OSError(code, os.strerror(code))
+        return real(file, data, offset)
+
+    limit = used() + spare
+    monkeypatch.setattr(os, "pwrite", pwrite)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+def test_a_second_copy_that_does_not_fit_after_all(overwrite, tmp_path, monkeypatch, code):
+    set_quota(monkeypatch, tmp_path, max(map(len, overwrite.new)), code)
+    counts = []
+    overwrite.run(progress=lambda *count: counts.append(count))
+    assert read(overwrite.paths) == overwrite.new and not list(tmp_path.glob(".*"))
+    assert counts == sorted(counts, key=lambda count: count[0]) and counts[-1][0] == counts[-1][1]
+
+
+def test_the_old_set_stays_if_its_room_would_not_help(overwrite, tmp_path, monkeypatch):
+    for path in overwrite.paths:
+        path.write_text("precious")
+    set_quota(monkeypatch, tmp_path, len(overwrite.new[0]))
+    with refused(tmp_path, "Free some space"):
+        overwrite.run()
+
+
+def test_a_second_copy_is_not_tried_with_no_margin(overwrite, monkeypatch):
+    disk = SimpleNamespace(total=1 << 30, free=sum(map(len, overwrite.new)))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
+    states = []
+    overwrite.run(progress=lambda *count: states.append(read(overwrite.paths)))
+    assert [overwrite.new[0], None, None] in states
 
 
 def test_with_no_room_for_both_the_old_set_goes_first(overwrite, base, monkeypatch):
@@ -110,12 +191,14 @@ def test_with_no_room_for_both_the_old_set_goes_first(overwrite, base, monkeypat
     assert [*overwrite.new[:2], None] in states
 
 
-@pytest.mark.parametrize("room", [True, False])
+@pytest.mark.parametrize("room", ["ample", "short", "quota"])
 def test_a_damaged_input_does_not_cost_the_old_set(base, tmp_path, monkeypatch, room):
     last = rewrite(base).paths[2]
     patch(last, open_model(last).shards[2].header.data_start, b"??")
-    if not room:
+    if room == "short":
         leave_room_for(monkeypatch, base)
+    elif room == "quota":
+        set_quota(monkeypatch, tmp_path, base[0].stat().st_size)
     with refused(tmp_path, "damaged"):
         rewriter.restore(last, force=True)
 

@@ -11,9 +11,8 @@ import pytest
 
 from layoutc import rewriter
 from layoutc.errors import LayoutcError
-from layoutc.rewriter.output import partial_path
 from tests.support.gguf_files import write_gguf
-from tests.support.rewriting import NOBODY, needs_root, refused, rewrite, rewritten, unprivileged
+from tests.support.rewriting import NOBODY, needs_root, partial_path, refused, rewrite, rewritten, unprivileged
 
 OUTPUT = Path("m.layoutc.gguf")
 GROUP = 4242

@@ -10,6 +10,7 @@ from layoutc import rewriter
 from layoutc.errors import LayoutcError
 from layoutc.rewriter import operations
 from layoutc.rewriter.model import open_model
+from layoutc.rewriter.partials import partial_paths
 
 TARGET = "neon-dotprod"  # fixed, so that every host plans alike
 NOBODY = 65534
@@ -38,6 +39,10 @@ def round_trip(path, **options):
     back = rewriter.restore(result, path.with_name("back.gguf"), force=True).paths[0]
     assert back.read_bytes() == path.read_bytes() != result.read_bytes()
     return result
+
+
+def partial_path(path):
+    return partial_paths(path)[0]
 
 
 def contents(folder):
