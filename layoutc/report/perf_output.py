@@ -3,9 +3,10 @@
 import csv
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from layoutc.errors import LayoutcError
 
@@ -28,6 +29,8 @@ _SELECTING_MODIFIERS = set("ukhI")  # the others, such as precision, leave what 
 _PLAIN_EVENT = re.compile(rf"(?<=\s){_EVENT.pattern}(?=\s|$)", _EVENT.flags)
 # An interval's time, or the name of a CPU, of a group of CPUs (with their number) or of a thread.
 _PLAIN_PLACE = re.compile(r"(?<!\S)(?:\d+\.\d{9}|summary|CPU\d+|[SN]\d+(?:-[A-Z]+\d+)*(?:\s+\d+)?|\S+-\d+)(?=\s+\S)")
+_PLAIN_INTERVAL = re.compile(r"\s*\d+\.\d{9}\s")
+_PLAIN_HEADING, _PLAIN_FOOTING = "Performance counter stats for", "seconds time elapsed"
 _PLAIN_RUNNING = re.compile(r"\(\s*(\d+[.,]\d+)%\)")
 _JSON_PLACES = ("interval", "timestamp", "cpu", "core", "cache", "cluster", "die", "socket", "node", "thread", "cgroup")
 # What follows the event, joined by tabs. With -x, a decimal comma has split its number in two.
@@ -56,16 +59,42 @@ class Reading:
 def readings(text: str) -> Iterator[Reading]:
     """Those of the events that the report uses. The rest is metrics, headings or the program's own output."""
     lines = [re.sub(r"\x1b\[[0-9;]*m", "", line[:_LONGEST_LINE]) for line in text.split("\n")]
-    heading = next((index for index, line in enumerate(lines) if "Performance counter stats for" in line), 0)
-    for index, line in enumerate(lines[heading:], heading):
-        if not _NAME.search(line) and '"counter-value"' not in line:
-            continue
+    parse, indices = _form(lines)
+    for index in indices:
         try:
-            reading = _from_json(line) if '"counter-value"' in line else _separated(line) or _plain(lines, index)
+            reading = parse(index)
         except LayoutcError as error:
             raise LayoutcError(f"line {index + 1}: {error}") from None
         if reading:
             yield reading
+
+
+def _form(lines: list[str]) -> tuple[Callable[[int], Reading | None], list[int]]:
+    """One parser for the whole file, and the lines for it: the program's own output may look like another form."""
+    if any(_PLAIN_HEADING in line for line in lines):
+        return partial(_plain, lines), [index for index in _under_headings(lines) if _NAME.search(lines[index])]
+    if records := [index for index, line in enumerate(lines) if '"counter-value"' in line]:
+        return lambda index: _from_json(lines[index]), records
+    named = [index for index, line in enumerate(lines) if _NAME.search(line)]
+    if any(_is_separated(lines[index]) for index in named):
+        return lambda index: _separated(lines[index]), named
+    return partial(_plain, lines), [index for index in named if _PLAIN_INTERVAL.match(lines[index])] or named
+
+
+def _under_headings(lines: list[str]) -> Iterator[int]:
+    inside = False
+    for index, line in enumerate(lines):
+        if _PLAIN_HEADING in line or _PLAIN_FOOTING in line:
+            inside = _PLAIN_HEADING in line
+        elif inside:
+            yield index
+
+
+def _is_separated(line: str) -> bool:
+    try:
+        return _separated(line) is not None
+    except LayoutcError:  # no count, as in "wait--cycles"
+        return False
 
 
 def _from_json(line: str) -> Reading | None:

@@ -1,7 +1,7 @@
 """Reads saved `perf stat` output, and says whether the run waited for memory."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -63,7 +63,7 @@ def read_perf_stat(path: Path) -> PerfStat:
 
 def _summarised(found: list[Reading]) -> PerfStat:
     scopes: defaultdict[object, list[Reading]] = defaultdict(list)
-    for reading in found:
+    for reading in _with_sole_pmu_unnamed(found):
         scopes[reading.pmu, reading.mode, reading.place].append(reading)
 
     def ratio(event: str, base: str, scale: float = 1) -> float | None:
@@ -80,6 +80,15 @@ def _summarised(found: list[Reading]) -> PerfStat:
     if result.ipc is None and result.stalled_percent is None:
         raise LayoutcError(_why_no_verdict(found))
     return result
+
+
+def _with_sole_pmu_unnamed(found: list[Reading]) -> list[Reading]:
+    """If only one PMU is named, the bare events are its too, unless one is counted both ways: then it is a part."""
+    counted = [each for each in found if each.count is not None]
+    bare, named = ({each.event for each in counted if bool(each.pmu) == has_pmu} for has_pmu in (False, True))
+    if len({each.pmu for each in found} - {""}) == 1 and bare and bare.isdisjoint(named):
+        return [replace(each, pmu="") for each in found]
+    return found
 
 
 def _pair(scope: list[Reading], event: str, base: str) -> tuple[float, float] | None:

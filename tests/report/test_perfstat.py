@@ -54,6 +54,17 @@ SAME_AS_THE_REFERENCE = {
     "a metric in cycles": CSV + ",,,,,31.5,cycles\n",
 } | {f"groups by {mark!r}": PLAIN.replace(",", mark) for mark in ".' \u2019\u00a0\u202f"}
 
+CHATTER = "Latency of the divider:\n  20 cycles\n  7 instructions\n"
+SAME_AS_THE_REFERENCE |= {
+    f"{form} amid the program's output": (CHATTER + SAME_AS_THE_REFERENCE[form]) * 2 + CHATTER
+    for form in ("plain", "-x,", "-x space", "-j", "-I")
+} | {
+    "-j after the program's CSV": "20,,cycles,1,100.00,,\n" + SAME_AS_THE_REFERENCE["-j"],
+    "one PMU beside bare events": PLAIN.replace("stalled-cycles-backend", "armv8_pmuv3_0/stall_backend/"),
+    "one PMU for the cycles": CSV.replace(",cycles,", ",armv8_pmuv3_0/cpu_cycles/,"),
+    "one PMU that is a part of the whole": CSV + "1000,,armv8_cortex_a55/cpu_cycles/,1,100.00,,\n",
+}
+
 
 def read(tmp_path, text, encoding="utf-8"):
     (tmp_path / "perf.txt").write_bytes(text.encode(encoding))
@@ -94,6 +105,11 @@ def test_counts_pair_up_only_where_both_were_taken(tmp_path, form):
         for event, count in zip(("cycles", "instructions"), pair, strict=True)
     )
     assert read(tmp_path, "\n".join(lines)).ipc == 1
+
+
+def test_bare_events_belong_to_neither_of_two_pmus(tmp_path):
+    text = "2000,,cycles\n1000,,instructions\n200,,big/stall_backend/\n900,,little/stall_backend/\n"
+    assert read(tmp_path, text).stalled_percent is None
 
 
 def test_a_core_type_that_hardly_ran_hardly_counts(tmp_path):
