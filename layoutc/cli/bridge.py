@@ -52,14 +52,18 @@ def command(
     if (output is None) == (source is None):
         raise click.UsageError("give either -o LIB or --source DIR.")
     from layoutc.hardware.cpu import host_architecture
-    from layoutc.hardware.devices import device_named
+    from layoutc.hardware.devices import device_named, stated_system
     from layoutc.runtime.bridge.core import targets_of
 
-    machine = device_named(device) if device else None
-    chosen = list(dict.fromkeys([*([machine.target] if machine else []), *targets]))
+    chosen = list(dict.fromkeys([*([device_named(device).target] if device else []), *targets]))
     if output is not None:
         _check_output(output)
-        _build(_layouts(models), chosen or targets_of(host_architecture()), output, machine.system if machine else None)
+        _build(
+            _layouts(models),
+            chosen or targets_of(host_architecture()),
+            output,
+            stated_system(device) if device else None,
+        )
     elif source is not None:
         _check_folder(source)
         _write(_layouts(models), chosen or list(TARGET_NAMES), source)

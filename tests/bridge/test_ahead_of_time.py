@@ -108,6 +108,19 @@ def test_a_mac_gets_a_mac_library_and_its_own_instructions(tmp_path, bridge, cho
     assert "q8_0" not in llvm("nm", "--undefined-only", tmp_path / "lib.dylib")
 
 
+@pytest.mark.parametrize(("library", "system"), [("lib.dylib", "macOS"), ("lib.so", "glibc")])
+def test_the_suffix_decides_for_a_device_file_that_names_no_system(tmp_path, bridge, library, system):
+    (tmp_path / "old.toml").write_text('target = "neon-dotprod"\nbandwidth = 100\n')
+    assert system in bridge("--device", "old.toml", "-o", library)
+
+
+@pytest.mark.parametrize(("system", "library"), [("linux", "lib.dylib"), ("macos", "lib.so")])
+def test_a_device_file_is_held_to_the_system_that_it_names(tmp_path, bridge, system, library):
+    (tmp_path / "new.toml").write_text(f'like = "rpi5"\nsystem = "{system}"\n')
+    with pytest.raises(LayoutcError, match=r'put system = "\w+" in its device file'):
+        bridge("--device", "new.toml", "-o", library)
+
+
 def test_a_phone_gets_a_library_from_a_compiler_for_android(tmp_path, bridge, monkeypatch):
     """gcc stands in for the NDK, with its macro, and with what bionic has beyond glibc."""
     gcc = compiler_named("gcc", "aarch64")

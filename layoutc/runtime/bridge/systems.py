@@ -39,10 +39,13 @@ def tools_for(system: str | None, architecture: str, out: Path) -> Tools:
     if system == "macos" and not dylib:
         raise LayoutcError(
             f"{out}: that device runs macOS, so name the library {out.stem}.dylib. "
-            "For Linux on it, give --target in place of --device."
+            'For Linux on it, give --target in place of --device, or put system = "linux" in its device file.'
         )
     if dylib and system not in (None, "macos"):
-        raise LayoutcError(f"{out}: a .dylib is for macOS, which that device does not run. Name it {out.stem}.so.")
+        raise LayoutcError(
+            f'{out}: a .dylib is for macOS, and that device has system = "{system}". '
+            f'Name it {out.stem}.so, or put system = "macos" in its device file.'
+        )
     wanted = [system] if system else ["macos"] if dylib else ["linux", "android"]
     for compiler in _compilers(wanted[0], architecture):
         if (found := _system_of(compiler)) in wanted:
