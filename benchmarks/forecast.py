@@ -5,7 +5,6 @@ import functools
 import io
 import json
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -24,6 +23,7 @@ from layoutc.report.host import host_machine
 from layoutc.report.machine import CASES, Case
 from layoutc.report.summary import PHASES, Speed
 from layoutc.rewriter import rewrite
+from layoutc.rewriter.stores import scratch_folder
 from layoutc.runtime.bench_llama import Contender
 
 PAGE = Path(__file__).parents[1] / "docs/report.md"
@@ -107,7 +107,7 @@ def _host_rows(name: str, threads: int, rounds: int, smoke: bool) -> Iterator[tu
         speeds = forecast(model, scenario=scenario).speeds
         return {f"{phase} {case}": speeds[phase][case].tps for phase in PHASES for case in CASES}
 
-    with tempfile.TemporaryDirectory(dir=model.parent) as folder:
+    with scratch_folder(model) as folder:
         rewritten = rewrite(model, folder).paths[0]
         contenders = {case: Contender(case, rewritten if case == "layoutc" else model, threads) for case in CASES}
         runs: dict[str, Callable[[], dict[str, float]]] = {"forecast": fresh_forecast}

@@ -1,7 +1,6 @@
 """Whole models in llama.cpp, with and without layoutc."""
 
 import functools
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +23,7 @@ from benchmarks.timing import (
 from layoutc.hardware.allowance import usable_cpus
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.model import open_model
+from layoutc.rewriter.stores import scratch_folder
 from layoutc.runtime.bench_llama import LABELS, LAYOUTC, PLAIN, RUNTIME_REPACK, Contender
 from layoutc.runtime.limits import host_limits
 
@@ -55,7 +55,7 @@ def measure(model: Path, target: str, size: Size, threads: int, rounds: int) -> 
         lambda each: {f"x{width}": tps for width, tps in each.batched(batched, WIDTHS, size.steps).items()},
     ]
     figures: dict[str, dict[str, Sample]] = {case: {} for case in LABELS}
-    with tempfile.TemporaryDirectory(dir=model.parent) as folder:
+    with scratch_folder(model) as folder:
         files = dict.fromkeys(LABELS, model) | {LAYOUTC: rewrite(model, folder, target=target).paths[0]}
         contenders = {case: Contender(case, file, threads, environment) for case, file in files.items()}
         for case in (PLAIN, LAYOUTC):  # fills the page cache

@@ -3,7 +3,6 @@
 import functools
 import json
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +32,7 @@ Json = dict[str, Any]
     "--llama-bench",
     type=(str, click.Path(path_type=Path, readable=False)),
     metavar="PATH MODEL",
-    help="Also time a whole model with this llama-bench, with and without layoutc. Needs room for a copy beside it.",
+    help="Also time a whole model with this llama-bench, with and without layoutc. Needs room for a copy of it.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
@@ -148,11 +147,11 @@ def _checked(program: str, model: Path) -> tuple[Path, Path, bool]:
 
 def _whole_model(program: Path, model: Path, is_rewritten: bool, target: str, threads: int, rounds: int) -> Json:
     from layoutc.rewriter import restore, rewrite
+    from layoutc.rewriter.stores import scratch_folder
     from layoutc.runtime.bench_llama import LABELS, LAYOUTC, Contender, cases
     from layoutc.runtime.timing import Sample, take_turns
 
-    # Beside the model, since /tmp is often small, or is memory.
-    with streaming("Copying") as progress, tempfile.TemporaryDirectory(dir=model.parent, prefix="layoutc-") as folder:
+    with streaming("Copying") as progress, scratch_folder(model) as folder:
         if is_rewritten:
             plain, rewritten = restore(model, folder, progress=progress).paths[0], model
         else:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +28,12 @@ def default_folder(model: Path) -> Path:
     if not store_at(model.parent):
         return model.parent
     return _home() if store_at(Path()) else Path()
+
+
+def scratch_folder(model: Path) -> tempfile.TemporaryDirectory[str]:
+    """For a passing copy of the model. Not in /tmp, which is often small, or is memory."""
+    folder = default_folder(model)
+    return tempfile.TemporaryDirectory(prefix="layoutc-", dir=_home() if store_at(folder) else folder.absolute())
 
 
 def is_ollama_blob(path: Path) -> bool:

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from layoutc import rewriter
+from layoutc.cli import bench
+from layoutc.runtime import bench_llama
 from tests.support.gguf_files import write_gguf, write_shards
 from tests.support.rewriting import contents, refused, rewrite, rewritten
 
@@ -121,3 +123,16 @@ def test_a_cache_on_a_whole_disk_leaves_the_users_folders_free(tmp_path, monkeyp
         monkeypatch.setenv(name, str(tmp_path))
     folder = made(tmp_path / "snapshots/mine")
     assert rewritten(write_gguf(folder / "m.gguf")).parent == folder
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("name", [f"{REPOSITORY}/snapshots/c/m.gguf", "ollama/blobs/sha256-abc"])
+def test_bench_makes_its_copy_outside_the_store(tmp_path, work, monkeypatch, name, inside):
+    model, timed = write_gguf(made((tmp_path / name).parent) / Path(name).name), set()
+    monkeypatch.chdir(model.parent if inside else work)
+    monkeypatch.setattr(bench_llama, "cases", lambda program: [bench_llama.PLAIN])
+    monkeypatch.setattr(bench_llama.Contender, "speeds", lambda self, *args: timed.add(self.model) or {"tps": 1.0})
+    before = contents(tmp_path)
+    bench._whole_model(Path("llama-bench"), model, False, "neon", 1, 1)
+    (copy,) = timed - {model}
+    assert copy.parents[1] == (tmp_path / "home" if inside else work) and contents(tmp_path) == before
