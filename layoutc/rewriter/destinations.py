@@ -34,13 +34,13 @@ def check_destinations(model: Model, paths: Sequence[Path]) -> None:
         raise LayoutcError(f"{first}: this is inside {store}, which layoutc leaves alone. Name another folder with -o.")
 
 
-def check_replaceable(paths: Sequence[Path]) -> None:
-    """The paths are in one folder."""
-    store = store_at(paths[0].parent) if paths else None
+def check_replaceable(paths: Sequence[Path], undoing: bool) -> None:
+    """The paths are in one folder. Undoing a rewrite gives a store its own bytes back, so it may be done there."""
+    store = store_at(paths[0].parent) if paths and not undoing else None
     for path in paths:
         if store:
             cause = f"it is inside {store}"
-        elif is_ollama_blob(path):
+        elif is_ollama_blob(path) and not undoing:
             cause = "it is one of Ollama's blobs"
         elif path.is_symlink():
             cause = "it is a symbolic link, so the file that it points to would stay behind"

@@ -112,8 +112,9 @@ def restore(
     if not replace and all(conversion.changes_nothing for conversion in conversions):
         raise LayoutcError(f"{source.path}: this is a plain model, not a rewritten one: there is nothing to restore.")
     paths = _destinations(source, output, replace, restored_stem(source.path))
-    outcome = Writer(source, conversions, paths, _part(source, shard), force, replace, jobs).write(progress)
     rescued = any(not (each.stamp or each.is_plain) for each in source.shards)
+    writer = Writer(source, conversions, paths, _part(source, shard), force, replace, jobs, undoing=not rescued)
+    outcome = writer.write(progress)
     warnings = ((mixture,) if mixture else ()) + _moved_out_of_store(source, output, paths) + outcome.warnings
     return Restored(paths, outcome.written, rescued, warnings)
 

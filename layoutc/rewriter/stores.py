@@ -6,10 +6,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from layoutc.errors import LayoutcError
+from layoutc.text_files import read_text
+
 _HUGGING_FACE = "the Hugging Face cache"
 _LLAMA_CPP = "llama.cpp's cache"
+_LM_STUDIO = "LM Studio's models folder"
 _OLLAMA = "Ollama's store"
 _OLLAMA_BLOB = re.compile(r"sha256[-:][0-9a-f]+")
+_LONGEST_PATH = 4096
 
 
 def store_at(folder: Path) -> str | None:
@@ -69,6 +74,17 @@ def _own_trees() -> Iterator[tuple[Path, str]]:
     yield from ((home / "hub", _HUGGING_FACE) for home in _variable("HF_HOME"))
     yield _home() / ".ollama/models", _OLLAMA
     yield from ((root / part, _OLLAMA) for root in _variable("OLLAMA_MODELS") for part in ("blobs", "manifests"))
+    yield from ((home / "models", _LM_STUDIO) for home in _lm_studio_homes())
+
+
+def _lm_studio_homes() -> list[Path]:
+    """The usual one, that of its older releases, and wherever it has been moved."""
+    homes = [_home() / ".lmstudio", _home() / ".cache/lm-studio", *_variable("LMSTUDIO_HOME")]
+    try:
+        moved = Path(read_text(_home() / ".lmstudio-home-pointer", _LONGEST_PATH).strip())
+    except LayoutcError:
+        return homes
+    return [*homes, moved] if moved.is_absolute() else homes
 
 
 def _chosen_roots() -> Iterator[tuple[Path, str]]:

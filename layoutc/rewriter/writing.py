@@ -58,6 +58,7 @@ class Writer:
     force: bool
     replace: bool
     jobs: int
+    undoing: bool = False  # it gives back the very bytes that layoutc rewrote
 
     def write(self, progress: Progress | None) -> Outcome:
         existing, wanted = self._tasks()
@@ -102,7 +103,7 @@ class Writer:
         tasks = [_Task(index, *pair) for index, pair in enumerate(zip(self.conversions, self.paths, strict=True))]
         tasks = [task for task in tasks[self.part] if not (self.replace and task.conversion.changes_nothing)]
         if self.replace:
-            check_replaceable([task.path for task in tasks])
+            check_replaceable([task.path for task in tasks], self.undoing)
         else:
             check_destinations(self.model, [task.path for task in tasks])
         existing: list[_Task] = []

@@ -7,11 +7,20 @@ import pytest
 
 from layoutc import rewriter
 from layoutc.cli import bench
+from layoutc.rewriter.model import open_model
 from layoutc.runtime import bench_llama
-from tests.support.gguf_files import write_gguf, write_shards
+from tests.support.gguf_files import weight, write_gguf, write_shards
 from tests.support.rewriting import contents, refused, rewrite, rewritten
 
-VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "LLAMA_CACHE", "OLLAMA_MODELS", "XDG_CACHE_HOME")
+VARIABLES = (
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HUGGINGFACE_HUB_CACHE",
+    "LLAMA_CACHE",
+    "OLLAMA_MODELS",
+    "XDG_CACHE_HOME",
+    "LMSTUDIO_HOME",
+)
 REPOSITORY = "hub/models--org--repo"
 
 
@@ -59,10 +68,26 @@ def test_a_blob_a_set_in_a_subfolder_and_a_restore(cached, work, tmp_path):
     before = contents(tmp_path / "hub")
     for result in (rewrite(cached.resolve()), rewrite(shards), rewriter.restore(stray)):
         assert {path.resolve().parent for path in result.written} == {work} and "Hugging Face" in result.warnings[0]
-    for call in (lambda: rewrite(shards, replace=True), lambda: rewriter.restore(stray, replace=True)):
-        with refused(tmp_path, "--replace", "Hugging Face"):
-            call()
+    with refused(tmp_path, "--replace", "Hugging Face"):
+        rewrite(shards, replace=True)
     assert contents(tmp_path / "hub") == before
+
+
+@pytest.mark.parametrize("name", [f"{REPOSITORY}/snapshots/c/m.gguf", "ollama/blobs/sha256-abc"])
+def test_a_store_may_be_given_its_own_bytes_back(tmp_path, work, name):
+    original, stored = write_gguf(work / "m.gguf"), made((tmp_path / name).parent) / Path(name).name
+    rewritten(original).rename(stored)
+    assert rewriter.restore(stored, replace=True).written == (stored,)
+    assert contents(stored.parent) == {stored: original.read_bytes()}
+
+
+def test_another_programs_types_are_not_rescued_in_a_store(cached, tmp_path):
+    foreign = write_gguf(cached.with_name("r4.gguf"), [weight("attn_q")])
+    header = open_model(foreign).shards[0].header
+    record = header.records[0]
+    foreign.write_bytes(foreign.read_bytes().replace(record.encode(record.type_id), record.encode(212)))
+    with refused(tmp_path, "--replace", "Hugging Face"):
+        rewriter.restore(foreign, replace=True)
 
 
 def test_no_way_into_the_store_is_open(cached, work, tmp_path):
@@ -98,6 +123,9 @@ def test_the_users_own_link_keeps_its_output_beside_it(cached, tmp_path):
         (None, "home/Library/Caches/llama.cpp", "llama.cpp"),
         (None, "home/.cache/huggingface/hub", "Hugging Face"),
         (None, "home/.ollama/models", "Ollama"),
+        (None, "home/.lmstudio/models/org/repo", "LM Studio"),
+        (None, "home/.cache/lm-studio/models/org/repo", "LM Studio"),
+        ("LMSTUDIO_HOME", "root/models/org/repo", "LM Studio"),
         ("XDG_CACHE_HOME", "root/llama.cpp", "llama.cpp"),
         ("XDG_CACHE_HOME", "root/huggingface/hub/any", "Hugging Face"),
         ("LLAMA_CACHE", "root", "llama.cpp"),
@@ -115,6 +143,15 @@ def test_stores_that_only_their_place_gives_away(tmp_path, work, monkeypatch, va
     for options in ({"replace": True}, {"output": model.parent}):
         with refused(tmp_path, store):
             rewrite(model, **options)
+    assert rewritten(model).resolve().parent == work
+
+
+def test_lm_studio_is_followed_to_where_it_was_moved(tmp_path, work):
+    pointer, model = tmp_path / "home/.lmstudio-home-pointer", write_gguf(made(work / "models/org") / "m.gguf")
+    for useless in (b"", b"\xff\0"):
+        pointer.write_bytes(useless)
+        assert rewritten(model).parent == model.parent
+    pointer.write_text(f"{work}\n")
     assert rewritten(model).resolve().parent == work
 
 
