@@ -3,8 +3,10 @@
 import ctypes
 import errno
 import os
+import shlex
 import stat
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,11 +18,23 @@ _OF_THE_OLD_BYTES = ("security.ima", "security.evm")  # the kernel's own hashes 
 _COPYFILE_ACL, _COPYFILE_XATTR = 1, 4  # macOS
 
 
+def require_keepable(original: Path) -> None:
+    """Tries it on an empty file with no name: the answer depends on the folder, the mount and our privileges."""
+    # A folder that takes no file is reported where the output is opened.
+    with suppress(OSError), tempfile.TemporaryFile(prefix=".layoutc-", dir=original.parent) as trial:
+        copy_owner(original, trial.fileno())
+        copy_attributes(original, trial.fileno())
+
+
 def copy_owner(original: Path, descriptor: int) -> None:
     old, new = original.stat(), os.fstat(descriptor)
-    if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+    if old.st_uid != new.st_uid:
         with _keeping(original, f"owner and group, {old.st_uid}:{old.st_gid}"):
             os.fchown(descriptor, old.st_uid, old.st_gid)
+    elif old.st_gid != new.st_gid:
+        way_out = f"If you are not in that group, run `chgrp {new.st_gid} {shlex.quote(str(original))}` first"
+        with _keeping(original, f"group, {old.st_gid}", way_out):
+            os.fchown(descriptor, -1, old.st_gid)
 
 
 def copy_attributes(original: Path, descriptor: int) -> None:
@@ -62,11 +76,11 @@ else:
 
 
 @contextmanager
-def _keeping(original: Path, what: str) -> Iterator[None]:
+def _keeping(original: Path, what: str, way_out: str = "Run layoutc as the file's owner or as root") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise LayoutcError(
             f"{original}: --replace cannot keep its {what} ({error.strerror}), so it has been left as it was. "
-            "Run layoutc as the file's owner or as root, or write a new file with -o."
+            f"{way_out}, or write a new file with -o."
         ) from error

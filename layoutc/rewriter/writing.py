@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from layoutc.errors import LayoutcError
-from layoutc.rewriter.attributes import copy_attributes, copy_owner
+from layoutc.rewriter.attributes import copy_attributes, copy_owner, require_keepable
 from layoutc.rewriter.changeover import Changeover
 from layoutc.rewriter.conversion import Conversion, to_original
 from layoutc.rewriter.destinations import (
@@ -104,6 +104,8 @@ class Writer:
         tasks = [task for task in tasks[self.part] if not (self.replace and task.conversion.changes_nothing)]
         if self.replace:
             check_replaceable([task.path for task in tasks], self.undoing)
+            for task in tasks:
+                require_keepable(task.path)
         else:
             check_destinations(self.model, [task.path for task in tasks])
         existing: list[_Task] = []

@@ -11,7 +11,7 @@ import pytest
 
 from layoutc import rewriter
 from layoutc.errors import LayoutcError
-from tests.support.gguf_files import write_gguf
+from tests.support.gguf_files import write_gguf, write_shards
 from tests.support.rewriting import NOBODY, needs_root, partial_path, refused, rewrite, rewritten, unprivileged
 
 OUTPUT = Path("m.layoutc.gguf")
@@ -71,17 +71,25 @@ def test_replace_refuses_to_drop_an_attribute(model, tmp_path, monkeypatch):
 
     set_attribute(model, "user.origin", b"here")
     monkeypatch.setattr(os, "setxattr", deny)
+    assert "user.origin" in rewrite(model, replace=True, dry_run=True).warnings[-1]
     with refused(tmp_path, "cannot keep", "user.origin"):
         rewrite(model, replace=True)
 
 
 @needs_root
-@pytest.mark.parametrize("owner", [1234, NOBODY])
-def test_replace_keeps_the_owner_and_group_or_refuses(model, tmp_path, owner):
-    os.chown(model, owner, GROUP)
-    with refused(tmp_path, "cannot keep its owner and group", "-o"), unprivileged():
-        rewrite(model, replace=True)
-    assert attributes(rewritten(model, replace=True))[:2] == (owner, GROUP)
+@pytest.mark.parametrize(
+    ("owner", "words"), [(1234, ["its owner and group"]), (NOBODY, [f"its group, {GROUP}", f"chgrp {NOBODY} "])]
+)
+def test_replace_keeps_the_owner_and_group_or_refuses_before_any_shard(model, tmp_path, owner, words):
+    shards = write_shards(Path())
+    for shard in shards:
+        os.chown(shard, NOBODY, NOBODY)
+    os.chown(shards[2], owner, GROUP)
+    with refused(tmp_path, "cannot keep", *words, "-o"), unprivileged():
+        dry = rewrite(shards, replace=True, dry_run=True)
+        assert dry.would_write is None and words[0] in dry.warnings[-1]
+        rewrite(shards, replace=True)
+    assert attributes(rewrite(shards, replace=True).paths[2])[:2] == (owner, GROUP)
 
 
 @pytest.mark.parametrize("mode", [0o444, 0o600, 0])
