@@ -68,21 +68,23 @@ def command(
         raise click.UsageError("ik_llama.cpp runs only its own layouts, so --for cannot be used with --layout.")
     if bandwidth is not None and not 0 < bandwidth < math.inf:
         raise click.BadParameter("it must be a positive number.", param_hint="--bandwidth")
-    device_target = None if device is None else device_named(device).target
+    elsewhere = None if device is None or device.lower() == HOST else device
+    device_target = None if elsewhere is None else device_named(elsewhere).target
     with streaming("Rewriting") as progress:
         result = rewrite(
             model, target=target or device_target, for_ik_llama=bool(program), progress=progress, **options
         )
     for warning in result.warnings:
         say(f"warning: {warning}", err=True)
-    commands = _commands(result, None if device is None or device.lower() == HOST else device)
+    commands = _commands(result, elsewhere)
     report = _report(result, device, bandwidth, as_json)
     if as_json:
-        click.echo(json.dumps(_as_json(result, commands) | {"report": report}, indent=2))
+        foreseen = {"would_write": _would_write(result)} if options["dry_run"] else {}
+        click.echo(json.dumps(_as_json(result, commands) | foreseen | {"report": report}, indent=2))
         return
     parts = [_outcome(result, options), tensors.summary(result.plan.choices), report]
     if result.plan.layouts:
-        parts.append(_how_to_run(commands, device, bool(program)))
+        parts.append(_how_to_run(commands, elsewhere, bool(program)))
     say("\n\n".join(str(part) for part in parts if part))
 
 
@@ -140,12 +142,22 @@ def _commands(result: "Rewritten", device: str | None) -> dict[str, str]:
 
 
 def _how_to_run(commands: dict[str, str], device: str | None, for_ik_llama: bool) -> str:
+    from layoutc.hardware.devices import device_named
+    from layoutc.rewriter.cautions import why_host_cannot_run
+
+    run = "On a 64-bit system, run it with" if why_host_cannot_run() else "Run it with"
+    android = device is not None and device_named(device).system == "android"
+    where = "here, with CC set to the Android NDK's clang" if android else "here"
     headings = {
-        "run": "Run it with ik_llama.cpp's" if for_ik_llama else "Run it with",
-        "bridge": f"For {device} without layoutc installed, build its library here",
+        "run": "Run it with ik_llama.cpp's" if for_ik_llama else run,
+        "bridge": f"For {device} without layoutc installed, build its library {where}",
         "run_on_device": "Then copy the library and the model over, and run",
     }
     return "\n".join(f"{headings[name]}:\n  {printable(line)}" for name, line in commands.items())
+
+
+def _would_write(result: "Rewritten") -> list[str] | None:
+    return None if result.would_write is None else [str(path) for path in result.would_write]
 
 
 def _as_json(result: "Rewritten", commands: dict[str, str]) -> dict[str, object]:

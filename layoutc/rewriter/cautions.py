@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from layoutc.errors import printable
+from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter.plan import UNLESS_INCLUDED, Plan
 from layoutc.rewriter.roles import Role, role_of
 from layoutc.rewriter.stores import is_ollama_blob
@@ -30,6 +30,16 @@ def plan_warnings(plan: Plan) -> Iterator[str]:
                 f"--include took in {_by_kind(names)}: {UNLESS_INCLUDED[role]}. A llama.cpp that does more than "
                 "multiply by such a tensor cannot run the model; --exclude keeps it plain."
             )
+
+
+def why_host_cannot_run() -> str | None:
+    from layoutc.hardware.cpu import require_64_bits
+
+    try:
+        require_64_bits()
+    except LayoutcError as error:
+        return str(error)
+    return None
 
 
 def nothing_to_interleave(plan: Plan) -> str:

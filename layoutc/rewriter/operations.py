@@ -8,7 +8,7 @@ from pathlib import Path
 
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
-from layoutc.rewriter.cautions import nothing_to_interleave, plan_warnings
+from layoutc.rewriter.cautions import nothing_to_interleave, plan_warnings, why_host_cannot_run
 from layoutc.rewriter.conversion import to_interleaved, to_standard
 from layoutc.rewriter.fingerprints import describe_mixture
 from layoutc.rewriter.foreign import describe_foreign
@@ -78,20 +78,27 @@ def rewrite(
     paths = _destinations(source, output, replace, stem)
     writer = Writer(source, conversions, paths, _part(source, shard), force, replace, jobs)
     unchanged = all(conversion.changes_nothing for conversion in conversions)
+    unusable = why_host_cannot_run() if target is None and plan.layouts and not for_ik_llama else None
+    warnings: tuple[str, ...] = (unusable,) if unusable else ()
     if unchanged and not replace and output is None:
-        return Rewritten(plan, tuple(s.path for s in source.shards), (), unchanged, (), () if dry_run else None)
-    warnings = tuple(plan_warnings(plan))
+        return Rewritten(plan, tuple(s.path for s in source.shards), (), unchanged, warnings, () if dry_run else None)
+    warnings += tuple(plan_warnings(plan))
     if not plan.layouts and output is None:  # only a dry run gets here
         return Rewritten(plan, paths, (), unchanged, warnings)
     warnings += _moved_out_of_store(source, output, paths)
-    if not dry_run:
-        outcome = writer.write(progress)
-        return Rewritten(plan, paths, outcome.written, unchanged, warnings + outcome.warnings)
     try:
-        outcome = writer.rehearse()
-    except LayoutcError as refusal:  # the plan is still wanted, for a model that this disk cannot hold twice too
+        if unusable and replace:
+            raise LayoutcError(
+                f"{source.path}: --replace refuses it: {unusable} For another machine, give --device or --target."
+            )
+        outcome = writer.rehearse() if dry_run else writer.write(progress)
+    except LayoutcError as refusal:
+        if not dry_run:
+            raise
+        # The plan is still wanted, for a model that this disk cannot hold twice too.
         return Rewritten(plan, paths, (), unchanged, (*warnings, f"without --dry-run this would fail: {refusal}"))
-    return Rewritten(plan, paths, (), unchanged, warnings + outcome.warnings, outcome.written)
+    written, would_write = ((), outcome.written) if dry_run else (outcome.written, None)
+    return Rewritten(plan, paths, written, unchanged, warnings + outcome.warnings, would_write)
 
 
 def restore(

@@ -39,6 +39,11 @@ def test_a_mac_is_given_its_own_commands(cli, tmp_path):
     assert "-o liblayoutc.dylib\n" in said and "DYLD_INSERT_LIBRARIES=" in said and "LD_PRELOAD" not in said
 
 
+def test_a_phone_is_told_of_the_ndk(cli, tmp_path):
+    write_gguf(tmp_path / "model.gguf")
+    assert "Android NDK" in cli("rewrite", "model.gguf", "--device", "snapdragon-8-gen-3", "--dry-run").stdout
+
+
 def test_json(cli, tmp_path):
     shards = write_shards(tmp_path)
     options = ["--layout", "q4k_x4.layout", "--target", "neon-i8mm", "--bandwidth", 10, "-o", "arm.gguf", "--json"]
@@ -46,7 +51,9 @@ def test_json(cli, tmp_path):
     assert planned["written"] == [] and sorted(tmp_path.iterdir()) == shards
     done = json.loads(cli("rewrite", *shards, *options, "--jobs", 2).stdout)
     assert done["written"] == planned["outputs"] and done["layouts"][0] == "q4k_x4"
-    assert done["report"]["ceiling_tps"] > 0
+    assert done["report"]["ceiling_tps"] > 0 and planned["would_write"] == done["written"]
+    assert json.loads(cli("rewrite", *shards, *options, "--dry-run").stdout)["would_write"] == []
+    assert json.loads(cli("rewrite", *shards, *options, "--exclude", "attn_q", "--dry-run").stdout)["would_write"] is None
     assert shlex.split(done["commands"]["run"])[-1] == "arm-00001-of-00003.gguf"
     listed = json.loads(cli("inspect", "arm-00002-of-00003.gguf", "--json").stdout)
     assert listed == {"tensors": planned["tensors"]}
