@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from layoutc.hardware.allowance import usable_cpus
 from layoutc.rewriter.transfer import Advance
-from layoutc.rewriter.workers import Workers
+from layoutc.workers import Workers
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all; called from worker threads
 Job = TypeVar("Job")

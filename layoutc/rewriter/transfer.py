@@ -18,7 +18,7 @@ from layoutc.rewriter.files import Input, open_input
 from layoutc.rewriter.model import distinct
 from layoutc.rewriter.shard import Shard
 from layoutc.rewriter.stamp import Checksums
-from layoutc.rewriter.workers import Workers
+from layoutc.workers import Workers
 
 if TYPE_CHECKING:
     from layoutc.runtime.kernels import Repacker

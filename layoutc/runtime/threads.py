@@ -1,4 +1,4 @@
-"""Runs builds and measurements on several threads, or says why the system would not let it."""
+"""Runs builds and measurements on several threads."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -7,18 +7,16 @@ from typing import TypeVar
 
 from layoutc.errors import NO_THREAD, LayoutcError
 from layoutc.hardware.allowance import usable_cpus
+from layoutc.workers import Workers
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """The results in order, from a thread for each usable CPU."""
-    pool = ThreadPoolExecutor(usable_cpus())
-    try:
-        yield from _started(pool, work, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    """The results in order, from a thread for each usable CPU, or from as many as the system allows."""
+    with Workers(min(usable_cpus(), len(items))) as pool:
+        yield from pool.map(work, items)  # which cancels the rest if it is left early
 
 
 def at_once(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

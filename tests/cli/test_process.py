@@ -10,6 +10,7 @@ import pytest
 
 from layoutc.cli.main import COMMANDS
 from layoutc.errors import LayoutcError
+from layoutc.runtime.threads import in_parallel
 from layoutc.runtime.timing import together
 
 COMPILE = ("compile", "q4k_x4.layout", "--target", "portable", "--no-check")
@@ -35,11 +36,9 @@ def without_threads():
 @pytest.mark.parametrize(
     "args",
     [
-        COMPILE,
         ("report", "smollm2-135m", "--remeasure"),
         ("bench", "Q8_0"),
         ("tune", "Q8_0", "--keep-layout", "--target", "portable"),
-        ("bridge", "--target", "portable", "--source", "out"),
     ],
     ids=lambda args: args[0],
 )
@@ -47,6 +46,27 @@ def test_a_thread_that_cannot_start_is_named(cli, tmp_path, args):
     said = cli(*args, status=1, preexec_fn=without_threads).stderr
     assert said.splitlines()[-1].startswith("layoutc: the system would not start another thread")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("args", [COMPILE, ("bridge", "--target", "portable", "--source", "out")], ids=lambda a: a[0])
+def test_a_build_makes_do_with_no_thread(cli, tmp_path, args):
+    cli(*args, preexec_fn=without_threads)
+    assert list(tmp_path.rglob("*.c"))
+
+
+def test_an_interrupt_stops_a_build_that_has_no_thread(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    def build(item):
+        begun.append(item)
+        raise KeyboardInterrupt
+
+    begun = []
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(KeyboardInterrupt):
+        list(in_parallel(build, [1, 2]))
+    assert begun == [1]
 
 
 def test_a_command_that_needs_no_thread_starts_none(cli):

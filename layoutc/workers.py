@@ -36,6 +36,8 @@ class Workers(Executor):
             self._queue.put(work)
         else:
             work()
+            if (error := future.exception()) and not isinstance(error, Exception):
+                raise error  # an interrupt is meant for the caller, not for this piece of work
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
