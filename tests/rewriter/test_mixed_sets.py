@@ -17,7 +17,15 @@ from layoutc.errors import LayoutcError
 from layoutc.rewriter import fingerprints
 from layoutc.rewriter.model import open_model
 from tests.support.gguf_files import usual_tensors, write_shards
-from tests.support.rewriting import contents, partial_path, patch, refused, rewrite, rewritten, rewritten_by_first_release
+from tests.support.rewriting import (
+    contents,
+    partial_path,
+    patch,
+    refused,
+    rewrite,
+    rewritten,
+    rewritten_by_first_release,
+)
 
 MIXED = "do not belong together"
 
