@@ -53,7 +53,9 @@ def test_json(cli, tmp_path):
     assert done["written"] == planned["outputs"] and done["layouts"][0] == "q4k_x4"
     assert done["report"]["ceiling_tps"] > 0 and planned["would_write"] == done["written"]
     assert json.loads(cli("rewrite", *shards, *options, "--dry-run").stdout)["would_write"] == []
-    assert json.loads(cli("rewrite", *shards, *options, "--exclude", "attn_q", "--dry-run").stdout)["would_write"] is None
+    assert (
+        json.loads(cli("rewrite", *shards, *options, "--exclude", "attn_q", "--dry-run").stdout)["would_write"] is None
+    )
     assert shlex.split(done["commands"]["run"])[-1] == "arm-00001-of-00003.gguf"
     listed = json.loads(cli("inspect", "arm-00002-of-00003.gguf", "--json").stdout)
     assert listed == {"tensors": planned["tensors"]}
