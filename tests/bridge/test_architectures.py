@@ -5,7 +5,7 @@ A fixed sample runs with the other tests, and scripts/sweep.sh runs them all.
 
 import re
 import shutil
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 
 import numpy as np
 import pytest
@@ -42,7 +42,8 @@ def with_unit_gains(source, path):
     """llama.cpp draws norms and scales around 0, which leaves most layers next to no say in the logits."""
     for tensor in GGUFReader(shutil.copyfile(source, path), "r+").tensors:
         if re.search(r"norm.*\.weight$|scale(\.weight)?$", tensor.name):
-            tensor.data[...] += 1
+            # Gemma 4 scales its attention by this norm alone, and would be chaotic.
+            tensor.data[...] += 0.25 if "attn_q_norm" in tensor.name else 1
     return path
 
 
@@ -59,12 +60,14 @@ def model(request, tmp_path_factory):
         path.unlink()
 
 
-def agree(ours, theirs, unquantised, prompt_tokens):
+def agree(ours, theirs, unquantised, env):
     """Random models differ widely in how far an error moves their logits. So the yardstick is how far quantising the
     weights and the cache moves them, which is about ten times what rounding the activations does."""
     errors = token_errors(ours, theirs) / np.median(token_errors(theirs, unquantised))
-    prompt, steps = np.split(errors, [prompt_tokens])
-    return np.median(prompt) < 0.4 and np.median(steps) < 0.4 and (errors < 1).mean() > 0.97
+    steps = np.split(
+        errors, np.array([env["DRIVER_PROMPT"], env["DRIVER_PROMPT"] + 4]) * env.get("DRIVER_SEQUENCES", 1)
+    )
+    return all(np.median(step) < 0.4 for step in steps) and (errors > 1).sum() < 3  # a token may change its expert
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -81,7 +84,7 @@ def test_the_graph_and_the_logits_are_stock_llama_cpps(tmp_path, model, setting)
     assert result.stdout.splitlines() == stock.stdout.splitlines()  # node for node, in every step
 
     unquantised, _ = logits(tmp_path, program, model.floats, env=env | {"DRIVER_CACHE": F16}, bridged=False)
-    assert agree(ours, theirs, unquantised, env["DRIVER_PROMPT"] * env.get("DRIVER_SEQUENCES", 1))
+    assert agree(ours, theirs, unquantised, env)
 
 
 @pytest.mark.parametrize("model", SAMPLE[:1], indirect=True)
@@ -96,15 +99,17 @@ def test_any_one_wrong_tensor_would_be_noticed(tmp_path, model):
             )
             patch(wrong, shard.header.data_start + record.offset, stored[tensor.name][tile:])
             ours, _ = logits(tmp_path, driver(), wrong, env=USUAL)
-            assert not agree(ours, theirs, unquantised, USUAL["DRIVER_PROMPT"]), tensor.name
+            assert not agree(ours, theirs, unquantised, USUAL), tensor.name
 
 
-def test_every_weight_that_is_only_multiplied_has_a_role(tmp_path, model):
+def test_the_roles_are_how_stock_reads_each_weight(tmp_path, model):
     _, stock = logits(tmp_path, driver(), model.plain, env=USUAL, bridged=False)
-    multiplied, otherwise_read = set(), set()
+    reads = defaultdict(set)
     for op, *sources in map(str.split, stock.stdout.splitlines()):
         for position, name in (source.split(":") for source in sources):
-            (multiplied if op.startswith("MUL_MAT") and position == "0" else otherwise_read).add(name)
-    matrices = {tensor.name for tensor in open_model(model.plain).tensors if tensor.rows > 1}
-    names = (multiplied - otherwise_read) & matrices
-    assert names and not {name for name in names if role_of(name) is Role.UNKNOWN}
+            reads[name].add(op if position == "0" else "another way")
+    matrices = [tensor.name for tensor in open_model(model.plain).tensors if tensor.rows > 1 and tensor.name in reads]
+    multiplied = [name for name in matrices if reads[name] <= {"MUL_MAT", "MUL_MAT_ID"}]
+    assert multiplied and not [name for name in multiplied if role_of(name) is Role.UNKNOWN]
+    served = [name for name in matrices if role_of(name) in (Role.MATMUL, Role.EXPERTS, Role.LOOKUP)]
+    assert not [name for name in served if reads[name] - {"MUL_MAT", "MUL_MAT_ID", "GET_ROWS"}]

@@ -55,6 +55,21 @@ def test_a_type_id_that_turns_into_a_layout_of_equal_size_is_refused(tmp_path, b
     assert_says(result, "damaged.gguf", "does not match its checksum")
 
 
+def test_a_large_last_tensor_that_shrinks_is_not_taken_for_padding(tmp_path):
+    tensors = [weight("attn_q"), Tensor("output.weight", "Q6_K", (4096, 8192))]
+    model = rewritten_by_first_release(write_gguf(tmp_path / "plain.gguf", tensors, sparse=True))
+    patch(model, open_model(model).shards[0].header.end - 12, (1_000_000).to_bytes(4, "little"))
+    assert opened(model)[0] == [False]
+
+
+@pytest.mark.parametrize("write", [rewritten, rewritten_by_first_release])
+@pytest.mark.parametrize("end_padding", [False, True])
+def test_a_copy_that_was_padded_to_whole_blocks_opens(tmp_path, write, end_padding):
+    model = write(write_gguf(tmp_path / "plain.gguf", end_padding=end_padding))
+    model.write_bytes(model.read_bytes() + bytes(4096))
+    assert opened(model)[0] == [True]
+
+
 def test_no_flipped_bit_changes_what_a_header_means(tmp_path):
     """A flip in the name of the last key only hides that checksum, and leaves nothing for it to catch."""
     good = rewritten(write_gguf(tmp_path / "plain.gguf", [weight("attn_q"), weight("attn_k", "IQ4_NL")]))

@@ -173,5 +173,5 @@ def test_imatrix_collects_the_same_statistics(tmp_path, build, moe):
 
 
 def test_check_tensors_stays_on_and_verify_stands_in(build, gpt2):
-    assert "invalid data" in complete(build, gpt2.rewritten, "--check-tensors", ok=False).stderr
+    assert_says(complete(build, gpt2.rewritten, "--check-tensors", ok=False), "--check-tensors", "layoutc verify")
     rewriter.verify(gpt2.rewritten)

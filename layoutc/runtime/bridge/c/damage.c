@@ -6,7 +6,7 @@
 
 #include "bridge.h"
 
-enum { KEY_COUNT_OFFSET = 16, MOST_PADDING = 4 << 20 };
+enum { KEY_COUNT_OFFSET = 16 };
 
 /* Ranges of a file, end to end. */
 struct excerpt {
@@ -26,16 +26,18 @@ static void append(struct excerpt *excerpt, int64_t from, int64_t to) {
     excerpt->size += size;
 }
 
-/* Frees the excerpt. */
-static bool matches(struct excerpt *excerpt, const struct lc_checksum *checksum, const char *path) {
-    bool same = !excerpt->failed && lc_checksum_matches(checksum->digits, excerpt->bytes, excerpt->size);
-    if (excerpt->failed)
-        lc_say("%s: cannot read its header again to check it; free some memory, or copy it again", path);
-    else if (!same)
-        lc_say("%s: its header does not match its checksum, so the file is damaged; copy it again, or rewrite the "
-               "original", path);
+static bool matches(const struct excerpt *excerpt, const struct lc_checksum *checksum) {
+    return !excerpt->failed && lc_checksum_matches(checksum->digits, excerpt->bytes, excerpt->size);
+}
+
+/* Frees the excerpt, and passes `intact` on. */
+static bool conclude(struct excerpt *excerpt, bool intact, const char *path) {
+    if (excerpt->failed) lc_say("%s: cannot read its header again to check it; run `layoutc verify`", path);
+    else if (!intact)
+        lc_say("%s: its header does not match its checksum, so the file is damaged or was edited; copy it again, or "
+               "rewrite the original", path);
     free(excerpt->bytes);
-    return same;
+    return intact;
 }
 
 static struct excerpt all_but_own_keys(const struct lc_header *header, FILE *file) {
@@ -49,10 +51,10 @@ bool lc_header_is_intact(const struct lc_header *header, FILE *file, const char 
     const struct lc_checksum *of_keys = &header->checksums[KEYS], *of_header = &header->checksums[HEADER];
     struct excerpt excerpt = {.file = file};
     append(&excerpt, header->own_keys_start, of_keys->entry);
-    if (of_keys->entry && !matches(&excerpt, of_keys, path)) return false;
+    if (of_keys->entry && !conclude(&excerpt, matches(&excerpt, of_keys), path)) return false;
     if (!of_header->entry) return true;
     excerpt = all_but_own_keys(header, file);
-    return matches(&excerpt, of_header, path);
+    return conclude(&excerpt, matches(&excerpt, of_header), path);
 }
 
 static void make_original(char *bytes, const struct lc_header *header) {
@@ -66,26 +68,25 @@ static void make_original(char *bytes, const struct lc_header *header) {
 bool lc_original_header_is_intact(const struct lc_header *header, FILE *file, const char *path, const gguf *opened) {
     /* A model inside another file has no known end. */
     if (header->checksums[HEADER].entry || !header->checksums[REST].entry || header->start) return true;
-    int64_t file_end = fseeko(file, 0, SEEK_END) ? 0 : ftello(file), padding = file_end - header->end;
-    int64_t count = REAL(gguf_get_n_tensors)(opened), data = (int64_t)REAL(gguf_get_data_offset)(opened);
-    for (int64_t i = 0; i < count; i++) padding -= (int64_t)REAL(gguf_get_tensor_size)(opened, i);
-    if (padding > MOST_PADDING) return true;
-
     struct excerpt excerpt = all_but_own_keys(header, file);
     if (!excerpt.failed) make_original(excerpt.bytes, header);
-    int64_t at = header->end;
-    for (int64_t i = 0; i < count; i++) {
-        int64_t start = data + (int64_t)REAL(gguf_get_tensor_offset)(opened, i);
+    int64_t file_end = fseeko(file, 0, SEEK_END) ? 0 : ftello(file), at = header->end;
+    for (int64_t i = 0; i < REAL(gguf_get_n_tensors)(opened); i++) {
+        int64_t start = (int64_t)(REAL(gguf_get_data_offset)(opened) + REAL(gguf_get_tensor_offset)(opened, i));
         int64_t end = start + (int64_t)REAL(gguf_get_tensor_size)(opened, i);
-        if (end > file_end) { /* cut off, which the loader reports better */
-            free(excerpt.bytes);
-            return true;
-        }
+        if (end > file_end) return conclude(&excerpt, true, path); /* cut off, which the loader reports better */
         append(&excerpt, at, start);
         at = end;
     }
-    append(&excerpt, at, file_end);
-    return matches(&excerpt, &header->checksums[REST], path);
+    /* A copy may have gained bytes at its end, which do no harm. So try each place where the original could end. */
+    int64_t alignment = (int64_t)REAL(gguf_get_alignment)(opened);
+    const int64_t ends[] = {at, MIN(CEIL_DIV(at, alignment) * alignment, file_end), file_end};
+    bool intact = false;
+    for (size_t i = 0; i < sizeof ends / sizeof *ends && !intact; at = ends[i++]) {
+        append(&excerpt, at, ends[i]);
+        intact = matches(&excerpt, &header->checksums[REST]);
+    }
+    return conclude(&excerpt, intact, path);
 }
 
 /* A loader opens the shards of a set in order, on one thread. Any of them may be plain. */

@@ -84,6 +84,7 @@ typedef bool (*observer_function)(tensor *node, bool ask, void *userdata);
     X(const char *, ggml_backend_buffer_name, (buffer *))                                                             \
     X(int64_t, gguf_find_key, (const gguf *, const char *))                                                           \
     X(int64_t, gguf_get_n_tensors, (const gguf *))                                                                    \
+    X(size_t, gguf_get_alignment, (const gguf *))                                                                     \
     X(size_t, gguf_get_data_offset, (const gguf *))                                                                   \
     X(size_t, gguf_get_tensor_offset, (const gguf *, int64_t))                                                        \
     X(size_t, gguf_get_tensor_size, (const gguf *, int64_t))                                                          \
@@ -97,6 +98,7 @@ typedef bool (*observer_function)(tensor *node, bool ask, void *userdata);
     X(bool, gguf_write_to_file, (const gguf *, const char *, bool))                                                   \
     X(bool, gguf_write_to_file_ptr, (const gguf *, FILE *, bool))                                                     \
     X(void, gguf_get_meta_data, (const gguf *, void *))                                                               \
+    X(bool, ggml_validate_row_data, (int, const void *, size_t))                                                      \
     X(tensor *, ggml_dup_tensor, (context *, const tensor *))                                                         \
     X(tensor *, ggml_mul_mat, (context *, tensor *, tensor *))                                                        \
     X(tensor *, ggml_mul_mat_id, (context *, tensor *, tensor *, tensor *))                                           \

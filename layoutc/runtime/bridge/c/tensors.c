@@ -53,6 +53,16 @@ tensor *WRAPPER(ggml_dup_tensor)(context *ctx, const tensor *original) {
     return copy;
 }
 
+/* It is given no tensor, so it cannot be told which bytes are interleaved, and takes them for invalid scales. */
+bool WRAPPER(ggml_validate_row_data)(int type, const void *bytes, size_t size) {
+    static atomic_flag explained = ATOMIC_FLAG_INIT;
+    bool valid = REAL(ggml_validate_row_data)(type, bytes, size);
+    if (!valid && lc_active && !atomic_flag_test_and_set(&explained))
+        lc_say("ggml's check of tensor data (--check-tensors) fails on interleaved tensors even if they are sound; "
+               "leave it out, and check the file with `layoutc verify`");
+    return valid;
+}
+
 static void refuse(const tensor *any, const char *verb) {
     const tensor *weights = lc_interleaved(any);
     if (weights)
