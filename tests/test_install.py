@@ -23,7 +23,7 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     for name in ("layoutc", "benchmarks", "scripts", "tests"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -49,6 +49,7 @@ def test_the_wheel_holds_the_package_alone_and_works_in_an_empty_folder(tmp_path
     wheel = build_wheel(source)
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == package
+        assert any(name.endswith(".dist-info/licenses/LICENSE") for name in archive.namelist())
 
     programs, empty = install(wheel, tmp_path / "venv"), tmp_path / "empty"
     empty.mkdir()
