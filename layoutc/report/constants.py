@@ -29,7 +29,7 @@ HOST_SPREAD = 1.25  # the range on a measured host, which drifts
 
 @dataclass(frozen=True)
 class Fitted:
-    """What `python -m benchmarks.forecast --refit` finds from published runs."""
+    """What `python -m benchmarks.forecast --update` finds from published runs."""
 
     efficiency: float  # real speed of a kernel over its modelled speed
     stall: float  # of the shorter of a core's reading and its arithmetic, the share that the longer does not hide

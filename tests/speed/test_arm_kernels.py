@@ -4,22 +4,23 @@ import json
 
 import pytest
 
-from benchmarks import arm, ceilings, peer_arm
+from benchmarks import arm, peer_arm, regression_guards
 from layoutc.hardware.costs import core_named
 from layoutc.hardware.defaults import default_layout
 from layoutc.runtime.choices import formats
 from layoutc.runtime.cycles_kernel import GEMM, GEMV
 
-RECORDED = json.loads(ceilings.TABLE.read_text())
+RECORDED = json.loads(regression_guards.TABLE.read_text())
 JUDGED = [(target, name) for target, goals in arm.GOALS.items() for name in goals]
 
 
-@pytest.mark.parametrize("case", ceilings.CASES)
-def test_instruction_counts_stay_under_their_ceilings(case):
+@pytest.mark.parametrize("case", regression_guards.CASES)
+def test_instruction_counts_do_not_regress(case):
     family = case.split()[0]
-    slack = 1.02 if ceilings.compiler_version(family) == RECORDED[family] else 1.2
-    over = {name: count for name, count in ceilings.counts(case).items() if count > RECORDED[case][name] * slack}
-    assert not over, f"recorded: {RECORDED[case]}; if the change is worth it, run python -m benchmarks.ceilings"
+    slack = 1.02 if regression_guards.compiler_version(family) == RECORDED[family] else 1.2
+    counts = regression_guards.counts(case)
+    over = {name: count for name, count in counts.items() if count > RECORDED[case][name] * slack}
+    assert not over, f"recorded: {RECORDED[case]}; if it is worth it, run python -m benchmarks.regression_guards"
 
 
 @pytest.mark.parametrize(("target", "type_name"), JUDGED)

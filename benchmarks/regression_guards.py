@@ -1,4 +1,7 @@
-"""Records the instruction counts that the tests hold the Arm kernels to. Run it after a change that earns them."""
+"""Records the Arm kernels' own instruction counts, so that the tests notice a rise. Run it after a deliberate change.
+
+The counts come from the code that they guard: they show that a kernel got no worse, and never that it is good.
+"""
 
 import json
 from pathlib import Path
