@@ -15,6 +15,8 @@ settings.register_profile(
     "layoutc", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("layoutc")
+# For --hypothesis-profile explore: new examples on every run.
+settings.register_profile("explore", settings.get_profile("layoutc"), derandomize=False, print_blob=True)
 
 
 @pytest.fixture
