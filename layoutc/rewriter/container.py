@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
-from layoutc.rewriter.constants import GGUF_DEFAULT_ALIGNMENT, ValueType
 from layoutc.rewriter.files import FileState, Input, damaged
 from layoutc.rewriter.values import Allowance, Cursor, Value, encode_string
 
@@ -122,7 +123,7 @@ def _alignment(path: Path, keys: Mapping[str, Key]) -> int:
     key = keys.get("general.alignment")
     if key is None:
         return GGUF_DEFAULT_ALIGNMENT
-    if key.kind != ValueType.UINT32 or not isinstance(key.value, int):
+    if key.kind != GGUFValueType.UINT32 or not isinstance(key.value, int):
         raise damaged(path, "general.alignment is not a 32-bit unsigned number")
     if key.value.bit_count() != 1:
         raise damaged(path, f"its alignment, {key.value}, is not a power of two")

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from gguf import GGUFValueType
+
 from layoutc.compiler.model import Layout
 from layoutc.rewriter import limits
-from layoutc.rewriter.constants import ValueType
 from layoutc.rewriter.container import PREAMBLE, Key
 from layoutc.rewriter.foreign import IK_LLAMA_FILE_TYPES, STANDARD_FILE_TYPES
 from layoutc.rewriter.plan import Choice
@@ -183,7 +184,7 @@ def _check_limits(conversion: Conversion, stamp: Stamp) -> None:
 
 def _file_type_key(shard: Shard) -> Key | None:
     key = shard.header.keys.get("general.file_type")
-    return key if key and key.kind in (ValueType.UINT32, ValueType.INT32) else None
+    return key if key and key.kind in (GGUFValueType.UINT32, GGUFValueType.INT32) else None
 
 
 def _file_type(shard: Shard) -> int | None:

@@ -6,12 +6,12 @@ from functools import lru_cache
 from itertools import chain
 from typing import TypeVar, cast
 
+from gguf import GGUFValueType
 from xxhash import xxh3_128
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
-from layoutc.rewriter.constants import ValueType
 from layoutc.rewriter.container import OWN_PREFIX, PADDING_KEY, Header, round_up
 from layoutc.rewriter.files import Input, damaged
 from layoutc.rewriter.foreign import IK_LLAMA_TYPES
@@ -81,7 +81,7 @@ class Stamp:
     def encode(self, original_header_size: int, alignment: int) -> bytes:
         """Its length does not depend on the checksums' values."""
         described = [describe(stored.layout) for stored in self.layouts.values()]
-        number, string = ValueType.UINT32, ValueType.STRING
+        number, string = GGUFValueType.UINT32, GGUFValueType.STRING
         entries = [
             encode_key(_VERSION, number, VERSION),
             encode_key(_TYPES, number, list(self.layouts)),

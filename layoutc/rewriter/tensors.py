@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from math import prod
 
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
 from layoutc.compiler.model import Layout
-from layoutc.rewriter.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 
 @dataclass(frozen=True)

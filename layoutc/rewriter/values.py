@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gguf import GGUFValueType
+
 from layoutc.errors import printable
 from layoutc.rewriter import limits
-from layoutc.rewriter.constants import ValueType
 from layoutc.rewriter.files import Input, cut_off, damaged
 
 _WINDOW = 1 << 18
@@ -15,17 +16,17 @@ _SHORT_BYTES = 64
 _OBJECT_BYTES = 64  # what Python adds to each element of an array
 _LENGTH = struct.Struct("<Q")
 _NUMBER_CODES = {
-    ValueType.UINT8: "B",
-    ValueType.INT8: "b",
-    ValueType.UINT16: "H",
-    ValueType.INT16: "h",
-    ValueType.UINT32: "I",
-    ValueType.INT32: "i",
-    ValueType.UINT64: "Q",
-    ValueType.INT64: "q",
-    ValueType.FLOAT32: "f",
-    ValueType.FLOAT64: "d",
-    ValueType.BOOL: "?",
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
 }
 
 
@@ -97,9 +98,9 @@ class Cursor:
 
     def value(self, key: str, kind: int, keep: Allowance) -> Value:
         """Steps over a value, and decodes it if `keep` admits it."""
-        if kind == ValueType.ARRAY:
+        if kind == GGUFValueType.ARRAY:
             return self._array(key, keep)
-        if kind == ValueType.STRING:
+        if kind == GGUFValueType.STRING:
             return self._string(keep)
         number: Scalar = self.numbers(self._code(key, kind))[0]
         return number
@@ -114,14 +115,14 @@ class Cursor:
     def _array(self, key: str, keep: Allowance) -> Value:
         kind, count = self.numbers("IQ")
         start = self.position
-        if kind == ValueType.STRING:
+        if kind == GGUFValueType.STRING:
             self._skip_strings(count)
         else:
             self.skip(count * struct.calcsize("<" + self._code(key, kind)))
         if not keep.admits(self.position - start, count):
             return Unread(count)
         self.position = start
-        if kind == ValueType.STRING:
+        if kind == GGUFValueType.STRING:
             return tuple(decode(self.take(self.integer("Q"))) for _ in range(count))
         return self.numbers(f"{count}{self._code(key, kind)}")
 
@@ -142,9 +143,11 @@ class Cursor:
 
     def _code(self, key: str, kind: int) -> str:
         if kind not in _NUMBER_CODES:
-            what = "a nested array, which llama.cpp refuses" if kind == ValueType.ARRAY else f"of unknown type {kind}"
+            what = (
+                "a nested array, which llama.cpp refuses" if kind == GGUFValueType.ARRAY else f"of unknown type {kind}"
+            )
             raise damaged(self.file.path, f"key {printable(key)} is {what}")
-        return _NUMBER_CODES[ValueType(kind)]
+        return _NUMBER_CODES[GGUFValueType(kind)]
 
 
 def decode(raw: bytes | bytearray) -> str:
@@ -157,7 +160,7 @@ def encode_string(text: str) -> bytes:
     return _LENGTH.pack(len(raw)) + raw
 
 
-def encode_key(key: str, kind: ValueType, value: int | str | Sequence[int] | Sequence[str]) -> bytes:
+def encode_key(key: str, kind: GGUFValueType, value: int | str | Sequence[int] | Sequence[str]) -> bytes:
     """A whole entry. `kind` is that of the value, or of an array's elements."""
 
     def element(item: int | str) -> bytes:
@@ -165,5 +168,5 @@ def encode_key(key: str, kind: ValueType, value: int | str | Sequence[int] | Seq
 
     if isinstance(value, int | str):
         return encode_string(key) + struct.pack("<I", kind) + element(value)
-    head = struct.pack("<IIQ", ValueType.ARRAY, kind, len(value))
+    head = struct.pack("<IIQ", GGUFValueType.ARRAY, kind, len(value))
     return encode_string(key) + head + b"".join(element(item) for item in value)

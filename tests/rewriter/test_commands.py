@@ -85,9 +85,9 @@ def test_start_up_imports_only_what_it_needs(cli, tmp_path):
         log = cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
         return {line.rpartition("|")[2].strip() for line in log.splitlines()}
 
-    assert not imported("--help") & {"numpy", "lark", "rich", "cffi"}
+    assert not imported("--help") & {"numpy", "lark", "gguf", "rich", "cffi"}
     modules = imported("rewrite", write_gguf(tmp_path / "m.gguf"), "--device", "rpi5")
-    assert "lark" in modules and not modules & {"gguf", "rich", "jinja2"}
+    assert "lark" in modules and not modules & {"rich", "jinja2"}
 
 
 def test_ik_llama_needs_no_bridge(cli, tmp_path):
