@@ -13,7 +13,8 @@ from layoutc.report.gain import Run, Scenario
 from layoutc.report.headers import header_named, header_of, planned, with_choices
 from layoutc.report.machine import Machine
 from layoutc.report.remedies import Draft, remedies
-from layoutc.report.summary import Report
+from layoutc.report.summary import Summary
+from layoutc.report.text import screen
 from layoutc.report.workload import Header, Workload, workload_of, workload_of_size
 from layoutc.rewriter.given import read_given_layouts
 from layoutc.rewriter.model import PathLike, Paths
@@ -21,6 +22,13 @@ from layoutc.rewriter.plan import Plan
 from layoutc.runtime.limits import streaming_at_most
 
 _PROBE_BYTES = 176 << 20  # so that a first `rewrite`, which measures the host, stays under 300 MiB
+
+
+class Report(Summary):
+    """One model on one device. `text()` and `as_json()` are its stable faces."""
+
+    def text(self) -> str:
+        return screen(self)
 
 
 def forecast(

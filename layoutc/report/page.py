@@ -11,12 +11,12 @@ from layoutc.errors import LayoutcError, printable
 from layoutc.report import charts, text
 from layoutc.report.machine import CASES
 from layoutc.report.perfstat import PerfStat
-from layoutc.report.summary import Report
+from layoutc.report.summary import Summary
 from layoutc.report.workload import Workload
 from layoutc.words import count_text, size_text
 
 
-def write_page(path: Path, reports: Sequence[Report], counters: PerfStat | None = None) -> None:
+def write_page(path: Path, reports: Sequence[Summary], counters: PerfStat | None = None) -> None:
     page = render(reports, counters)
     try:
         if path.is_file():
@@ -28,7 +28,7 @@ def write_page(path: Path, reports: Sequence[Report], counters: PerfStat | None 
         raise LayoutcError(f"{path}: cannot write the page: {error.strerror}. Give --html another path.") from None
 
 
-def render(reports: Sequence[Report], counters: PerfStat | None = None) -> str:
+def render(reports: Sequence[Summary], counters: PerfStat | None = None) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
     )
@@ -41,7 +41,7 @@ def _shown(value: object) -> object:
     return printable(value) if type(value) is str else value
 
 
-def _type_rows(report: Report) -> list[tuple[str, ...]]:
+def _type_rows(report: Summary) -> list[tuple[str, ...]]:
     parts = report.traffic.items()
     rows = [(name, size_text(part.bytes), count_text(part.multiply_adds)) for name, part in parts]
     return [("type", "read per token", "multiply-adds per token"), *rows]

@@ -52,8 +52,8 @@ def with_threads(run: Run, threads: int) -> Run:
 
 
 @dataclass(frozen=True)
-class Report:
-    """One model on one device. `text()` and `as_json()` are its stable faces."""
+class Summary:
+    """One model on one device."""
 
     run: Run
     remedies: tuple[Remedy, ...]
@@ -127,11 +127,6 @@ class Report:
         if counted:
             notes.append(f"The cost of {', '.join(sorted(counted))} is estimated from operation counts.")
         return notes
-
-    def text(self) -> str:
-        from layoutc.report.text import screen
-
-        return screen(self)
 
     def as_json(self) -> dict[str, Any]:
         run, device = self.run, self.run.machine.device

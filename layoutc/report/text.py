@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from layoutc.errors import printable
 from layoutc.report.gain import Limit
 from layoutc.report.machine import CASES
-from layoutc.report.summary import NO_GAIN, PHASES, Phase, Report, Speed
+from layoutc.report.summary import NO_GAIN, PHASES, Phase, Speed, Summary
 from layoutc.words import count_text, plural, rate_text, size_text, table
 
 WIDTH = 100
@@ -16,7 +16,7 @@ _Rows = list[tuple[str, ...]]
 _REMEDY_NAMES = {"fewer_bits": "fewer bits", "wider_bus": "a wider bus", "batch": "batching", "draft": "a draft model"}
 
 
-def screen(report: Report) -> str:
+def screen(report: Summary) -> str:
     lines = [title(report), *_wrapped(verdict(report)), ""]
     if report.run.detailed:
         lines += [*table(case_rows(report), "<>>>>"), ""]
@@ -25,12 +25,12 @@ def screen(report: Report) -> str:
     return _joined([*lines, "", *_wrapped([" ".join(report.assumptions)])])
 
 
-def comparison(reports: Sequence[Report]) -> str:
+def comparison(reports: Sequence[Summary]) -> str:
     lines = [comparison_title(reports), "", *table(comparison_rows(reports), "<>>>>><>"), ""]
     return _joined([*lines, *_wrapped(comparison_notes(reports))])
 
 
-def title(report: Report) -> str:
+def title(report: Summary) -> str:
     run = report.run
     settings = [plural(run.threads, "thread")] if run.detailed else []
     if run.workload.described:
@@ -40,7 +40,7 @@ def title(report: Report) -> str:
     return ", ".join([f"{run.workload.header.name} on {run.machine.device.title}", *settings])
 
 
-def verdict(report: Report) -> list[str]:
+def verdict(report: Summary) -> list[str]:
     """What to read if nothing else is read."""
     run = report.run
     lines = []
@@ -60,7 +60,7 @@ def verdict(report: Report) -> list[str]:
     return [*lines, _gain(report, "decode"), _gain(report, "prefill"), *_saving(report), *_left_plain(report)]
 
 
-def _saving(report: Report) -> list[str]:
+def _saving(report: Summary) -> list[str]:
     run = report.run
     memory, seconds = (of("runtime_repack") - of("layoutc") for of in (run.memory_bytes, run.load_seconds))
     if memory < _NOTABLE * run.memory_bytes("layoutc"):
@@ -68,7 +68,7 @@ def _saving(report: Report) -> list[str]:
     return [f"It saves {size_text(memory)} of memory and {seconds:.1f} s of loading over llama.cpp's default."]
 
 
-def _left_plain(report: Report) -> list[str]:
+def _left_plain(report: Summary) -> list[str]:
     """A type that stays plain would otherwise look like a limit of the device."""
     workload = report.run.workload
     work: Counter[str] = Counter()
@@ -82,7 +82,7 @@ def _left_plain(report: Report) -> list[str]:
     return [f"{share:.0%} of the work, mainly {mainly}, stays plain; `layoutc rewrite --dry-run` says why."]
 
 
-def _gain(report: Report, phase: Phase) -> str:
+def _gain(report: Summary, phase: Phase) -> str:
     gain, limit = report.gain(phase, report.best_peer(phase)), report.timing(phase).limit
     if gain < 1 / NO_GAIN:
         return f"Rewriting will not speed {phase}: it slows it, to {gain:.2f}x llama.cpp at its best."
@@ -94,7 +94,7 @@ def _gain(report: Report, phase: Phase) -> str:
     return f"Rewriting should speed {phase} to {gain:.2f}x llama.cpp at its best{beside}{basis}."
 
 
-def case_rows(report: Report) -> _Rows:
+def case_rows(report: Summary) -> _Rows:
     run = report.run
     rows: _Rows = [("", f"prefill {run.scenario.prompt:,}, tokens/s", "decode, tokens/s", "memory", "load")]
     for case in CASES:
@@ -104,7 +104,7 @@ def case_rows(report: Report) -> _Rows:
     return rows
 
 
-def facts(report: Report) -> list[str]:
+def facts(report: Summary) -> list[str]:
     run, device = report.run, report.run.machine.device
     reads = f"A token reads {size_text(run.workload.weight_bytes())} of weights"
     if run.workload.described:
@@ -128,12 +128,12 @@ def facts(report: Report) -> list[str]:
     return [*lines, " ".join(limits)] if limits else lines
 
 
-def _limit(report: Report, phase: Phase) -> str:
+def _limit(report: Summary, phase: Phase) -> str:
     timing = report.timing(phase)
     return f"{timing.limit.value} ({timing.parts[timing.limit] / timing.seconds:.0%} of its time)"
 
 
-def remedy_rows(report: Report) -> _Rows:
+def remedy_rows(report: Summary) -> _Rows:
     base = report.run.decode().tps
     heading = "To decode faster" if report.run.detailed else "To raise the ceiling"
     rows: _Rows = [(heading, "", "tokens/s", "")]
@@ -144,13 +144,13 @@ def remedy_rows(report: Report) -> _Rows:
     return rows
 
 
-def comparison_title(reports: Sequence[Report]) -> str:
+def comparison_title(reports: Sequence[Summary]) -> str:
     run = reports[0].run
     settings = f", context {run.scenario.context:,}, prompt {run.scenario.prompt:,}" if run.workload.described else ""
     return f"{run.workload.header.name}{settings}, batch {run.scenario.batch}: tokens/s after rewriting"
 
 
-def comparison_rows(reports: Sequence[Report]) -> _Rows:
+def comparison_rows(reports: Sequence[Summary]) -> _Rows:
     rows: _Rows = [("device", "threads", "GB/s", "ceiling", "decode (gain)", "prefill (gain)", "decode limit", "fits")]
     for report in reports:
         run = report.run
@@ -173,7 +173,7 @@ def comparison_rows(reports: Sequence[Report]) -> _Rows:
 _SHORT_LIMITS = {limit: limit.name.lower().replace("_", " ") for limit in Limit}
 
 
-def comparison_notes(reports: Sequence[Report]) -> list[str]:
+def comparison_notes(reports: Sequence[Summary]) -> list[str]:
     detailed = [report for report in reports if report.run.detailed]
     flat = [r.run.machine.device.name for r in detailed if r.gain("decode", r.best_peer("decode")) < NO_GAIN]
     modelled = [r.run.machine.device.name for r in detailed if r.run.machine.is_modelled]
@@ -185,7 +185,7 @@ def comparison_notes(reports: Sequence[Report]) -> list[str]:
     return [*notes, *reports[0].run.workload.assumptions]
 
 
-def _with_gain(report: Report, phase: Phase) -> str:
+def _with_gain(report: Summary, phase: Phase) -> str:
     return f"{rate_text(report.speeds[phase]['layoutc'].tps)} ({report.gain(phase, report.best_peer(phase)):.2f}x)"
 
 
