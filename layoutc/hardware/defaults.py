@@ -31,8 +31,7 @@ def default_layout(source: "Layout", target: str, rows: int | None = None) -> "L
     from layoutc.compiler.language import interleave
 
     choice = _choice(source, target)
-    rows, chunk = rows or choice["rows"], choice["chunk"]
-    return interleave(source, rows, chunk, f"{source.format.name.lower()}_r{rows}c{chunk}")
+    return interleave(source, rows or choice["rows"], choice["chunk"])
 
 
 def reason_to_stay_plain(source: "Layout", target: str) -> str | None:

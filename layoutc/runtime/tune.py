@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from layoutc.compiler.canonical import canonical_text, digest
-from layoutc.compiler.language import interleave, limits
+from layoutc.compiler.language import interleave
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
@@ -138,10 +138,8 @@ def layout_file(layout: Layout) -> str:
 def _shorthands(layout: Layout, row_counts: Sequence[int]) -> Iterator[tuple[tuple[int, int], Layout]]:
     """Those that the language allows for the layout's format: a large block fills a tile with few rows."""
     for rows, chunk in itertools.product(row_counts, CHUNKS):
-        ending = f"_r{rows}c{chunk}"
-        name = layout.format.name.lower()[: limits.WORD_LENGTH - len(ending)] + ending
         try:
-            shaped = interleave(layout.source or layout, rows, chunk, name)
+            shaped = interleave(layout.source or layout, rows, chunk)
         except LayoutcError:
             continue
         yield (rows, chunk), shaped

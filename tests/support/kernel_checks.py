@@ -29,7 +29,7 @@ def layout_named(name, target):
         return read_layout(name)
     if not factors:
         return default_layout(source, target)
-    return interleave(source, *map(int, factors), "{}_r{}c{}".format(format.lower(), *factors))
+    return interleave(source, *map(int, factors))
 
 
 class Case:

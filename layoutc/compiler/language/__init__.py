@@ -2,6 +2,7 @@
 
 from layoutc.compiler.language.builtin import builtin_scope
 from layoutc.compiler.language.declarations import Scope, check_text
+from layoutc.compiler.language.shorthand import default_name
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 
@@ -18,8 +19,10 @@ def parse_standalone(text: str, filename: str) -> tuple[Layout, ...]:
     return check_text(text, filename, None)
 
 
-def interleave(source: Layout, rows: int, chunk: int, name: str) -> Layout:
+def interleave(source: Layout, rows: int, chunk: int, name: str | None = None) -> Layout:
     """What `layout NAME = interleave FORMAT rows ROWS chunk CHUNK;` gives for the format of `source`."""
+    if name is None:
+        name = default_name(source.format, rows, chunk)
     if not name.isidentifier():
         raise LayoutcError(f"'{printable(name)}' cannot name a layout: use only letters, digits and underscores")
     text = f"layout {name} = interleave {source.format.name} rows {rows} chunk {chunk};"

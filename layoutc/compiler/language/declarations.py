@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from lark import Token
 
-from layoutc.compiler import shorthand
-from layoutc.compiler.language import limits, syntax
+from layoutc.compiler.language import limits, shorthand, syntax
 from layoutc.compiler.language.addresses import address_tables
 from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, power_of_two, unknown
 from layoutc.compiler.language.formats import check_format
@@ -155,11 +154,8 @@ class _Checker:
         if self._scope is None:
             raise Mistake(declaration.name, "a model file must hold the long form of a layout, not the shorthand")
         chunk = power_of_two("chunk", declaration.chunk, 1, format.block_size)
-        inner = Diagnostics(f"layout x of y {{\n{shorthand.expand(format, rows, chunk)}}}", "the shorthand's long form")
-        (long_form,) = read_declarations(inner)
-        inner.raise_if_any()
-        assert isinstance(long_form, syntax.LongForm)
-        return replace(long_form, name=declaration.name)
+        sections = shorthand.expand(format, rows, chunk)
+        return syntax.LongForm(declaration.name, declaration.format, declaration.rows, declaration.type_id, sections)
 
 
 def _may_be_source(declaration: syntax.LayoutDeclaration) -> bool:

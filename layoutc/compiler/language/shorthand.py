@@ -7,9 +7,14 @@ operand. Each byte holds as many whole elements as fit, and the rest are split o
 operands cost three masks and three shifts, where a 4 + 2 split costs ten operations.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby, product
 
+from lark import Token
+
+from layoutc.compiler.language import limits
+from layoutc.compiler.language.syntax import DigitRange, Group, Item, Piece, Repeat, Section
 from layoutc.compiler.model import Array, Format
 
 SCALE_CHUNK = 4  # scales of one row that share a 32-bit lane
@@ -18,34 +23,38 @@ VECTOR_BITS = 128
 
 @dataclass(frozen=True)
 class _Element:
-    reference: str  # an array with its pinned digits
+    whole: Piece  # an array with its pinned digits
     bits: int
 
-    def piece(self, low: int, count: int) -> str:
-        if count == self.bits:
-            return self.reference
-        return f"{self.reference}.{low}" if count == 1 else f"{self.reference}.{low + count - 1}:{low}"
+    def piece(self, low: int, count: int) -> Piece:
+        return replace(self.whole, bits=(_number(low + count - 1), _number(low) if count > 1 else None))
 
 
-def expand(format: Format, rows: int, chunk: int) -> str:
-    """The text between a layout's braces. `rows` and `chunk` are powers of two, and a chunk fits the block."""
+def default_name(format: Format, rows: int, chunk: int) -> str:
+    """Such as `name_r8c4`. A long format's name is cut to fit."""
+    ending = f"_r{rows}c{chunk}"
+    return format.name.lower()[: limits.WORD_LENGTH - len(ending)] + ending
+
+
+def expand(format: Format, rows: int, chunk: int) -> tuple[Section, ...]:
+    """What stands between a layout's braces. `rows` and `chunk` are powers of two, and a chunk fits the block."""
     row_digits = [f"r{digit}" for digit in reversed(range(rows.bit_length() - 1))]
     floats = [array for array in format.arrays if array.is_float]
     integers = sorted((array for array in format.arrays if not array.is_float), key=_integer_order)
-    aligned: list[tuple[str, str]] = []
-    unaligned: list[tuple[str, str]] = []
-    ragged: list[tuple[str, str]] = []
+    aligned: list[tuple[str, Item]] = []
+    unaligned: list[tuple[str, Item]] = []
+    ragged: list[tuple[str, Item]] = []
     for _, group in groupby(integers, _integer_order):
         arrays = list(group)
         planes = _planes(arrays, row_digits, chunk if arrays[0].per_weight else SCALE_CHUNK)
         bits = rows * sum(array.bits << len(array.digits) for array in arrays)
         if planes is None:
-            ragged += [(array.name, _repeat(row_digits + _k_digits(array), array.name)) for array in arrays]
+            ragged += [(array.name, _repeat(row_digits + _k_digits(array), _piece(array))) for array in arrays]
         else:
             (unaligned if bits % VECTOR_BITS else aligned).append((arrays[0].name, planes))
     # Whole vectors come first, so that they stay aligned within the tile. Kernels need the floats last anyway.
-    scales = [(array.name, _repeat(_k_digits(array) + row_digits, array.name)) for array in floats]
-    return "".join(f"  {label}: {items};\n" for label, items in aligned + unaligned + scales + ragged)
+    scales = [(array.name, _repeat(_k_digits(array) + row_digits, _piece(array))) for array in floats]
+    return tuple(Section(_name(label), (item,)) for label, item in aligned + unaligned + scales + ragged)
 
 
 def _integer_order(array: Array) -> tuple[bool, tuple[int, ...], bool]:
@@ -56,11 +65,30 @@ def _k_digits(array: Array) -> list[str]:
     return [f"k{digit}" for digit in reversed(array.digits)]
 
 
-def _repeat(digits: list[str], item: str) -> str:
-    return f"[{' '.join(digits)}] {item}" if digits else item
+def _name(text: str) -> Token:
+    return Token("NAME", text)
 
 
-def _planes(arrays: list[Array], row_digits: list[str], chunk: int) -> str | None:
+def _number(value: int) -> Token:
+    return Token("INT", str(value))
+
+
+def _digit(name: str) -> DigitRange:
+    return DigitRange(_name(name), None)
+
+
+def _piece(array: Array, pins: Iterable[tuple[str, int]] = ()) -> Piece:
+    return Piece(_name(array.name), tuple((_digit(digit), _number(value)) for digit, value in pins), None, None)
+
+
+def _repeat(digits: list[str], item: Item) -> Item:
+    ranges = tuple(map(_digit, digits))
+    if isinstance(item, Repeat):
+        return Repeat(ranges + item.digits, item.item)
+    return Repeat(ranges, item) if ranges else item
+
+
+def _planes(arrays: list[Array], row_digits: list[str], chunk: int) -> Item | None:
     """Packs arrays that share their digits, or gives None if they fill no whole number of bytes."""
     digits = _k_digits(arrays[0])
     split = max(len(digits) - (chunk.bit_length() - 1), 0)
@@ -73,7 +101,7 @@ def _planes(arrays: list[Array], row_digits: list[str], chunk: int) -> str | Non
             return None
         pinned.insert(0, spare.pop(0))
     elements = [
-        _Element(array.name + "".join(f"@{d}={v}" for d, v in zip(pinned, values, strict=True)), array.bits)
+        _Element(_piece(array, zip(pinned, values, strict=True)), array.bits)
         for array in arrays
         for values in product((0, 1), repeat=len(pinned))
     ]
@@ -82,21 +110,21 @@ def _planes(arrays: list[Array], row_digits: list[str], chunk: int) -> str | Non
     return _repeat([digit for digit in outer if digit not in pinned], _braced(planes))
 
 
-def _braced(items: list[str]) -> str:
-    return items[0] if len(items) == 1 else f"{{ {' '.join(items)} }}"
+def _braced(items: Sequence[Item]) -> Item:
+    return items[0] if len(items) == 1 else Group(tuple(items))
 
 
-def _fill_bytes(elements: list[_Element]) -> list[list[str]]:
+def _fill_bytes(elements: list[_Element]) -> list[list[Piece]]:
     """The pieces of each byte, from bit 0 up."""
     free = [8] * (sum(element.bits for element in elements) // 8)
-    pieces: list[list[str]] = [[] for _ in free]
+    pieces: list[list[Piece]] = [[] for _ in free]
     leftovers = []
     for element in elements:
         home = next((byte for byte, room in enumerate(free) if room >= element.bits), None)
         if home is None:
             leftovers.append(element)
         else:
-            pieces[home].append(element.reference)
+            pieces[home].append(element.whole)
             free[home] -= element.bits
     for element in leftovers:
         missing = element.bits
@@ -105,7 +133,7 @@ def _fill_bytes(elements: list[_Element]) -> list[list[str]]:
             count = min(free[home], missing)
             missing -= count
             # Filled from the top down, so that a later piece lands under this one.
-            below = sum("." not in piece for piece in pieces[home])
+            below = sum(piece.bits is None for piece in pieces[home])
             pieces[home].insert(below, element.piece(missing, count))
             free[home] -= count
     return pieces
