@@ -1,22 +1,18 @@
 """Text to syntax tree. Declarations are parsed one by one, so that an error in one hides nothing in the others."""
 
-import re
+from bisect import bisect_right
 from functools import cache
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, cast
 
-from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
+from lark import Lark, TextSlice, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
 
 from layoutc.compiler.language import limits, syntax
-from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, suggestion
+from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, offset_of, suggestion
 from layoutc.grammars import grammar_text
 
-_HEAD = re.compile(r"\b(format|layout)\s+(\w+)")
-# What follows the keyword tells the two apart, even where the keyword is misspelt.
-_MISSPELT_HEAD = re.compile(r"\w+\s+(?P<name>\w+)\s*(?:(?P<format>\[\s*\d+\s*\])|of\b|=\s*interleave\b)")
-_END = re.compile(r"[;}]\s*")
-_LABEL = re.compile(r"\b([A-Za-z_]\w*)\s*$")
-_LONG_WORD = re.compile(rf"\w{{{limits.WORD_LENGTH + 1}}}")
+_Words = tuple[Token, ...]
+_KEYWORDS = ("format", "layout")
 _TERMINAL_WORDS = {
     "NAME": "a name",
     "INT": "a whole number",
@@ -40,7 +36,7 @@ class _TreeBuilder(Transformer[Token, Any]):
     shorthand = syntax.Shorthand
     piece = syntax.Piece
     digit_range = syntax.DigitRange
-    format_body = layout_body = names = product = pins = pin = bits = digits = staticmethod(_tuple)
+    format_body = layout_body = names = product = pins = pin = bits = digits = words = staticmethod(_tuple)
 
     def table(self, name: Token, *entries: int) -> syntax.Table:
         return syntax.Table(name, entries)
@@ -67,92 +63,110 @@ def _sign(sign: Token | None) -> int:
 
 @cache
 def _lark() -> Lark:
-    starts = ["declaration", "format_body", "layout_body"]
+    starts = ["words", "declaration", "format_body", "layout_body"]
     return Lark(grammar_text(), parser="lalr", start=starts, transformer=_TreeBuilder())
 
 
 def read_declarations(diagnostics: Diagnostics) -> list[syntax.Declaration]:
     if len(diagnostics.text) > limits.TEXT_LENGTH:
         raise Mistake(0, f"the text is longer than {limits.TEXT_LENGTH} characters; split it into several files")
-    code = re.sub(r"#.*", lambda comment: " " * len(comment[0]), diagnostics.text)
-    if word := _LONG_WORD.search(code):
-        raise Mistake(word.start(), f"a name or a number may have at most {limits.WORD_LENGTH} characters")
-    starts = [head.start() for head in _HEAD.finditer(code)]
+    words = cast(_Words, _lark().parse(diagnostics.text, "words"))
+    starts: list[int] = []
+    for index, word in enumerate(words):
+        if len(word) > limits.WORD_LENGTH:
+            raise Mistake(word, f"a name or a number may have at most {limits.WORD_LENGTH} characters")
+        if _is_head(words[index : index + 2]) and index - 1 not in starts[-1:]:  # else it is the name
+            starts.append(index)
     if len(starts) > limits.DECLARATIONS:
-        raise Mistake(starts[limits.DECLARATIONS], f"a file may hold at most {limits.DECLARATIONS} declarations")
-    spans = pairwise([0, *starts, len(code)])
-    return [declaration for start, end in spans for declaration in _read(code[:end].rstrip(), start, diagnostics)]
+        raise Mistake(words[starts[limits.DECLARATIONS]], f"a file may hold at most {limits.DECLARATIONS} declarations")
+    spans = pairwise([0, *starts, len(words)])
+    return [declaration for start, end in spans for declaration in _read(words[start:end], diagnostics)]
 
 
-def _read(code: str, start: int, diagnostics: Diagnostics) -> list[syntax.Declaration]:
-    """What runs from `start` to the end of `code`: one declaration, unless a misspelt keyword starts another."""
-    if not code[start:]:
+def _is_head(words: _Words) -> bool:
+    return len(words) > 1 and words[0] in _KEYWORDS and words[1].type == "WORD"
+
+
+def _meant_keyword(words: _Words) -> str:
+    """What follows the name tells a format from a layout, even where the keyword is misspelt."""
+    if any(word.type != "WORD" for word in words[:2]):
+        return ""
+    match words[2:5]:
+        case ["[", size, "]"] if size.isdecimal():
+            return "format"
+        case ["of", *_] | ["=", "interleave", *_]:
+            return "layout"
+    return ""
+
+
+def _read(words: _Words, diagnostics: Diagnostics) -> list[syntax.Declaration]:
+    """One declaration, unless a misspelt keyword starts another."""
+    if not words:
         return []
     try:
-        return [_parse(code, start, "declaration")]
+        return [_parse(words, "declaration", diagnostics.text)]
     except Mistake as mistake:
         offset, message = mistake.offset, str(mistake)
-    later_heads = (end.end() for end in _END.finditer(code, start))
-    cut = next((at for at in later_heads if at >= offset and _MISSPELT_HEAD.match(code, at)), None)
-    if cut == offset:
-        return _read(code[:cut].rstrip(), start, diagnostics) + _read(code, cut, diagnostics)
+    later = (at for at in range(1, len(words)) if words[at - 1] in (";", "}") and offset_of(words[at]) >= offset)
+    cut = next((at for at in later if _meant_keyword(words[at : at + 5])), len(words))
+    own, rest = words[:cut], words[cut:]
+    if rest and offset_of(rest[0]) == offset:
+        return _read(own, diagnostics) + _read(rest, diagnostics)
     diagnostics.add(offset, message)
-    own = code[:cut].rstrip()
-    unreadable = _unreadable(own[start:].lstrip())
-    if unreadable.keyword and "{" in code[start:offset] and own.endswith("}"):
-        _check_remaining_statements(own, offset, f"{unreadable.keyword}_body", diagnostics)
-    return [unreadable, *([] if cut is None else _read(code, cut, diagnostics))]
+    keyword = str(own[0]) if _is_head(own) else _meant_keyword(own)
+    if keyword and own[-1] == "}" and any(word == "{" and offset_of(word) < offset for word in own):
+        _check_remaining_statements(own, offset, f"{keyword}_body", diagnostics)
+    return [syntax.Unreadable(keyword, str(own[1]) if keyword else ""), *_read(rest, diagnostics)]
 
 
-def _unreadable(code: str) -> syntax.Unreadable:
-    if head := _HEAD.match(code):
-        return syntax.Unreadable(head[1], head[2])
-    if head := _MISSPELT_HEAD.match(code):
-        return syntax.Unreadable("format" if head["format"] else "layout", head["name"])
-    return syntax.Unreadable("", "")
+def _check_remaining_statements(words: _Words, offset: int, rule: str, diagnostics: Diagnostics) -> None:
+    for index, word in enumerate(words):
+        if word == ";" and offset_of(word) >= offset:
+            try:
+                _parse(words[index + 1 :], rule, diagnostics.text)
+                return
+            except Mistake as mistake:
+                diagnostics.add(mistake.offset, str(mistake))
+                offset = mistake.offset
 
 
-def _check_remaining_statements(code: str, offset: int, rule: str, diagnostics: Diagnostics) -> None:
-    while start := code.find(";", offset) + 1:
-        try:
-            _parse(code, start, rule)
-            return
-        except Mistake as mistake:
-            diagnostics.add(mistake.offset, str(mistake))
-            offset = max(mistake.offset, start)
-
-
-def _parse(code: str, start: int, rule: str) -> Any:
-    _check_nesting(code, start)
-    parser: Any = _lark().parse_interactive(" " * start + code[start:], rule)  # padded, so tokens keep their offsets
+def _parse(words: _Words, rule: str, text: str) -> Any:
+    _check_nesting(words)
+    end = _end_of(words[-1])
+    parser: Any = _lark().parse_interactive(TextSlice(text, offset_of(words[0]), end), rule)
     try:
         return parser.resume_parse()
     except (UnexpectedCharacters, UnexpectedToken) as error:
         at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
-        offset = len(code) if at_end else error.pos_in_stream or 0
+        offset = end if at_end else error.pos_in_stream or 0
         terminals = parser.accepts()
-    if code.startswith(":", offset) and {"AT", "SEMICOLON"} <= terminals and (label := _LABEL.search(code, 0, offset)):
-        raise Mistake(label.start(), f"expected ';' before the section {label[1]}")
-    raise Mistake(offset, _unexpected(code[offset:], terminals))
+    at = bisect_right(words, offset, key=_end_of)
+    found = "" if at_end else text[offset : _end_of(words[at])]
+    if found == ":" and {"AT", "SEMICOLON"} <= terminals and words[at - 1].isidentifier():
+        raise Mistake(words[at - 1], f"expected ';' before the section {words[at - 1]}")
+    raise Mistake(offset, _unexpected(found, terminals))
 
 
-def _check_nesting(code: str, start: int) -> None:
+def _end_of(word: Token) -> int:
+    return offset_of(word) + len(word)
+
+
+def _check_nesting(words: _Words) -> None:
     depth = 0
-    for bracket in re.finditer(r"[(){}]", code[start:]):
-        depth += 1 if bracket[0] in "({" else -1
+    for word in words:
+        depth += (word in ("(", "{")) - (word in (")", "}"))
         if depth > limits.NESTING:
-            raise Mistake(start + bracket.start(), f"braces and parentheses may nest at most {limits.NESTING} deep")
+            raise Mistake(word, f"braces and parentheses may nest at most {limits.NESTING} deep")
 
 
-def _unexpected(rest: str, terminals: set[str]) -> str:
-    *others, last = sorted(_spell(terminal) for terminal in terminals)
+def _unexpected(found: str, terminals: set[str]) -> str:
+    *others, last = sorted(map(_spell, terminals))
     expected = f"expected {', '.join(others)} or {last}" if others else f"expected {last}"
-    found = re.match(r"\w+|.", rest)
-    if found is None:
+    if not found:
         return f"the declaration is unfinished: {expected}"
-    code_point = "" if found[0].isascii() else f" (U+{ord(max(found[0])):04X} is not ASCII)"
-    keywords = re.findall(r"'(\w+)'", expected)
-    return f"{expected}, not '{found[0]}'{code_point}{suggestion(found[0], keywords)}"
+    code_point = "" if found.isascii() else f" (U+{ord(max(found)):04X} is not ASCII)"
+    keywords = [word for word in expected.split("'")[1::2] if word.isalpha()]
+    return f"{expected}, not '{found}'{code_point}{suggestion(found, keywords)}"
 
 
 def _spell(terminal: str) -> str:
