@@ -132,7 +132,7 @@ def test_the_percentage_may_follow_a_second_metric(tmp_path):
     assert read(tmp_path, text).misses_per_thousand == pytest.approx(25)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "latin-1"])
 def test_encodings(tmp_path, encoding):
     result = read(tmp_path, PLAIN.replace(",", "\u00a0").replace("\n", "\r\n"), encoding)
     assert result.ipc == pytest.approx(4120450112 / 8245102931)

@@ -25,6 +25,12 @@ def test_the_commented_example_is_the_built_in_layout_however_it_is_saved(encodi
     assert canonical_text(read_layout("saved.layout")) == canonical_text(read_layout("q4k_x4.layout"))
 
 
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis"])
+def test_a_comment_in_a_two_byte_code_page_is_not_taken_for_utf_16(encoding):
+    Path("saved.layout").write_text("# 上四行\nlayout mine = interleave Q4_K rows 4 chunk 4;\n", encoding)
+    assert read_layout("saved.layout").name == "mine"
+
+
 def test_a_file_comes_before_the_built_in_of_its_name():
     Path("q4k_x4.layout").write_text("layout mine = interleave Q8_0 rows 2 chunk 4;")
     assert read_layout("q4k_x4.layout").name == "mine"
