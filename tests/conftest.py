@@ -1,12 +1,15 @@
-"""What every test shares: a kernel cache that outlives the run, repeatable hypothesis, and the command line."""
+"""What every test shares: a lasting kernel cache, repeatable hypothesis, --quick, and the command line."""
 
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import needs
 from tests.support.folders import DEV_CACHE
 
 os.environ["LAYOUTC_CACHE"] = str(DEV_CACHE / "test-cache")
@@ -17,6 +20,19 @@ settings.register_profile(
 settings.load_profile("layoutc")
 # For --hypothesis-profile explore: new examples on every run.
 settings.register_profile("explore", settings.get_profile("layoutc"), derandomize=False, print_blob=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only fast tests that need just Python and a C compiler")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        programs = tempfile.TemporaryDirectory(prefix="layoutc-path-")
+        config.add_cleanup(programs.cleanup)
+        needs.withhold(Path(programs.name))
+        quick = f"not ({' or '.join((*needs.NEEDS, 'slow', 'sweep'))})"
+        config.option.markexpr = f"({config.option.markexpr or quick}) and {quick}"
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ def install(wheel, folder):
     return folder / "bin"
 
 
+@pytest.mark.llama
 def test_the_wheel_holds_the_package_alone_and_works_in_an_empty_folder(tmp_path, source):
     package = {path.relative_to(source).as_posix() for path in source.glob("layoutc/**/*") if path.is_file()}
     wheel = build_wheel(source)

@@ -40,6 +40,10 @@ def on_board(cpu, model, library, *variables):
     return *emulator(cpu), *settings, driver("aarch64", compiler_named("gcc", "aarch64")), model
 
 
+@pytest.mark.qemu
+@pytest.mark.llama
+@pytest.mark.models
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", ARM_TARGETS)
 def test_each_arm_core_gets_its_best_kernels(tmp_path, moe, arm, target):
     ours, result = logits(tmp_path, *on_board(QEMU_CPUS[target], *arm), bridged=False)
@@ -47,6 +51,10 @@ def test_each_arm_core_gets_its_best_kernels(tmp_path, moe, arm, target):
     assert_says(result, f"using {target} kernels")
 
 
+@pytest.mark.qemu
+@pytest.mark.llama
+@pytest.mark.models
+@pytest.mark.toolchains
 def test_a_target_can_be_forced_but_not_past_the_cpu(tmp_path, arm):
     forced = "LAYOUTC_TARGET=neon-dotprod"
     _, result = logits(tmp_path, *on_board(QEMU_CPUS["neon-i8mm"], *arm, forced), bridged=False)
@@ -55,17 +63,25 @@ def test_a_target_can_be_forced_but_not_past_the_cpu(tmp_path, arm):
     assert_says(result, "lacks dotprod", "unset LAYOUTC_TARGET")
 
 
+@pytest.mark.qemu
+@pytest.mark.llama
+@pytest.mark.models
+@pytest.mark.toolchains
 def test_a_library_for_a_newer_core_names_what_is_missing(tmp_path, arm):
     build_library(open_model(arm[0]).layouts, ["neon-i8mm"], tmp_path / "i8mm.so")
     result = run(*on_board("cortex-a76", arm[0], tmp_path / "i8mm.so"), tmp_path / "out", bridged=False, ok=False)
     assert_says(result, "lacks i8mm", "layoutc bridge")
 
 
+@pytest.mark.llama
+@pytest.mark.models
+@pytest.mark.toolchains
 def test_it_needs_only_an_old_glibc(arm):
     versions = re.findall(r"GLIBC_([\d.]+)", llvm("nm", "-D", "--undefined-only", arm[1]))
     assert max(tuple(map(int, each.split("."))) for each in versions) <= tuple(map(int, OLD_GLIBC.split(".")))
 
 
+@pytest.mark.llama
 def test_the_command_holds_the_defaults_and_the_models_named(tmp_path, cli, sample):
     """Both of the other layouts have one name, so only their digests tell them apart."""
     models = {"default": rewriter.rewrite(sample.plain, tmp_path / "default.gguf", target="neon-i8mm").paths[0]}
@@ -93,11 +109,13 @@ def bridge(tmp_path, monkeypatch, capsys):
     return lambda *args: command.main(list(args), standalone_mode=False) or capsys.readouterr().out
 
 
+@pytest.mark.toolchains
 def test_a_device_chooses_the_target(tmp_path, bridge):
     assert "neon-dotprod kernels, for aarch64 with glibc" in bridge("--device", "rpi5", "-o", "lib.so")
     assert "elf64-littleaarch64" in llvm("objdump", "-f", tmp_path / "lib.so")
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize("choice", [("--device", "m4-max"), ("--target", "neon-dotprod")])
 def test_a_mac_gets_a_mac_library_and_its_own_instructions(tmp_path, bridge, choice):
     out = bridge(*choice, "-o", "lib.dylib")
@@ -121,6 +139,7 @@ def test_a_device_file_is_held_to_the_system_that_it_names(tmp_path, bridge, sys
         bridge("--device", "new.toml", "-o", library)
 
 
+@pytest.mark.toolchains
 def test_a_phone_gets_a_library_from_a_compiler_for_android(tmp_path, bridge, monkeypatch):
     """gcc stands in for the NDK, with its macro, and with what bionic has beyond glibc."""
     gcc = compiler_named("gcc", "aarch64")
@@ -137,6 +156,7 @@ def test_a_phone_gets_a_library_from_a_compiler_for_android(tmp_path, bridge, mo
     assert "liblog.so" in llvm("objdump", "-p", tmp_path / "lib.so")
 
 
+@pytest.mark.toolchains
 def test_a_compiler_for_linux_is_not_passed_off_as_one_for_macos(tmp_path, bridge, monkeypatch):
     monkeypatch.setenv("CC", str(compiler_named("gcc", "aarch64")))
     with pytest.raises(LayoutcError, match=r"macOS library.*unset CC"):
@@ -199,6 +219,8 @@ set_target_properties(driver PROPERTIES LINKER_LANGUAGE CXX)
 """
 
 
+@pytest.mark.llama
+@pytest.mark.toolchains
 @pytest.mark.parametrize(("shared", "target"), [("OFF", host_target()), ("ON", "portable")])
 def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
     """CMake's kernels are in no cache, so only one of the two builds has vector code."""
@@ -221,6 +243,7 @@ def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
     assert_says(saving, "is interleaved")
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize("mode", ["-DLAYOUTC_ON_DEMAND", "-DLAYOUTC_WRAP"])
 @pytest.mark.parametrize("family", ["gcc", "clang"])
 def test_the_c_has_no_warnings(tmp_path, family, mode):
@@ -229,6 +252,7 @@ def test_the_c_has_no_warnings(tmp_path, family, mode):
     assert (tmp_path / "lib.so").exists()
 
 
+@pytest.mark.toolchains
 def test_the_c_builds_for_macos(tmp_path):
     """It has never run there, but it must not rot."""
     zig = Compiler((compiler_named("zig").command[0], "cc", "-target", "aarch64-macos"))

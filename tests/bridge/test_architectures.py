@@ -18,6 +18,8 @@ from tests.support import llama
 from tests.support.bridge import assert_says, driver, logits, run, token_errors, write_adapter
 from tests.support.rewriting import patch, stored_bytes
 
+pytestmark = pytest.mark.llama
+
 SAMPLE = ("granitemoe-moe", "phi3-dense", "dbrx-moe", "hy_v4-moe", "qwen4exp-moe", "gemma3-dense", "mamba2-dense")
 THE_REST = [pytest.param(name, marks=pytest.mark.sweep) for name in llama.architectures() if name not in SAMPLE]
 

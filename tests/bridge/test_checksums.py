@@ -31,6 +31,7 @@ def opened(*paths, build="native"):
     return [word == "True" for word in result.stdout.split()], result
 
 
+@pytest.mark.toolchains
 def test_the_checksum_is_xxh3_at_every_length():
     source = next(path for path in core_files() if path.name == "checksum.c")
     flags = ["-shared", "-fPIC", "-O2", f"-I{source.parent}", f"-I{KERNEL_HEADER.parent}"]
@@ -42,6 +43,7 @@ def test_the_checksum_is_xxh3_at_every_length():
         assert matches(digits, data, size) and not matches(digits, data, size + 1), size
 
 
+@pytest.mark.llama
 @pytest.mark.parametrize("write", [rewritten, rewritten_by_first_release])
 def test_a_type_id_that_turns_into_a_layout_of_equal_size_is_refused(tmp_path, build, write):
     """The original's padding and trailing bytes are odd, as the first release's checksum covers them too."""
@@ -55,6 +57,7 @@ def test_a_type_id_that_turns_into_a_layout_of_equal_size_is_refused(tmp_path, b
     assert_says(result, "damaged.gguf", "does not match its checksum")
 
 
+@pytest.mark.llama
 def test_a_large_last_tensor_that_shrinks_is_not_taken_for_padding(tmp_path):
     tensors = [weight("attn_q"), Tensor("output.weight", "Q6_K", (4096, 8192))]
     model = rewritten_by_first_release(write_gguf(tmp_path / "plain.gguf", tensors, sparse=True))
@@ -62,6 +65,7 @@ def test_a_large_last_tensor_that_shrinks_is_not_taken_for_padding(tmp_path):
     assert opened(model)[0] == [False]
 
 
+@pytest.mark.llama
 @pytest.mark.parametrize("write", [rewritten, rewritten_by_first_release])
 @pytest.mark.parametrize("end_padding", [False, True])
 def test_a_copy_that_was_padded_to_whole_blocks_opens(tmp_path, write, end_padding):
@@ -70,6 +74,7 @@ def test_a_copy_that_was_padded_to_whole_blocks_opens(tmp_path, write, end_paddi
     assert opened(model)[0] == [True]
 
 
+@pytest.mark.llama
 def test_no_flipped_bit_changes_what_a_header_means(tmp_path):
     """A flip in the name of the last key only hides that checksum, and leaves nothing for it to catch."""
     good = rewritten(write_gguf(tmp_path / "plain.gguf", [weight("attn_q"), weight("attn_k", "IQ4_NL")]))
@@ -84,12 +89,14 @@ def test_no_flipped_bit_changes_what_a_header_means(tmp_path):
     assert whole and [at for at, answer in zip(paths, answers, strict=True) if answer] == []
 
 
+@pytest.mark.llama
 def test_the_first_releases_own_file_is_checked(tmp_path):
     damaged = shutil.copyfile(RELEASE_FILE, tmp_path / "damaged.gguf")
     patch(damaged, RELEASE_FILE.read_bytes().index(b"layoutc sample"), b"L")
     assert opened(RELEASE_FILE, damaged)[0] == [True, False]
 
 
+@pytest.mark.llama
 def test_shards_of_two_models_are_refused(tmp_path):
     def shards(stem, role):
         plain = write_shards(tmp_path, [[], [weight(role)], [weight("ffn_up")]], stem=stem)

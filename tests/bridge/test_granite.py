@@ -9,7 +9,7 @@ from layoutc import rewriter
 from tests.support import llama
 from tests.support.programs import KL_MARGIN, Divergence, server
 
-pytestmark = pytest.mark.sweep
+pytestmark = [pytest.mark.sweep, pytest.mark.llama, pytest.mark.models]
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ from tests.support.bridge import assert_says, mock, run, said
 from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, write_gguf
 
+pytestmark = pytest.mark.llama
+
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):

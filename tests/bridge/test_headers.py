@@ -41,6 +41,7 @@ NOT_OURS = {
 }
 
 
+@pytest.mark.llama
 @pytest.mark.parametrize("content", NOT_OURS.values(), ids=NOT_OURS)
 def test_what_is_not_ours_gets_stock_llama_cpps_answer(tmp_path, build, content):
     ours, stock = (load(tmp_path, content, build, bridged=bridged) for bridged in (True, False))
@@ -59,11 +60,13 @@ DAMAGED = {
 }
 
 
+@pytest.mark.llama
 @pytest.mark.parametrize(("content", "words"), DAMAGED.values(), ids=DAMAGED)
 def test_damage_is_named(tmp_path, content, words):
     assert_says(load(tmp_path, content), words)
 
 
+@pytest.mark.llama
 def test_cut_off_data_is_llama_cpps_to_report(tmp_path):
     assert "not within the file bounds" in load(tmp_path, GOOD[:-1000]).stderr
 
@@ -81,18 +84,21 @@ def forged(tmp_path, tensor, source_type=12, digest=None, text="no layout"):
     return write_gguf(tmp_path / "forged.gguf", [tensor], keys).read_bytes()
 
 
+@pytest.mark.llama
 @pytest.mark.parametrize(("type", "type_id", "rows"), [("Q4_K", 12, 3), ("Q4_0", 2, 16)])
 def test_a_tensor_must_suit_its_kernel(tmp_path, type, type_id, rows):
     content = forged(tmp_path, Tensor("output.weight", type, (256, rows), type_id=70000), type_id)
     assert_says(load(tmp_path, content), "'output.weight'", "does not suit")
 
 
+@pytest.mark.llama
 def test_a_layouts_text_must_have_its_digest(tmp_path):
     text = canonical_text(open_model(RELEASE_FILE).layouts[0])
     content = forged(tmp_path, Tensor("output.weight", type_id=70000), digest="ab", text=text)
     assert_says(load(tmp_path, content), "does not match its digest")
 
 
+@pytest.mark.llama
 def test_text_from_a_file_stays_text(tmp_path):
     tensor = Tensor(b"\x1b[2J\xc2\x9b%n\xc3\xa9", type_id=70000)
     result = load(tmp_path, forged(tmp_path, tensor, digest="ab", text="$(touch x)\x1b[2J"), cwd=tmp_path)
@@ -100,12 +106,14 @@ def test_text_from_a_file_stays_text(tmp_path):
     assert "\x1b" not in result.stderr and "Traceback" not in result.stderr and not (tmp_path / "x").exists()
 
 
+@pytest.mark.llama
 def test_a_file_for_ik_llama_is_passed_on(tmp_path, sample):
     content = rewriter.rewrite(sample.plain, tmp_path / "ik.gguf", for_ik_llama=True).paths[0].read_bytes()
     result = load(tmp_path, content)
     assert said(result) == [] and "invalid ggml type" in result.stderr
 
 
+@pytest.mark.llama
 def test_a_header_alone_needs_no_kernels(tmp_path, build):
     script = (
         "from tests.bridge.ggml import *; import sys\n"
@@ -134,6 +142,7 @@ int main(int argc, char **argv) {
 """
 
 
+@pytest.mark.toolchains
 def test_no_cut_or_flipped_bit_breaks_the_parser():
     """The fuzzer's own checks, under ASan, on every byte from our keys to the end of the header."""
     parser = next(path for path in core_files() if path.name == "header.c")

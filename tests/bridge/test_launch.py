@@ -45,6 +45,7 @@ def test_run_keeps_other_preloads_and_nests(cli):
     assert result.stdout == f"{on_demand_bridge()[0]}:libm.so.6\n"
 
 
+@pytest.mark.toolchains
 def test_programs_without_ggml_are_untouched():
     assert run("true", env={"LD_BIND_NOW": 1}).stderr == ""
     library = on_demand_bridge()[0]
@@ -53,6 +54,7 @@ def test_programs_without_ggml_are_untouched():
     assert {name.split("_")[0] for name in defined} == {"ggml", "gguf", "layoutc"}
 
 
+@pytest.mark.llama
 def test_only_the_first_use_compiles_and_only_what_the_model_needs(tmp_path, sample):
     """With a layout that is no default, and a cache whose path LD_PRELOAD could not hold."""
     options = {"layouts": [layout_file(tmp_path, "Q4_K", 8, 8)], "exclude": ["attn_v|ffn_down|token_embd"]}
@@ -97,6 +99,7 @@ def flipped(data, places):
     return data
 
 
+@pytest.mark.llama
 def test_a_damaged_or_misplaced_kernel_is_built_again(tmp_path, sample):
     env = {"LAYOUTC_KERNELS": tmp_path / "kernels"}
     expected, _ = logits(tmp_path, driver(), sample.rewritten, env=env)
@@ -109,6 +112,7 @@ def test_a_damaged_or_misplaced_kernel_is_built_again(tmp_path, sample):
         assert (found == expected).all() and result.stderr.count("layoutc: compiling") == 1
 
 
+@pytest.mark.llama
 @pytest.mark.parametrize("broken", [{"CC": "false"}, {"LAYOUTC_PYTHON": "/no/python"}])
 def test_a_layout_that_cannot_be_built_stops(tmp_path, sample, broken):
     env = {"LAYOUTC_KERNELS": tmp_path / "kernels", **broken}
@@ -142,6 +146,7 @@ def test_a_32_bit_system_is_refused_by_name(monkeypatch):
         on_demand_bridge()
 
 
+@pytest.mark.llama
 def test_a_target_of_another_architecture_is_refused(tmp_path, sample):
     foreign = "avx2" if host_architecture() == "aarch64" else "neon"
     result = run(driver(), sample.rewritten, tmp_path / "out", env={"LAYOUTC_TARGET": foreign}, ok=False)
@@ -163,17 +168,21 @@ print(model("The capital of France is", max_tokens=4, temperature=0)["choices"][
 """
 
 
+@pytest.mark.llama
+@pytest.mark.models
 @pytest.mark.parametrize("bridged", [False, True], ids=["the call alone", "under layoutc run too"])
 def test_llama_cpp_python(smollm2, bridged):
     """It opens its libraries with RTLD_LOCAL."""
     assert "Paris" in python(COMPLETE, smollm2.rewritten, bridged=bridged).stdout
 
 
+@pytest.mark.llama
 def test_the_call_comes_before_the_import():
     result = python("import llama_cpp, layoutc.runtime; layoutc.runtime.preload()", bridged=False, ok=False)
     assert "before importing llama_cpp" in result.stderr
 
 
+@pytest.mark.llama
 def test_two_copies_of_ggml_are_refused(tmp_path, sample):
     base = llama.library_dir() / "libggml-base.so"
     script = "import ctypes, sys, llama_cpp; ctypes.CDLL(sys.argv[2]); llama_cpp.Llama(sys.argv[1], verbose=True)"
@@ -181,6 +190,7 @@ def test_two_copies_of_ggml_are_refused(tmp_path, sample):
     assert_says(python(script, sample.rewritten, copy, ok=False), "two copies of ggml", "libother.so")
 
 
+@pytest.mark.llama
 def test_doctor_accepts_a_shared_build(build):
     first, *more = diagnose(llama.program("llama-server", build))
     assert first.ok and "can run rewritten models" in first.text
@@ -188,11 +198,13 @@ def test_doctor_accepts_a_shared_build(build):
     assert ["-dev none" in finding.text for finding in more] == [True] * has_gpu
 
 
+@pytest.mark.llama
 def test_doctor_finds_llama_cpp_on_the_path(monkeypatch):
     monkeypatch.setenv("PATH", f"{llama.program('').as_posix()}:{os.environ['PATH']}")
     assert diagnose()[0] == diagnose("llama-server")[0] == diagnose(llama.program("llama-server"))[0]
 
 
+@pytest.mark.llama
 def test_doctor_does_not_blame_llama_cpp_for_a_missing_compiler(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("CC", "false")
@@ -200,6 +212,7 @@ def test_doctor_does_not_blame_llama_cpp_for_a_missing_compiler(monkeypatch):
     assert not finding.ok and "could not be checked: CC" in finding.text
 
 
+@pytest.mark.llama
 def test_doctor_says_why_not(tmp_path):
     for name in ("start.sh", "ollama"):
         (tmp_path / name).write_text("#!/bin/sh\n")

@@ -15,6 +15,8 @@ from tests.support import llama
 from tests.support.bridge import RELEASE_FILE, assert_close, assert_says, driver, logits, mock, run, said, write_adapter
 from tests.support.programs import KL_MARGIN, ONE_THREAD, TEXT, Divergence, server
 
+pytestmark = pytest.mark.llama
+
 
 def complete(build, model, *options, prompt="The capital of France is", **more):
     program = llama.program("llama-completion", build)
@@ -23,6 +25,7 @@ def complete(build, model, *options, prompt="The capital of France is", **more):
     return run(program, "-m", model, "-p", prompt, *settings, *options, env=env, **more)
 
 
+@pytest.mark.models
 def test_completion(build, smollm2):
     result = complete(build, smollm2.rewritten)
     assert "Paris" in result.stdout
@@ -30,6 +33,7 @@ def test_completion(build, smollm2):
     assert line.startswith(f"layoutc: using {host_target()} kernels for ")
 
 
+@pytest.mark.models
 def test_bench(build, moe):
     options = ("-p", "64", "-n", "4", "-r", "1", "-o", "json", *ONE_THREAD)
     result = run(llama.program("llama-bench", build), "-m", moe.rewritten, *options)
@@ -37,6 +41,7 @@ def test_bench(build, moe):
     assert_says(result, "using")
 
 
+@pytest.mark.models
 def test_gpt2_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, gpt2):
     """conda-forge's build does not repack, so it borrows the native one's bound."""
     native = Divergence(tmp_path, "native", gpt2.plain, 12)
@@ -49,6 +54,7 @@ def count_on(request, start):
     return request("/completion", {"prompt": prompt, "n_predict": 8, "temperature": 0, "cache_prompt": False})
 
 
+@pytest.mark.models
 def test_server_answers_parallel_requests(tmp_path, build, smollm2):
     starts = range(10, 90, 10)
     with server(tmp_path, build, "-m", smollm2.rewritten, "-np", "4") as request, ThreadPoolExecutor(8) as pool:
@@ -57,6 +63,7 @@ def test_server_answers_parallel_requests(tmp_path, build, smollm2):
     assert len({answer["id_slot"] for answer in answers}) > 1
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("order", [1, -1], ids=["rewritten draft", "rewritten target"])
 def test_speculation_mixes_plain_and_rewritten(tmp_path, build, smollm2, order):
     target, draft = smollm2[::order]
@@ -93,6 +100,7 @@ def test_logits(request, tmp_path, build, model, variable):
     assert "REPACK model buffer" not in result.stderr  # one copy of the weights
 
 
+@pytest.mark.models
 def test_lora(tmp_path, build, moe):
     adapted = {"DRIVER_LORA": write_adapter(tmp_path / "adapter.gguf", moe.rewritten)}
     ours, theirs = (logits(tmp_path, driver(build), model, env=adapted)[0] for model in moe[::-1])
@@ -107,6 +115,7 @@ def test_the_first_releases_file_runs(tmp_path, build):
     assert_close(ours, theirs)
 
 
+@pytest.mark.models
 def test_shard_sets_run_whole_or_half_rewritten(tmp_path, build, moe):
     run(llama.program("llama-gguf-split", build), "--split-max-tensors", "8", moe.plain, tmp_path / "plain")
     plain = sorted(tmp_path.glob("plain-*.gguf"))
@@ -121,6 +130,7 @@ def test_shard_sets_run_whole_or_half_rewritten(tmp_path, build, moe):
         assert_says(result, "using")
 
 
+@pytest.mark.models
 def test_plain_models_are_untouched(tmp_path, build, moe):
     with_bridge, result = logits(tmp_path, driver(build), moe.plain)
     assert (with_bridge == logits(tmp_path, driver(build), moe.plain, bridged=False)[0]).all()
@@ -131,6 +141,7 @@ def test_stock_llama_cpp_refuses_the_file(tmp_path, build, sample):
     assert "invalid ggml type" in run(driver(build), sample.rewritten, tmp_path / "out", bridged=False, ok=False).stderr
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("tool", ["split", "merge", "quantize", "export-lora", "save"])
 def test_tools_that_would_write_garbage_stop(tmp_path, build, moe, tool):
     model, out = moe.rewritten, tmp_path / "out.gguf"
@@ -159,6 +170,7 @@ def test_tools_that_would_write_garbage_stop(tmp_path, build, moe, tool):
     assert not any(path.stat().st_size for path in tmp_path.glob("out*"))
 
 
+@pytest.mark.models
 def test_imatrix_collects_the_same_statistics(tmp_path, build, moe):
     def collect(model):
         out = tmp_path / f"{model.stem}.imatrix.gguf"
@@ -172,6 +184,7 @@ def test_imatrix_collects_the_same_statistics(tmp_path, build, moe):
         assert np.linalg.norm(ours[name] - expected) < 0.05 * np.linalg.norm(expected), name
 
 
+@pytest.mark.models
 def test_check_tensors_stays_on_and_verify_stands_in(build, gpt2):
     assert_says(complete(build, gpt2.rewritten, "--check-tensors", ok=False), "--check-tensors", "layoutc verify")
     rewriter.verify(gpt2.rewritten)

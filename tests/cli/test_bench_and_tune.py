@@ -38,6 +38,7 @@ def test_bench_times_layouts_side_by_side(cli, tmp_path):
     assert all(list(kernel["gemv_gb_s"]) == ["1", "2"] for kernel in result["kernels"])
 
 
+@pytest.mark.llama
 def test_bench_compares_a_whole_model_and_leaves_no_copy(cli, tmp_path):
     write_sample(tmp_path / "model.gguf", layers=1)
     out = cli("bench", "Q4_K", *QUICK, "--llama-bench", llama.program("llama-bench"), "model.gguf").stdout
@@ -46,6 +47,8 @@ def test_bench_compares_a_whole_model_and_leaves_no_copy(cli, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.gguf"]
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 def test_bench_says_that_a_core_is_modelled(cli):
     arguments = ("bench", "q4k_x4.layout", "Q4_K", "--core", "neoverse-n2")
     text, result = cli(*arguments).stdout, json.loads(cli(*arguments, "--json").stdout)
@@ -56,6 +59,8 @@ def test_bench_says_that_a_core_is_modelled(cli):
         assert f"{kernel['gemm_cycles']:,}" in text
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 def test_tune_writes_the_winner_and_remembers_its_schedule(run_tune, tmp_path):
     (tmp_path / "poor.layout").write_text("layout poor = interleave Q8_0 rows 4 chunk 8;")
     out = run_tune("poor.layout", "--core", "neoverse-n1").stdout

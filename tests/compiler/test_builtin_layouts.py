@@ -44,6 +44,7 @@ def test_r4_bytes_equal_ik_llamas(name):
     np.testing.assert_array_equal(reference.unpack(layout, packed), recorded[name])
 
 
+@pytest.mark.llama
 @pytest.mark.parametrize(
     ("name", "kernel", "activations"),
     [

@@ -45,6 +45,8 @@ def test_examples_suit_an_arm_dot_instruction(cli, path):
     assert result.stderr == ""
 
 
+@pytest.mark.llama
+@pytest.mark.models
 def test_the_tutorial_ends_with_a_new_layout_running_in_llama_cpp(cli, tmp_path):
     for name, text in re.findall(r"as `(\w+\.layout)`:\n\n```layout\n(.*?)```", TUTORIAL, re.DOTALL):
         (tmp_path / name).write_text(text)

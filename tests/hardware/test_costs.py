@@ -25,6 +25,8 @@ def test_llama_cpp_repacks_only_some_types_on_some_cores():
     assert core_named("cortex-a72").repacked("Q4_K") is None
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 def test_another_layout_gets_an_estimate_near_its_modelled_cost():
     core, layout = core_named("neoverse-n1"), interleave(formats()["Q4_K"], 4, 16, "other")
     estimate, model = core.layout(layout), KernelModel(layout, core.target, arm_compiler("clang"))

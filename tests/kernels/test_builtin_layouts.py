@@ -8,6 +8,8 @@ from layoutc.runtime.sources import read_layouts
 from tests.support.folders import ROOT
 from tests.support.kernel_checks import check_layout, layout_named
 
+pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
+
 FORMATS = sorted(source.format.name for source in source_layouts().values())
 KNOWN = {layout.name: layout for layout in read_layouts(ROOT / "tests/data/known.layout")}
 COMPILERS = ("clang", "gcc")

@@ -19,6 +19,8 @@ X86_TARGETS = [name for name in TARGET_NAMES if target_named(name).architecture 
 REAL_TARGETS = sorted({*runnable_targets(), *QEMU_CPUS})  # which run as their own instructions, not through SIMDe
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize("compiler", ["clang", "gcc"])
 @pytest.mark.parametrize(
     ("target", "wanted"), [("neon", set()), ("neon-dotprod", {"sdot"}), ("neon-i8mm", {"sdot", "smmla"})]
@@ -28,6 +30,8 @@ def test_disassembly_holds_the_targets_dot_instructions_and_no_others(target, wa
         assert instructions(machine.library) & {"sdot", "smmla"} == wanted
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", REAL_TARGETS)
 def test_needs_nothing_but_memory_functions(target):
     """No allocation, no threads, no libm."""
@@ -37,6 +41,8 @@ def test_needs_nothing_but_memory_functions(target):
     assert needed <= allowed
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 def test_a_core_without_the_instructions_is_noticed():
     """The emulated cores are strict, so passing on them shows that a target keeps to its instruction set."""
     layout = layout_named("Q4_K", "neon-i8mm")
@@ -44,11 +50,14 @@ def test_a_core_without_the_instructions_is_noticed():
         check_token_counts(machine)
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize(("target", "cpu"), [("neon", "cortex-a53"), ("neon-i8mm", "max,sve128=on")])
 def test_phone_cores(target, cpu):
     check_layout(layout_named("Q4_K", target), target, cpu=cpu)
 
 
+@pytest.mark.toolchains
 def test_guard_pages_catch_an_overrun():
     layout = layout_named("Q4_K", "portable")
     with Machine(layout, "portable") as machine, pytest.raises(AssertionError, match="with -11"):
@@ -56,6 +65,7 @@ def test_guard_pages_catch_an_overrun():
         machine.call("pack", blank, blank, layout.rows, 256)
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize(
     ("target", "format"), [*((name, "Q5_1") for name in REAL_TARGETS), (host_target(), "Q6_K"), ("neon-i8mm", "Q4_K")]
 )
@@ -63,22 +73,28 @@ def test_under_address_and_undefined_behaviour_sanitizers(target, format):
     check_layout(layout_named(format, target), target, "gcc", sanitize=True)
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", X86_TARGETS)
 def test_x86_targets_run_through_simde(target):
     check_layout(layout_named("Q4_K", target), target, simde=True)
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", [host_target(), "neon-i8mm"])
 def test_zig_builds_for_this_host_and_for_arm(target):
     check_layout(layout_named("Q4_0", target), target, "zig")
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize("schedule", [Schedule(1, 1, 1, 1, 0), Schedule(3, 3, 3, 4096, 64)])
 @pytest.mark.parametrize("target", ["avx2", "neon-i8mm"])
 def test_a_schedule_never_changes_the_answers(target, schedule):
     check_layout(layout_named("Q4_1:16:8", target), target, schedule=schedule)
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", ["portable", "neon-i8mm"])
 def test_stack_frames_are_bounded(target):
     """A thread's stack is 128 KiB under musl."""
@@ -88,6 +104,7 @@ def test_stack_frames_are_bounded(target):
     assert compile_c(source, compiler_named("gcc", table.architecture), flags, ".o").stat().st_size
 
 
+@pytest.mark.toolchains
 def test_prefixes_let_targets_link_together(tmp_path):
     layout, compiler = layout_named("Q8_0:4:4", "portable"), find_compiler()
     targets = {f"t{number}_": target for number, target in enumerate(runnable_targets())}

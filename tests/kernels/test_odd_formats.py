@@ -62,17 +62,22 @@ def check_quickly(layout, target, compiler="gcc", **options):
     return check_layout(layout, target, compiler, GENERAL_CHECKS, flags=["-O1"], **options)
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize("name", [*REMEDIES, "unaligned_floats", "array_used_twice"])
 def test_odd_format_in_portable_c(name):
     check_quickly(shorthand_of(*FORMATS[name]), "portable", sanitize=True)
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize(("name", "target", "compiler"), VECTOR_CASES)
 def test_odd_format_in_vector_code(name, target, compiler):
     machine = check_quickly(shorthand_of(*FORMATS[name]), target, compiler)
     assert "portable" not in str(machine.text.warnings)
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 def test_weights_in_two_arrays_get_both_dot_instructions():
     machine = check_quickly(shorthand_of(*FORMATS["two_planes"], rows=8, chunk=8), "neon-i8mm")
     assert {"sdot", "smmla"} <= instructions(machine.library) and not machine.text.warnings
@@ -84,6 +89,8 @@ def test_a_format_that_fits_no_instruction_says_what_to_change(name):
     assert "runs as portable C" in warning and REMEDIES[name] in warning
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 def test_a_format_that_fits_no_instruction_builds_for_a_vector_target():
     check_quickly(shorthand_of(*FORMATS["greatest_offset"]), "neon-dotprod")
 
@@ -108,6 +115,8 @@ def test_a_formula_at_the_limits_compiles_to_little_code():
     assert "too long to compile" in generated.warnings[0] and len(generated.source) < 100_000
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 def test_a_layout_without_any_order_is_right_and_moves_its_bits_by_table():
     """Written out word by word, such a layout at the limits is megabytes of C."""
     rng, digits = random.Random(0), [f"k{digit}" for digit in range(7)]
@@ -126,6 +135,8 @@ def test_neither_a_schedule_nor_a_format_puts_a_panel_past_the_stack():
     assert "stack" in generate(wide, "avx512-vnni", Schedule(1, 8, 1, 0, 0)).warnings[0]
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", [name for name in TARGET_NAMES if name != "portable"])
 def test_a_layout_that_fits_no_instruction_is_right_and_says_what_to_change(target):
     (layout,) = parse("layout across of Q4_0 rows 4 { d: [r] d; qs: [k r] q; }", "across.layout")
@@ -133,6 +144,8 @@ def test_a_layout_that_fits_no_instruction_is_right_and_says_what_to_change(targ
     assert "across" in warning and target in warning and "chunk" in warning
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize(("format", "name", "count"), [("Q8_0", "d", 2**16), ("MXFP4", "e", 2**8)])
 def test_look_ups_convert_every_scale(format, name, count):
     layout = layout_named(format, "portable")

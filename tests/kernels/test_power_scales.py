@@ -11,6 +11,8 @@ from layoutc.runtime.check import within_rounding
 from tests.support.harness import Machine
 from tests.support.kernel_checks import MANY, Case, layout_named, whole_activations, with_patterns
 
+pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
+
 CODES = np.arange(256)
 TOKEN_COUNTS = (1, 2, 3, 4, 8, MANY)
 SMALL = np.float32(2.0**-14)  # activations that keep the greatest scale's results finite

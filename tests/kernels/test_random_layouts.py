@@ -9,6 +9,8 @@ from tests.support.harness import instructions
 from tests.support.kernel_checks import GENERAL_CHECKS, check_layout
 from tests.support.strategies import SEEDS, last_layout, random_builtin_layout, random_shorthand, random_wild_layout
 
+pytestmark = pytest.mark.toolchains
+
 QUICK_BUILD = ("-O1",)
 
 
@@ -23,6 +25,7 @@ def check_text(text, target, flags=QUICK_BUILD):
 
 
 # The target is part of each seed, so that no two targets spend their few examples on the same layouts.
+@pytest.mark.qemu
 @pytest.mark.parametrize("target", TARGET_NAMES)
 @examples(2)
 @given(SEEDS)
@@ -30,6 +33,7 @@ def test_random_layout_of_a_builtin_format(target, seed):
     check_text(random_builtin_layout(f"{target} {seed}"), target)
 
 
+@pytest.mark.qemu
 @pytest.mark.parametrize("target", TARGET_NAMES)
 @examples(3)
 @given(SEEDS)
@@ -43,6 +47,7 @@ def test_scalar_code_takes_every_freedom_of_the_language(seed):
     check_text(random_wild_layout(seed, rows=(2, 4, 16, 32)), "portable")
 
 
+@pytest.mark.qemu
 @pytest.mark.parametrize(
     ("target", "rows", "chunk", "wanted"),
     [

@@ -13,6 +13,7 @@ from tests.release import promises
 from tests.release.promises import DATA
 
 PROMISED = json.loads((DATA / "promises.json").read_text())
+MODELLED = (pytest.mark.qemu, pytest.mark.toolchains)
 
 # A pointer of another type is an error under -Werror.
 C_PROGRAM = """
@@ -42,7 +43,9 @@ def test_a_command_keeps_its_flags(name):
     assert not missing("commands", name, promises.spellings(name))
 
 
-@pytest.mark.parametrize("command", PROMISED["json"])
+@pytest.mark.parametrize(
+    "command", [pytest.param(each, marks=MODELLED if "--core" in each else ()) for each in PROMISED["json"]]
+)
 def test_json_keeps_its_keys(command, tmp_path):
     assert not missing("json", command, promises.json_keys(command, tmp_path))
 

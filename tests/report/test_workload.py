@@ -121,6 +121,8 @@ def test_deepseek_is_as_published():
     assert workload.size == pytest.approx(377 * 2**30, rel=0.005)
 
 
+@pytest.mark.llama
+@pytest.mark.models
 def test_a_preset_matches_what_llama_quantize_wrote():
     real, preset = (header_named(name) for name in (llama.model("smollm2-135m"), "smollm2-135m"))
     assert set(real.tensors) == set(preset.tensors)

@@ -212,6 +212,8 @@ def test_verify_against_the_wrong_original(original, tmp_path):
             rewriter.verify(path, against=original)
 
 
+@pytest.mark.llama
+@pytest.mark.models
 @pytest.mark.parametrize("name", ["smollm2-135m", "tiny-moe"])
 def test_real_models(tmp_path, name):
     (tmp_path / "m.gguf").symlink_to(llama.model(name))
@@ -219,6 +221,7 @@ def test_real_models(tmp_path, name):
     assert [t.name for t in quantized if not t.layout] == ["token_embd.weight"] * (name == "tiny-moe")
 
 
+@pytest.mark.llama
 def test_the_real_version_2_vocabulary(tmp_path):
     (tmp_path / "m.gguf").symlink_to(llama.SOURCE / "models/ggml-vocab-aquila.gguf")
     assert open_model(round_trip(tmp_path / "m.gguf")).shards[0].header.version == 2

@@ -121,6 +121,7 @@ def test_a_half_replaced_set_is_resumed_or_restored(shards, tmp_path):
     assert read(shards) == whole
 
 
+@pytest.mark.llama
 def test_a_half_replaced_set_runs(tmp_path, cli):
     write_sample(tmp_path / "sample.gguf")
     split = [llama.program("llama-gguf-split"), "--split-max-tensors", "8", "sample.gguf", "set"]

@@ -62,6 +62,7 @@ def test_a_file_that_cannot_be_written_stops_them_all(cli, tmp_path):
     assert files_in(tmp_path) == ["portable"]
 
 
+@pytest.mark.llama
 def test_doctor_on_a_complete_machine(cli):
     lines = cli("doctor", llama.program("llama-bench")).stdout.splitlines()
     for topic in (host_target(), "cache", "C compiler", "qemu-aarch64", "llvm-mca", "llama-bench"):

@@ -6,6 +6,8 @@ from layoutc.errors import LayoutcError
 from layoutc.runtime import cycles
 from layoutc.runtime.cycles_kernel import arm_compiler, link
 
+pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
+
 CHAIN = r"""
 #include "cycles.h"
 int main(int argc, char **argv) {

@@ -125,7 +125,7 @@ def test_each_part_of_the_key_gives_another_library(monkeypatch):
         return build(layout, "portable", schedule and replace(schedule_for(layout, "portable"), **schedule)).path
 
     paths = [path(), path(name="b"), path(chunk=8), path(schedule={"prefetch": 64})]
-    monkeypatch.setenv("CC", f"{compiler_named('gcc')} -g0")
+    monkeypatch.setenv("CC", f"{compiler_named('host')} -g0")
     assert len({*paths, path()}) == 5
 
 
@@ -156,6 +156,8 @@ def test_the_check_finds_a_wrong_kernel(right, wrong, what):
         check_kernels(Kernels(layout, "portable", library))
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 def test_cffi_in_an_arm_python():
     """The whole path as on a board: detection, generating, building, loading and calling."""
     script = """

@@ -42,6 +42,7 @@ def test_bandwidth_is_interpolated_between_thread_counts():
     assert [measured.read_bandwidth(threads) for threads in (1, 3, 64, None)] == [10, 21, 22, 24]
 
 
+@pytest.mark.toolchains
 def test_the_probes_build_for_32_bit_arm(tmp_path):
     """`report` measures such a board too."""
     zig = Compiler((compiler_named("zig").command[0], "cc", "-target", "arm-linux-gnueabihf", "-mcpu=cortex_a7"))

@@ -13,7 +13,7 @@ from tests.support.harness import compiler_named
 @pytest.fixture
 def programs(tmp_path, monkeypatch):
     """Puts nothing on the PATH but the compilers that a test makes, each of which is really gcc."""
-    real = f'PATH={shlex.quote(os.environ["PATH"])} exec {compiler_named("gcc")} "$@"'
+    real = f'PATH={shlex.quote(os.environ["PATH"])} exec {compiler_named("host")} "$@"'
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("LAYOUTC_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("CC", raising=False)
@@ -94,6 +94,7 @@ def test_versioned_tools(programs):
     assert Path(find_program("llvm-mca")).name == "llvm-mca-19"
 
 
+@pytest.mark.toolchains
 def test_zig_needs_no_home_and_writes_no_debugging_information(tmp_path, monkeypatch):
     zig, source = compiler_named("zig"), tmp_path / "one.c"
     source.write_text("int one(void) { return 1; }")

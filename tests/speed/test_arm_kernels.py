@@ -10,6 +10,8 @@ from layoutc.hardware.defaults import default_layout
 from layoutc.runtime.choices import formats
 from layoutc.runtime.cycles_kernel import GEMM, GEMV
 
+pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
+
 RECORDED = json.loads(regression_guards.TABLE.read_text())
 JUDGED = [(target, name) for target, goals in arm.GOALS.items() for name in goals]
 
@@ -50,6 +52,7 @@ def test_the_cost_table_describes_todays_kernels(target, type_name):
     assert now == pytest.approx([recorded.gemv, recorded.gemm], rel=0.1), "run python -m benchmarks.costs"
 
 
+@pytest.mark.llama
 def test_the_recorded_peer_is_what_its_source_gives():
     cycles = peer_arm.peer_cycles("Q4_K", "neon-dotprod", False, ["neoverse-n1"])["neoverse-n1"]
     recorded = core_named("neoverse-n1").plain("Q4_K")

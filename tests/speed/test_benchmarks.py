@@ -35,6 +35,7 @@ def test_verdicts(ratio, text):
     assert verdict(ratio, (1.4, 2.0)) == (text, "1.4x / 2.0x")
 
 
+@pytest.mark.llama
 def test_the_peers_compute_our_product_and_a_wrong_one_is_not_timed(monkeypatch):
     with contextlib.ExitStack() as stack:
         assert {"plain", "layoutc"} <= set(formats.contenders(stack, "Q4_K", host_target()))

@@ -24,8 +24,9 @@ from layoutc.compiler.targets import target_named
 from layoutc.hardware.cpu import host_architecture, runnable_targets
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.cache import cached
-from layoutc.runtime.toolchain import find_program, working_compilers
+from layoutc.runtime.toolchain import find_compiler, find_program, working_compilers
 from tests.support.folders import DEV_CACHE, ROOT
+from tests.support.needs import require
 
 # The oldest core that has each target's instructions, so that a newer instruction is a crash.
 QEMU_CPUS = {"neon": "cortex-a72", "neon-dotprod": "cortex-a76", "neon-i8mm": "max,sve=off"}
@@ -46,7 +47,10 @@ class Activations(np.ndarray):
 
 @cache
 def compiler_named(family, architecture=None):
-    """The installed "clang", "gcc" or "zig" for an architecture."""
+    """The installed "clang", "gcc" or "zig" for an architecture. "host" is the one that layoutc picks here."""
+    if family == "host" and not architecture:
+        return find_compiler()
+    require("toolchains")
     architecture = architecture or host_architecture()
     found = next((each for each in working_compilers(architecture) if family in Path(each.command[0]).name), None)
     assert found, f"the tests need {family} for {architecture}"
@@ -55,6 +59,7 @@ def compiler_named(family, architecture=None):
 
 def emulator(cpu, root=None):
     """The words that run an AArch64 program as that core."""
+    require("qemu")
     assert shutil.which("qemu-aarch64"), "the tests need qemu-user"
     return ["qemu-aarch64", "-cpu", cpu, *([] if host_architecture() == "aarch64" else ["-L", root or _arm_root()])]
 
@@ -81,6 +86,7 @@ def arm_python(cpu, script):
 
 def llvm(tool, *args):
     """The output of one of LLVM's binary tools, which read code for any architecture."""
+    require("toolchains")
     program = find_program(f"llvm-{tool}")
     assert program, f"the tests need llvm-{tool}"
     return subprocess.run([program, *args], check=True, capture_output=True, text=True).stdout

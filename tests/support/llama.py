@@ -8,6 +8,7 @@ import pytest
 from filelock import FileLock
 
 from tests.support.folders import DEV_CACHE, ROOT
+from tests.support.needs import require
 
 SOURCE = DEV_CACHE / "llama.cpp"
 BUILDS = ("native", "conda")  # f5e6915 and b9222, both for this host
@@ -15,6 +16,7 @@ BUILDS = ("native", "conda")  # f5e6915 and b9222, both for this host
 
 def build_dir(build):
     """CI must have built all but `conda`. conda-forge has no build for some hosts."""
+    require("llama")
     folder = DEV_CACHE / build
     if not (folder / "ready").exists():
         stop = pytest.skip if build == "conda" else pytest.fail
@@ -43,6 +45,7 @@ def architectures():
 
 def model(name, quant="Q4_K_M") -> Path:
     """A real model, made on first use. It is shared between tests: never write to it or beside it."""
+    require("models")
     path = DEV_CACHE / "models" / f"{name}-{quant}.gguf"
     if not path.exists():
         build_dir("native")
