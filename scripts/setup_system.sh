@@ -20,10 +20,14 @@ as_root=(env DEBIAN_FRONTEND=noninteractive)
 [ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
 "${as_root[@]}" apt-get update -qq
 for version in "${versions[@]}"; do
-  if apt-cache show "clang-$version" >/dev/null 2>&1; then
+  # A dry run of them all: apt may know a clang's name and yet not offer it, or not its runtimes.
+  # shellcheck disable=SC2046
+  if refusal=$(apt-get install --simulate -qq --no-install-recommends $(packages "$version") 2>&1); then
     # shellcheck disable=SC2046
     exec "${as_root[@]}" apt-get install -y -qq --no-install-recommends $(packages "$version")
   fi
 done
-echo "this system offers no clang ${versions[-1]} or later, which the tests need" >&2
+echo "$refusal
+apt cannot install the tests' packages, among them clang ${versions[-1]} or later.
+Ubuntu has them from 24.04 on, with 'universe' and the updates enabled. scripts/test.sh --quick needs none." >&2
 exit 1
