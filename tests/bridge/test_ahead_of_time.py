@@ -126,6 +126,7 @@ def test_a_mac_gets_a_mac_library_and_its_own_instructions(tmp_path, bridge, cho
     assert "q8_0" not in llvm("nm", "--undefined-only", tmp_path / "lib.dylib")
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize(("library", "system"), [("lib.dylib", "macOS"), ("lib.so", "glibc")])
 def test_the_suffix_decides_for_a_device_file_that_names_no_system(tmp_path, bridge, library, system):
     (tmp_path / "old.toml").write_text('target = "neon-dotprod"\nbandwidth = 100\n')
@@ -164,6 +165,7 @@ def test_a_compiler_for_linux_is_not_passed_off_as_one_for_macos(tmp_path, bridg
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.toolchains
 def test_a_32_bit_system_is_refused_by_name_but_can_build_for_a_board(tmp_path, bridge, monkeypatch):
     monkeypatch.setattr("layoutc.hardware.cpu.sys", SimpleNamespace(maxsize=2**31 - 1, platform="linux"))
     monkeypatch.setattr("platform.machine", lambda: "armv7l")
@@ -172,6 +174,7 @@ def test_a_32_bit_system_is_refused_by_name_but_can_build_for_a_board(tmp_path, 
     assert "for aarch64" in bridge("--device", "rpi5", "-o", "lib.so")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "status", "words"),
     [

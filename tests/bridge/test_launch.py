@@ -81,6 +81,7 @@ def test_a_tuned_schedule_gets_fresh_kernels(tmp_path, monkeypatch, sample):
     assert folders[0] == folders[1] != folder()
 
 
+@pytest.mark.slow
 def test_an_upgrade_of_any_part_gets_fresh_kernels(tmp_path, cli):
     package = shutil.copytree(Path(layoutc.__file__).parent, tmp_path / "layoutc")  # found first, in the working folder
     edits = ["hardware/defaults.toml", "runtime/building.py", "runtime/bridge/on_demand.py", "compiler/kernel.h"]
@@ -120,6 +121,7 @@ def test_a_layout_that_cannot_be_built_stops(tmp_path, sample, broken):
     assert_says(result, "token_embd.weight", "could be built", "layoutc doctor")
 
 
+@pytest.mark.slow
 def test_an_unwritable_cache_is_survived(tmp_path, cli):
     (tmp_path / "file").touch()
     env = {"LAYOUTC_CACHE": tmp_path / "file/cache", "TMPDIR": tmp_path}
@@ -127,6 +129,7 @@ def test_an_unwritable_cache_is_survived(tmp_path, cli):
     assert result.stdout.startswith(str(tmp_path / "layoutc-")) and result.stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temporary_too", [False, True])
 def test_a_cache_on_a_noexec_mount_gives_way_or_is_named(tmp_path, cli, temporary_too):
     (tmp_path / "mounted").mkdir()

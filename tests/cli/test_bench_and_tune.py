@@ -29,6 +29,7 @@ def run_tune(tmp_path, monkeypatch):
     return lambda *arguments: CliRunner().invoke(command, arguments, catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_bench_times_layouts_side_by_side(cli, tmp_path):
     (tmp_path / "mine.layout").write_text("layout mine = interleave Q8_0 rows 16 chunk 4;")
     result = json.loads(cli("bench", "mine.layout", "q4_k", *QUICK, "--json").stdout)
@@ -73,6 +74,7 @@ def test_tune_writes_the_winner_and_remembers_its_schedule(run_tune, tmp_path):
     assert "Forgot 1" in run_tune("--forget").stdout
 
 
+@pytest.mark.slow
 def test_tune_on_the_host_tries_prefetching_and_can_keep_the_layout(run_tune, tmp_path):
     result = run_tune("Q4_K", "--keep-layout", "--rounds", "1")
     assert "prefetch 1984: gemv" in result.stderr
@@ -80,6 +82,7 @@ def test_tune_on_the_host_tries_prefetching_and_can_keep_the_layout(run_tune, tm
     assert not list(tmp_path.glob("*.layout"))
 
 
+@pytest.mark.slow
 def test_every_command_takes_the_greatest_block(run_tune, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(tune, "ROWS", (16,))  # more than its tile may have
     text = "format Big[1024] { f16 d; i8 q [k]; value = d*q; } layout big of Big { all: d [k] q; }"
@@ -91,6 +94,7 @@ def test_every_command_takes_the_greatest_block(run_tune, cli, tmp_path, monkeyp
     assert "big_x" in cli("bench", *on_any_cpu, *QUICK).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [

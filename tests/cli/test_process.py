@@ -33,6 +33,7 @@ def without_threads():
     resource.setrlimit(resource.RLIMIT_AS, (32 << 30, 32 << 30))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "args",
     [
@@ -48,6 +49,7 @@ def test_a_thread_that_cannot_start_is_named(cli, tmp_path, args):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("args", [COMPILE, ("bridge", "--target", "portable", "--source", "out")], ids=lambda a: a[0])
 def test_a_build_makes_do_with_no_thread(cli, tmp_path, args):
     cli(*args, preexec_fn=without_threads)

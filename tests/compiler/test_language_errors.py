@@ -202,6 +202,7 @@ HOSTILE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", HOSTILE)
 def test_hostile_text_is_refused_in_bounded_memory(message):
     tracemalloc.start()

@@ -103,6 +103,7 @@ def test_the_shorthand_that_a_warning_names_gets_no_warning(name, target):
     assert not generate(interleave(layout, rows, chunk, "advised"), target).warnings
 
 
+@pytest.mark.slow
 def test_no_warning_asks_for_a_tile_past_the_limits():
     assert not generate(shorthand_of(*FORMATS["greatest_block"], rows=8), "avx512-vnni").warnings
 
@@ -127,6 +128,7 @@ def test_a_layout_without_any_order_is_right_and_moves_its_bits_by_table():
     assert source.count("origin[] =") > 2 and len(re.findall(r"get\d+\(", source)) < 2048
 
 
+@pytest.mark.slow
 def test_neither_a_schedule_nor_a_format_puts_a_panel_past_the_stack():
     source = generate(layout_named("Q8_0", "avx2"), "avx2", Schedule(1, 1, 1, 1 << 30, 0)).source
     blocks, size = (int(re.search(rf"{name} = (\d+)", source)[1]) for name in ("PANEL_BLOCKS", "PANEL_BLOCK_BYTES"))

@@ -69,6 +69,7 @@ def test_json(cli, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_named_output_exists_whenever_the_exit_status_is_0(cli, tmp_path):
     floats = write_gguf(tmp_path / "floats.gguf", [Tensor("output.weight", "F16")])
     for model, words in ((rewritten(write_gguf(tmp_path / "m.gguf")), "nothing to do"), (floats, "nothing to inter")):
@@ -113,6 +114,7 @@ def test_bad_options_write_nothing(cli, tmp_path, status, options):
     assert not result.stdout and list(tmp_path.iterdir()) == [model]
 
 
+@pytest.mark.slow
 def test_text_from_a_file_never_drives_the_terminal(cli, tmp_path, monkeypatch):
     name = HOSTILE.encode() + b"\xff"
     tensors = [Tensor(name), Tensor(name + b"2", "F32"), *usual_tensors()]

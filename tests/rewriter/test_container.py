@@ -54,6 +54,7 @@ def test_odd_but_sound_files_come_back(tmp_path, case):
     assert open_model(result).layouts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alignment", [8, 32])
 def test_every_header_length_comes_back_and_puts_the_data_on_a_cache_line(tmp_path, alignment):
     for length in range(32):

@@ -237,6 +237,7 @@ def run_until_killed(point, action):
         os._exit(1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("mode", ["copy", "replace", "restore"])
 def test_sigkill_at_seeded_points(tmp_path, mode):
@@ -302,6 +303,7 @@ def test_a_signal_leaves_nothing_behind(model, tmp_path, number):
     assert process.returncode > 0 and list(tmp_path.iterdir()) == [model]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_tensor(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", [weight("attn_q", shape=(1 << 14, 40 << 10))], sparse=True)
     assert path.stat().st_size > 300 << 20

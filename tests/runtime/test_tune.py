@@ -67,6 +67,7 @@ def test_the_written_file_reads_back_as_the_same_layout(start):
         assert digest(parse(layout_file(layout), "tuned.layout")[-1]) == digest(layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "rows"), [("Large", 1024, 4), ("Large", 1024, 8), ("Small", 8, 4), ("N" * 48, 32, 4)]
 )

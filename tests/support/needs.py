@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,9 +22,10 @@ def require(need):
 def withhold(folder):
     """From here on, in child processes too. `folder` becomes the PATH, with links to all but the extra programs."""
     os.environ[_QUICK] = "1"
+    has_gcc = shutil.which("gcc")  # then clang goes too, since it is also a cross compiler
     for directory in os.get_exec_path():
         for program in Path(directory).absolute().glob("*"):
-            if not _EXTRA_PROGRAMS.match(program.name):
+            if not (_EXTRA_PROGRAMS.match(program.name) or (has_gcc and program.name.startswith("clang"))):
                 with suppress(FileExistsError):
                     (folder / program.name).symlink_to(program)
     os.environ["PATH"] = str(folder)
