@@ -12,6 +12,7 @@ from layoutc.compiler.targets import TARGET_NAMES
 if TYPE_CHECKING:
     from rich.text import Text
 
+    from layoutc.compiler.generate import Generated
     from layoutc.compiler.model import Layout
 
 _ROW_COLOURS = ("red", "green", "blue", "yellow", "magenta", "cyan", "dark_orange", "medium_purple")
@@ -22,7 +23,8 @@ _MANY_ROWS = "*"
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
 @click.option("--target", type=click.Choice(TARGET_NAMES), help="Whose plan to show. [default: this CPU's]")
 @click.option("--name", help="Explain only the layout of this name.")
-def command(file: Path, target: str | None, name: str | None) -> None:
+@click.option("--ir", is_flag=True, help="Print the whole kernel's IR, and nothing else.")
+def command(file: Path, target: str | None, name: str | None, ir: bool) -> None:
     """For each multi-row layout in FILE, show its long form, its bytes, its kernel plan and the operation counts.
 
     A FILE that does not exist is looked up among the built-in layouts.
@@ -30,7 +32,7 @@ def command(file: Path, target: str | None, name: str | None) -> None:
     \b
     Examples:
       layoutc explain q4k_x4.layout --target neon-i8mm
-      layoutc explain mine.layout --name q6k_x8
+      layoutc explain mine.layout --name q6k_x8 --ir
     """
     from rich.console import Console
 
@@ -44,18 +46,31 @@ def command(file: Path, target: str | None, name: str | None) -> None:
     target = target or host_target()
     for number, layout in enumerate(read_layouts(file) if name is None else [read_layout(file, name)]):
         generated = generate(layout, target, schedule_for(layout, target))
-        console.print(("\n" if number else "") + _summary(layout), style="bold")
-        parts: dict[str, list[str] | list[Text]] = {
-            "Long form": [indent(layout_text(layout).rstrip(), "  ")],
-            "Bytes of a tile, each shown as its row": list(_picture(layout)),
-            f"Plan for {target}": [indent(generated.plan.rstrip(), "  ")],
-            "Operations per 256 multiply-adds": list(_operation_table(generated.operations)),
-        }
-        for heading, lines in parts.items():
-            console.print(f"\n{heading}", style="bold")
-            console.print(*lines, sep="\n")
+        console.print(("\n" if number else "") + "# " * ir + _summary(layout), style="bold")
+        if ir:
+            click.echo("\n" + _ir_text(generated, target), nl=False)
+        else:
+            parts: dict[str, list[str] | list[Text]] = {
+                "Long form": [indent(layout_text(layout).rstrip(), "  ")],
+                "Bytes of a tile, each shown as its row": list(_picture(layout)),
+                f"Plan for {target}": [indent(generated.plan.rstrip(), "  ")],
+                "Operations per 256 multiply-adds": list(_operation_table(generated.operations)),
+            }
+            for heading, lines in parts.items():
+                console.print(f"\n{heading}", style="bold")
+                console.print(*lines, sep="\n")
         for warning in generated.warnings:
             click.echo(f"warning: {warning}", err=True)
+
+
+def _ir_text(generated: "Generated", target: str) -> str:
+    from layoutc.compiler.ir.checker import check
+    from layoutc.compiler.ir.printer import Printer
+
+    if generated.program is None:
+        return f"# On {target} it is plain C, which has no IR; `layoutc compile` writes that.\n"
+    check(generated.program)
+    return Printer().program(generated.program)
 
 
 def _summary(layout: "Layout") -> str:

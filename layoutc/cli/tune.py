@@ -117,7 +117,7 @@ def _outcome(start: "Candidate", best: "Candidate", judge: "Judge") -> str:
 def _as_defaults(best: "Candidate", target: str) -> str:
     from layoutc.runtime.tune import shape_of
 
-    lines = ["", "# In the form of layoutc/hardware/defaults.toml:"]
+    lines = ["", "# To make it a default, put the layout in defaults.toml, and the schedule in the target's record:"]
     if shape := shape_of(best.layout):
         lines += [f"[{target}.formats.{best.layout.format.name}]", f"rows = {shape[0]}", f"chunk = {shape[1]}"]
     lines.append(f"[{target}.schedule]")

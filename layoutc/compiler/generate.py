@@ -9,13 +9,16 @@ from string import Template
 
 from layoutc.compiler import scalar
 from layoutc.compiler.canonical import digest
+from layoutc.compiler.ir.c import c_text
+from layoutc.compiler.ir.nodes import Program
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets import Target, target_named
 from layoutc.compiler.vector import advice, describe
-from layoutc.compiler.vector.emit import emit_vector, lower_plan
-from layoutc.compiler.vector.ir import NotVectorisable
+from layoutc.compiler.vector.microkernels import lower_plan
+from layoutc.compiler.vector.nest import whole_kernel
 from layoutc.compiler.vector.plan import make_plan
+from layoutc.compiler.vector.refusals import NotVectorisable
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Generated:
     warnings: tuple[str, ...]
     plan: str
     operations: Mapping[str, Mapping[str, float]]  # for "gemv" and "gemm", per 256 multiply-adds
+    program: Program | None  # None where the kernel is plain C
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class _Kernels:
     plan: str
     operations: Mapping[str, Mapping[str, float]]
     warning: str | None
+    program: Program | None = None
 
 
 def generate(layout: Layout, target_name: str, schedule: Schedule | None = None) -> Generated:
@@ -68,7 +73,8 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None)
         act_format=hashlib.sha256(kernels.act_format.encode()).hexdigest()[:16],
     )
     warnings = (f"{layout.name} on {target.name}: {kernels.warning}",) if kernels.warning else ()
-    return Generated(source, Template(_text("header.h")).substitute(fields), warnings, kernels.plan, kernels.operations)
+    header = Template(_text("header.h")).substitute(fields)
+    return Generated(source, header, warnings, kernels.plan, kernels.operations, kernels.program)
 
 
 def _text(name: str) -> str:
@@ -80,16 +86,18 @@ def _kernels(layout: Layout, target: Target, schedule: Schedule) -> _Kernels:
         return _scalar_kernels(layout, None)
     plan = make_plan(layout, target.isa, schedule)
     lowered = lower_plan(plan)
+    program = whole_kernel(lowered)
     return _Kernels(
         prelude=target.isa.prelude,
-        code=emit_vector(lowered),
+        code=c_text(program),
         token_group=plan.activations.group,
-        row_step=lcm(plan.tile.vectors, plan.streams[0].vectors) * target.isa.lanes,
-        token_step=plan.tile.tokens,
+        row_step=lcm(plan.rows(plan.sweep), plan.rows(plan.streams[0])),
+        token_step=plan.sweep.tokens,
         act_format=repr(plan.activations),
         plan=describe.plan_text(lowered),
         operations=describe.operation_counts(lowered),
         warning=advice.mismatch(plan),
+        program=program,
     )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
+from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError, printable
 
 if TYPE_CHECKING:
@@ -30,14 +31,6 @@ MODELLED_CORES = {
 TIMED_CORES = {"x86-avx2": "avx2", "x86-avx512-vnni": "avx512-vnni"}
 CORE_NAMES = (*MODELLED_CORES, *TIMED_CORES)
 
-_TYPICAL_CORE = {
-    "neon": "cortex-a72",
-    "neon-dotprod": "neoverse-n1",
-    "neon-i8mm": "neoverse-n2",
-    "avx2": "x86-avx2",
-    "avx512-vnni": "x86-avx512-vnni",
-    "portable": "cortex-a72",
-}
 _CYCLES_PER_OPERATION = 0.5  # two vector pipes; used only where no layout of the target was measured
 
 
@@ -113,7 +106,7 @@ def core_named(name: str, target: str | None = None) -> Core:
 
 def core_for_target(target: str) -> Core:
     """The core that stands in for a CPU of which only the target is known."""
-    return core_named(_TYPICAL_CORE[target], target)
+    return core_named(target_named(target).core, target)
 
 
 @functools.cache

@@ -1,48 +1,15 @@
-"""What the CPU under this process can run, asked of the CPU and the kernel themselves.
-
-/proc/cpuinfo will not do: Android hides it, and under an emulator it describes the wrong machine.
-"""
+"""What the CPU under this process can run, going by the features that the targets' records name."""
 
 import ctypes
-import importlib
-import mmap
 import platform
-import struct
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from layoutc.compiler.targets import TARGET_NAMES, target_named
+from layoutc.compiler.targets.target import ArmFeature, X86Feature
 from layoutc.errors import LayoutcError
-
-_Registers = tuple[int, int, int, int]  # eax, ebx, ecx, edx
-
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
-_HWCAP_BITS = {"neon": (_AT_HWCAP, 1), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
-_SYSCTL_NAMES = {
-    "neon": "hw.optional.neon",
-    "dotprod": "hw.optional.arm.FEAT_DotProd",
-    "i8mm": "hw.optional.arm.FEAT_I8MM",
-}
-
-_EBX, _ECX = 1, 2
-_OSXSAVE_AND_AVX = 3 << 27
-_YMM_STATE, _ZMM_STATE = 0x06, 0xE6
-_CPUID_BITS = {  # leaf, register, bit, and the registers that the system must save
-    "fma": (1, _ECX, 12, _YMM_STATE),
-    "f16c": (1, _ECX, 29, _YMM_STATE),
-    "avx2": (7, _EBX, 5, _YMM_STATE),
-    "avx512f": (7, _EBX, 16, _ZMM_STATE),
-    "avx512bw": (7, _EBX, 30, _ZMM_STATE),
-    "avx512vl": (7, _EBX, 31, _ZMM_STATE),
-    "avx512vnni": (7, _ECX, 11, _ZMM_STATE),
-}
-# void f(uint32_t out[4], uint32_t eax), around one instruction, so that no compiler is needed to ask.
-_BEFORE = bytes.fromhex("53 89f0 31c9")  # push rbx; mov eax, esi; xor ecx, ecx
-_AFTER = bytes.fromhex("8907 895f04 894f08 89570c 5b c3")  # store eax, ebx, ecx, edx at rdi; pop rbx; ret
-_CPUID, _XGETBV = bytes.fromhex("0fa2"), bytes.fromhex("0f01d0")
 
 
 def host_architecture() -> str:
@@ -63,17 +30,25 @@ def require_64_bits() -> None:
 
 @cache
 def host_features() -> frozenset[str]:
-    architecture, system = host_architecture(), platform.system()
-    if architecture == "x86_64":
-        try:
-            return x86_features(lambda leaf: _execute(_CPUID, leaf), lambda: _execute(_XGETBV, 0)[0])
-        except OSError:
-            return _features_seen_by_numpy()
-    if architecture == "aarch64" and system == "Darwin":
-        return frozenset(feature for feature, name in _SYSCTL_NAMES.items() if any(sysctl(name)))
-    if architecture == "aarch64" and system in ("Linux", "Android"):
-        return frozenset(feature for feature, (entry, bit) in _HWCAP_BITS.items() if _getauxval(entry) >> bit & 1)
-    return frozenset()
+    targets = (target for target in map(target_named, TARGET_NAMES) if target.architecture == host_architecture())
+    return frozenset(feature.name for target in targets for feature in target.needs if _has(feature))
+
+
+def _has(feature: X86Feature | ArmFeature) -> bool:
+    """On Arm /proc/cpuinfo will not do: Android hides it, and under an emulator it describes the wrong machine."""
+    if isinstance(feature, X86Feature):
+        return feature.linux in _x86_flags()
+    if platform.system() == "Darwin":
+        return any(sysctl(feature.sysctl))
+    return platform.system() in ("Linux", "Android") and bool(_getauxval(feature.hwcap) >> feature.bit & 1)
+
+
+@cache
+def _x86_flags() -> set[str]:
+    """By Linux's names, on any system."""
+    from archspec.cpu.detect import detected_info
+
+    return set(detected_info().features)
 
 
 def runnable_targets() -> tuple[str, ...]:
@@ -101,43 +76,10 @@ def host_name() -> str:
         if platform.system() == "Darwin":
             name = sysctl("machdep.cpu.brand_string")
         elif host_architecture() == "x86_64":
-            name = b"".join(struct.pack("<4I", *_execute(_CPUID, 0x80000002 + part)) for part in range(3))
+            name = Path("/proc/cpuinfo").read_bytes().partition(b"model name\t:")[2].partition(b"\n")[0]
         else:
             name = _board_name()
     return " ".join(name.split(b"\0")[0].decode(errors="replace").split()) or f"{host_architecture()} CPU"
-
-
-def x86_features(cpuid: Callable[[int], _Registers], saved_state: Callable[[], int]) -> frozenset[str]:
-    """A feature counts only if the operating system also saves its registers."""
-    leaves = {1: cpuid(1), 7: cpuid(7) if cpuid(0)[0] >= 7 else (0, 0, 0, 0)}
-    if leaves[1][_ECX] & _OSXSAVE_AND_AVX != _OSXSAVE_AND_AVX:
-        return frozenset()
-    saved = saved_state()
-    return frozenset(
-        feature
-        for feature, (leaf, register, bit, state) in _CPUID_BITS.items()
-        if leaves[leaf][register] >> bit & 1 and saved & state == state
-    )
-
-
-def _execute(instruction: bytes, eax: int) -> _Registers:
-    if sys.platform == "win32":
-        raise OSError("the stub follows the System V calling convention")
-    with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC) as page:
-        page.write(_BEFORE + instruction + _AFTER)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
-        out = (ctypes.c_uint32 * 4)()
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32)(address)(out, eax)
-        return out[0], out[1], out[2], out[3]
-
-
-def _features_seen_by_numpy() -> frozenset[str]:
-    """For systems that forbid executable pages. numpy makes the same checks, but is slow to import."""
-    for module in ("numpy._core._multiarray_umath", "numpy.core._multiarray_umath"):
-        with suppress(ImportError, AttributeError):
-            seen = importlib.import_module(module).__cpu_features__
-            return frozenset(name for name in _CPUID_BITS if seen.get("FMA3" if name == "fma" else name.upper()))
-    return frozenset()
 
 
 def _getauxval(entry: int) -> int:

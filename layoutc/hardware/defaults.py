@@ -1,7 +1,6 @@
-"""The checked-in choice of layout and schedule for each target."""
+"""Each target's default layouts and schedule."""
 
 import tomllib
-from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
@@ -14,15 +13,14 @@ if TYPE_CHECKING:
 
 
 @cache
-def _table(target: str) -> dict[str, Any]:
-    text = files(__package__).joinpath("defaults.toml").read_text()
-    table: dict[str, Any] = tomllib.loads(text)[target_named(target).name]
-    return table
+def _exceptions() -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath("defaults.toml").read_text())
 
 
 def _choice(source: "Layout", target: str) -> dict[str, Any]:
-    table = _table(target)
-    return {**table, **table.get("formats", {}).get(source.format.name, {})}
+    record = target_named(target)
+    exceptions = _exceptions().get(target, {}).get("formats", {})
+    return {"rows": record.rows, "chunk": record.chunk, **exceptions.get(source.format.name, {})}
 
 
 @cache
@@ -47,4 +45,4 @@ def default_layouts(target: str) -> tuple["Layout", ...]:
 
 
 def default_schedule(target: str) -> Schedule:
-    return replace(target_named(target).schedule, **_table(target).get("schedule", {}))
+    return target_named(target).schedule

@@ -26,46 +26,20 @@ int64_t probe_clock(int64_t steps) {
     return 16 * steps;
 }
 
-/* The widest 8-bit multiply-add of the target, and how many products it sums. */
-#if defined(__ARM_NEON) && defined(__aarch64__)
-#include <arm_neon.h>
-#define REGISTER "+w"
-typedef int32x4_t vector;
-#define BYTES(v) vreinterpretq_s8_s32(v)
-#if defined(__ARM_FEATURE_MATMUL_INT8)
-#define PRODUCTS 32
-#define DOT(sum, a) vmmlaq_s32(sum, BYTES(a), BYTES(a))
-#elif defined(__ARM_FEATURE_DOTPROD)
-#define PRODUCTS 16
-#define DOT(sum, a) vdotq_s32(sum, BYTES(a), BYTES(a))
-#else
-#define PRODUCTS 8
-#define DOT(sum, a) vreinterpretq_s32_s16(vmlal_high_s8(vreinterpretq_s16_s32(sum), BYTES(a), BYTES(a)))
-#endif
-#elif defined(__AVX2__)
-#include <immintrin.h>
-#define REGISTER "+x"
-#if defined(__AVX512VNNI__)
-typedef __m512i vector;
-#define PRODUCTS 64
-#define DOT(sum, a) _mm512_dpbusd_epi32(sum, a, a)
-#else
-typedef __m256i vector;
-#define PRODUCTS 32
-#define DOT(sum, a) _mm256_add_epi16(sum, _mm256_maddubs_epi16(a, a))
-#endif
-#endif
-
-/* Twelve independent chains, enough to hide the latency. Returns the multiply-adds done. */
+/* Twelve independent chains of the target's best dot instruction, enough to hide its latency. Returns the
+   multiply-adds done. limits.py defines DOT, SUMS and PRODUCTS from the target's record. */
 int64_t probe_dot(int64_t steps) {
 #ifdef DOT
-#define DECLARE(n) vector sum##n = {0};
-#define STEP(n) __asm__ volatile("" : REGISTER(a)); sum##n = DOT(sum##n, a); __asm__ volatile("" : REGISTER(sum##n));
-    vector a = {0};
+#define DECLARE(n) SUMS sum##n = seed;
+#define STEP(n) HIDE(a); sum##n = DOT(sum##n, a, a);
+#define KEEP(n) seed = sum##n;
+    static volatile SUMS seed;
+    ints a = {0};
     EACH_OF_12(DECLARE)
     for (int64_t i = 0; i < steps; i++) {
         TIMES4(EACH_OF_12(STEP))
     }
+    EACH_OF_12(KEEP)
     return steps * 48 * PRODUCTS;
 #else
     return steps * 0;

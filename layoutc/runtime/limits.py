@@ -47,7 +47,8 @@ class Limits:
 def host_limits(refresh: bool = False) -> Limits:
     """`refresh` measures again, and replaces the cached figures."""
     cpus = usable_cpus()  # containers with other limits may share this cache
-    key = ["limits", _PROBES.read_text(), host_name(), cpus, _affordable_bytes(cpus), _has_compiler()]
+    probes = [_probes_text(target) for target in runnable_targets()]
+    key = ["limits", probes, host_name(), cpus, _affordable_bytes(cpus), _has_compiler()]
     saved = cached_json(key, lambda: asdict(measure()), refresh)
     return Limits({int(threads): rate for threads, rate in saved["bandwidth"].items()}, saved["ghz"], saved["dot_peak"])
 
@@ -109,15 +110,29 @@ def _has_compiler() -> bool:
     return True
 
 
+def _probes_text(target: str) -> str:
+    if (isa := target_named(target).isa) is None:
+        return _PROBES.read_text()
+    dot = isa.cheapest_dot(max(isa.stream_tokens), isa.chunk)
+    definitions = {
+        "DOT(sum, w, x)": dot.spelling,
+        "SUMS": "narrow" if dot.narrow else "ints",
+        "PRODUCTS": isa.vector_bytes * dot.tokens,
+    }
+    macros = "".join(f"#define {name} {text}\n" for name, text in definitions.items())
+    return isa.prelude + macros + _PROBES.read_text()
+
+
 def _probes(target: str) -> tuple[Any, Any]:
     import cffi
 
     compiler, flags = find_compiler(), ["-O2", "-shared", "-fPIC", *target_named(target).flags]
 
     def build(path: Path) -> None:
-        compiler.run([*flags, str(_PROBES), "-o", str(path)])
+        path.with_suffix(".c").write_text(_probes_text(target))
+        compiler.run([*flags, path.with_suffix(".c"), "-o", path])
 
     ffi = cffi.FFI()
     ffi.cdef(_DECLARATIONS)
-    library = cached(["probes", _PROBES.read_text(), compiler.identity, *flags], ".so", build)
+    library = cached(["probes", _probes_text(target), compiler.identity, *flags], ".so", build)
     return ffi, ffi.dlopen(str(loadable(library)))

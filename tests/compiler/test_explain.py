@@ -46,6 +46,13 @@ def test_the_plan_counts_an_offset_once(chunk, mention):
     assert re.findall(r"minus 32|-32", plan.partition("gemm: ")[0]) == [mention]
 
 
+def test_the_ir_is_the_whole_kernel(cli):
+    shown = cli("explain", "q4k_x4.layout", "--target", "neon-i8mm", "--ir").stdout
+    assert {"quantize", "stream1", "sweep_panel", "matmul"} <= set(re.findall(r"^function (\w+)\(", shown, re.M))
+    assert re.search(r"reduce y_r0_t0: floats from zero_floats.*= matrix_dot\(.*next y_r0_t0 = ", shown, re.DOTALL)
+    assert "plain C" in cli("explain", "q4k_x4.layout", "--target", "portable", "--ir").stdout
+
+
 def test_a_poor_layout_is_drawn_and_warned_about(cli, tmp_path):
     (tmp_path / "poor.layout").write_text("layout poor of Q5_0 rows 4 { d: [r] d; qs: [k r] q.4 [k r] q.3:0; }")
     result = cli("explain", "poor.layout", "--target", "neon-dotprod")

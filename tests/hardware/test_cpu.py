@@ -1,15 +1,17 @@
 """CPU detection, on this host and on emulated or described ones."""
 
 import platform
+import subprocess
 
 import pytest
 
+from layoutc.compiler.targets import TARGET_NAMES, target_named
+from layoutc.compiler.targets.target import X86Feature
 from layoutc.hardware import cpu
-from tests.support.harness import arm_python
+from layoutc.runtime.bridge.core import KERNEL_HEADER, core_files, registry_text
+from tests.support.harness import arm_python, compile_c, compiler_named
 
-AVX2 = {"avx2", "fma", "f16c"}
-AVX512 = {"avx512f", "avx512bw", "avx512vl", "avx512vnni"}
-ALL_BITS = 2**32 - 1
+FEATURES = {feature for name in TARGET_NAMES for feature in target_named(name).needs}
 
 
 @pytest.fixture
@@ -19,12 +21,23 @@ def fresh_detection():
     cpu.host_features.cache_clear()
 
 
-def test_this_host_agrees_with_the_kernel():
-    spelling = {"neon": "asimd", "dotprod": "asimddp", "avx512vnni": "avx512_vnni"}
-    with open("/proc/cpuinfo") as file:
-        flags = file.read().split()
-    known = {"neon", "dotprod", "i8mm"} | AVX2 | AVX512
-    assert cpu.host_features() == {name for name in known if spelling.get(name, name) in flags}
+LIST_RUNNABLE = """
+int main(void) {
+    for (const struct lc_target *target = lc_targets; target->name; target++) {
+        const struct lc_feature *feature = target->features;
+        while (feature->name && lc_cpu_has(feature)) feature++;
+        if (!feature->name) puts(target->name);
+    }
+}
+"""
+
+
+def test_python_and_the_bridge_find_the_same_targets():
+    """On x86 one reads the kernel's list, and the other asks CPUID."""
+    detection = next(path for path in core_files() if path.name == "cpu.c")
+    source = detection.read_text() + registry_text({name: [] for name in TARGET_NAMES}) + LIST_RUNNABLE
+    program = compile_c(source, compiler_named("gcc"), [f"-I{detection.parent}", f"-I{KERNEL_HEADER.parent}"], ".exe")
+    assert tuple(subprocess.check_output(program, text=True).split()) == cpu.runnable_targets()
     assert cpu.runnable_targets()[0] == cpu.host_target() and cpu.runnable_targets()[-1] == "portable"
 
 
@@ -40,29 +53,25 @@ def test_emulated_arm_cores(core, targets):
     assert arm_python(core, "from layoutc.hardware import cpu; print(*cpu.runnable_targets())").strip() == targets
 
 
+def test_cpuid_bits_are_the_c_compilers():
+    bits = [(each.name.upper(), each.bit) for each in sorted(FEATURES, key=str) if isinstance(each, X86Feature)]
+    source = "#include <cpuid.h>\n" + "".join(f'_Static_assert(bit_{name} == 1u << {bit}, "");\n' for name, bit in bits)
+    assert len(bits) == 8 and compile_c(source, compiler_named("clang", "x86_64"), ["-c"], ".o").exists()
+
+
 @pytest.mark.parametrize(
-    ("highest_leaf", "leaf_1", "saved", "features"),
+    ("flags", "targets"),
     [
-        (13, ALL_BITS, 0xE7, AVX2 | AVX512),
-        (13, ALL_BITS, 0x07, AVX2),
-        (13, ALL_BITS, 0x03, set()),
-        (13, ALL_BITS ^ 1 << 27, None, set()),  # xgetbv would itself be an illegal instruction
-        (6, ALL_BITS, 0xE7, {"fma", "f16c"}),
+        ("avx avx2 fma f16c avx_vnni", "avx-vnni avx2 portable"),
+        ("avx2 fma f16c avx512f avx512bw avx512vl avx512_vnni", "avx512-vnni avx2 portable"),
+        ("avx2 fma f16c avx512f avx512bw avx512vl", "avx2 portable"),
+        ("avx avx2 f16c", "portable"),
     ],
 )
-def test_x86_features_need_the_operating_system_too(highest_leaf, leaf_1, saved, features):
-    leaves = {0: (highest_leaf, 0, 0, 0), 1: (0, 0, leaf_1, 0), 7: (0, ALL_BITS, ALL_BITS, 0)}
-    assert cpu.x86_features(leaves.__getitem__, lambda: saved + 0) == features
-
-
-def test_a_system_that_forbids_executable_pages(monkeypatch, fresh_detection):
-    def forbid(*_):
-        raise PermissionError
-
-    features = cpu.host_features()
-    cpu.host_features.cache_clear()
-    monkeypatch.setattr(cpu.mmap, "mmap", forbid)
-    assert cpu.host_features() == features
+def test_x86_cpus_as_linux_describes_them(monkeypatch, fresh_detection, flags, targets):
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(cpu, "_x86_flags", flags.split)
+    assert cpu.runnable_targets() == tuple(targets.split())
 
 
 def test_an_apple_m1_as_sysctl_describes_it(monkeypatch, fresh_detection):

@@ -30,6 +30,16 @@ def test_disassembly_holds_the_targets_dot_instructions_and_no_others(target, wa
         assert instructions(machine.library) & {"sdot", "smmla"} == wanted
 
 
+@pytest.mark.toolchains
+@pytest.mark.parametrize("compiler", ["clang", "gcc", "zig"])
+def test_avx_vnni_is_built_in_its_own_encoding(compiler):
+    """AVX-512 has the same instruction, in an encoding that these CPUs lack: it starts with the byte 62."""
+    kernel = kernel_object(layout_named("Q4_K", "avx-vnni"), "avx-vnni", compiler_named(compiler, "x86_64"), "")
+    code = re.findall(r"^ *[0-9a-f]+: (\w\w)[0-9a-f ]*\t(?:\{vex\}\s+)?(\w+)", llvm("objdump", "-d", kernel), re.M)
+    assert ("c4", "vpdpbusd") in code
+    assert not [name for first_byte, name in code if first_byte == "62" or name == "vpmaddubsw"]
+
+
 @pytest.mark.qemu
 @pytest.mark.toolchains
 @pytest.mark.parametrize("target", REAL_TARGETS)
@@ -90,7 +100,7 @@ def test_zig_builds_for_this_host_and_for_arm(target):
 @pytest.mark.toolchains
 @pytest.mark.parametrize("schedule", [Schedule(1, 1, 1, 1, 0), Schedule(3, 3, 3, 4096, 64)])
 @pytest.mark.parametrize("target", ["avx2", "neon-i8mm"])
-def test_a_schedule_never_changes_the_answers(target, schedule):
+def test_a_schedule_changes_only_the_rounding(target, schedule):
     check_layout(layout_named("Q4_1:16:8", target), target, schedule=schedule)
 
 

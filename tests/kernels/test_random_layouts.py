@@ -55,6 +55,7 @@ def test_scalar_code_takes_every_freedom_of_the_language(seed):
         ("neon-dotprod", (4, 8), 4, {"sdot"}),
         ("neon", (4, 8), 4, set()),
         ("avx2", (8,), 4, set()),
+        ("avx-vnni", (8,), 4, set()),
         ("avx512-vnni", (16,), 4, set()),
     ],
 )

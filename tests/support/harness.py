@@ -108,28 +108,39 @@ def compile_c(source, compiler, flags, suffix):
     return cached(("test", source, compiler.identity, tuple(map(str, flags))), suffix, build)
 
 
-class Machine:
-    """One layout on one target. `cpu` forces qemu with that core, `simde` forces SIMDe; `flags` tune a real build."""
+class Way:
+    """How this host builds and runs a target's C. `cpu` forces qemu with that core, and `simde` forces SIMDe."""
 
-    def __init__(
-        self, layout, target, compiler="clang", *, schedule=None, flags=(), sanitize=False, cpu=None, simde=False
-    ):
+    def __init__(self, target, compiler="clang", *, flags=(), cpu=None, simde=False):
+        self._foreign = target not in runnable_targets()
+        cpu = cpu or (QEMU_CPUS.get(target) if self._foreign else None)
+        encoding = "avx512-vnni" if target == "avx-vnni" and self._foreign else target
+        self._simde = simde or (encoding not in runnable_targets() and not cpu)
+        self.compiler = compiler_named("clang" if self._simde else compiler, "aarch64" if cpu else None)
+        self.flags = SIMDE if self._simde else (*STRICT, *target_named(encoding).flags, *flags)
+        self.emulator = emulator(cpu) if cpu else []
+
+    def source(self, text):
+        if self._foreign or self._simde:
+            text = text.replace("_avx_epi32(", "_epi32(")  # AVX-VNNI's instructions, in their AVX-512 VL encoding
+        return (Path(__file__).with_name("simde_gaps.h").read_text() if self._simde else "") + text
+
+
+class Machine:
+    """One layout on one target. `options` choose the Way, whose `flags` tune a real build."""
+
+    def __init__(self, layout, target, compiler="clang", *, schedule=None, sanitize=False, **options):
         self.layout, self.target = layout, target
-        table = target_named(target)
-        foreign = target not in runnable_targets()
-        cpu = cpu or (QEMU_CPUS.get(target) if foreign else None)
-        simde = simde or (foreign and not cpu)
-        tool = compiler_named("clang" if simde else compiler, "aarch64" if cpu else None)
-        options = SIMDE if simde else (*STRICT, *table.flags, *flags)
+        way = Way(target, compiler, **options)
         checks = SANITIZE if sanitize else ()
         self.text = kernel_text(layout, target, schedule)
-        source = (Path(__file__).with_name("simde_gaps.h").read_text() if simde else "") + self.text.source
-        self.library = compile_c(source, tool, [*C_FLAGS, "-shared", *options, *checks], ".so")
+        flags = [*C_FLAGS, "-shared", *way.flags, *checks]
+        self.library = compile_c(way.source(self.text.source), way.compiler, flags, ".so")
         driver = Path(__file__).with_suffix(".c").read_text().replace('#include "kernel.h"', KERNEL_H.read_text())
-        program = compile_c(driver, tool, ["-O1", "-ldl", *checks, *(["-DPOISON"] if sanitize else [])], ".exe")
+        program = compile_c(driver, way.compiler, ["-O1", "-ldl", *checks, *(["-DPOISON"] if sanitize else [])], ".exe")
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
         self._process = subprocess.Popen(
-            [*(emulator(cpu) if cpu else []), program, self.library, layout.name],
+            [*way.emulator, program, self.library, layout.name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._stderr,

@@ -1,4 +1,4 @@
-/* Stands before a kernel that runs through SIMDe: the AVX-512 intrinsics that Debian 12's SIMDe lacks. */
+/* Stands before a kernel that runs through SIMDe: the intrinsics that Debian 12's SIMDe lacks or only approximates. */
 #define LAYOUTC_SIMDE
 #define SIMDE_NO_NATIVE /* the same code on every host */
 #define SIMDE_NO_INLINE /* builds in a fraction of the time */
@@ -40,3 +40,26 @@ static inline __m256i _mm512_cvtepi32_epi16(__m512i a) {
     return _mm256_permute4x64_epi64(_mm256_packus_epi32(LOW_HALF(low), HIGH_HALF(low)), 0xd8);
 }
 #endif
+
+#ifndef _mm512_cvtps_epi32
+#define _mm512_cvtps_epi32(a) \
+    join_ints(_mm256_cvtps_epi32(_mm256_castsi256_ps(LOW_HALF(_mm512_castps_si512(a)))), \
+              _mm256_cvtps_epi32(_mm256_castsi256_ps(HIGH_HALF(_mm512_castps_si512(a)))))
+#endif
+
+/* SIMDe rounds the product too. */
+#include <math.h>
+#include <simde/x86/fma.h>
+#define FUSED(name, type, sign) \
+    static inline type name(type a, type b, type sum) { \
+        for (size_t i = 0; i < sizeof sum / 4; i++) sum[i] = fmaf(sign a[i], b[i], sum[i]); \
+        return sum; \
+    }
+#undef _mm256_fmadd_ps
+#undef _mm256_fnmadd_ps
+#undef _mm512_fmadd_ps
+#undef _mm512_fnmadd_ps
+FUSED(_mm256_fmadd_ps, __m256, +)
+FUSED(_mm256_fnmadd_ps, __m256, -)
+FUSED(_mm512_fmadd_ps, __m512, +)
+FUSED(_mm512_fnmadd_ps, __m512, -)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets.target import DotUnit, Target, VectorIsa
+from layoutc.compiler.targets.target import ArmFeature, Dot, Target, VectorIsa
 
 _PRELUDE = """\
 #include <arm_neon.h>
@@ -14,8 +14,10 @@ typedef int16x8x2_t narrow;
 typedef int8x16_t bytes16;
 #define S8(v) ((int8x16_t)(v))
 #define U8(v) ((uint8x16_t)(v))
+#define S16(v) ((int16x8_t)(v))
 #define U32(v) ((uint32x4_t)(v))
-#define REGISTER "w"
+#define SETTLE(v) __asm__ volatile("" : : "w"(v) : "memory")
+#define HIDE(v) __asm__("" : "+w"(v))
 
 /* gcc would copy one shared zero into each accumulator. A copy takes a vector slot, and this idiom does not. */
 __attribute__((unused)) static inline ints fresh_zero(void) {
@@ -30,27 +32,9 @@ __attribute__((unused)) static inline ints fresh_origin(void) {
 }
 /* Knowing that both halves of a broadcast are equal, clang would trade one SMLAL2 for an EXT and an SMLAL. */
 __attribute__((unused)) static inline ints opaque(ints value) {
-    __asm__("" : "+w"(value));
+    HIDE(value);
     return value;
 }
-
-static inline floats magnitude16(const float *x) {
-    return vmaxq_f32(vmaxq_f32(vabsq_f32(vld1q_f32(x)), vabsq_f32(vld1q_f32(x + 4))),
-                     vmaxq_f32(vabsq_f32(vld1q_f32(x + 8)), vabsq_f32(vld1q_f32(x + 12))));
-}
-static inline float largest_magnitude(const float *x, int count) {
-    floats largest = magnitude16(x);
-    for (int i = 16; i < count; i += 16) largest = vmaxq_f32(largest, magnitude16(x + i));
-    return vmaxvq_f32(largest);
-}
-static inline int16x8_t round8(const float *x, float factor) {
-    return vuzp1q_s16((int16x8_t)vcvtnq_s32_f32(vmulq_n_f32(vld1q_f32(x), factor)),
-                      (int16x8_t)vcvtnq_s32_f32(vmulq_n_f32(vld1q_f32(x + 4), factor)));
-}
-static inline bytes16 round16(const float *x, float factor) {
-    return vuzp1q_s8(S8(round8(x, factor)), S8(round8(x + 8, factor)));
-}
-__attribute__((unused)) static inline int32_t sum16(bytes16 q) { return vaddlvq_s8(q); }
 """
 
 _SPELLINGS = {
@@ -94,64 +78,90 @@ _SPELLINGS = {
     "float_multiply": "vmulq_f32(a, b)",
     "float_multiply_add": "vfmaq_f32(sum, a, b)",
     "float_multiply_subtract": "vfmsq_f32(sum, a, b)",
+    "magnitude": "vabsq_f32(a)",
+    "greater_magnitude": "vmaxq_f32(a, b)",
+    "greatest_magnitude": "vmaxvq_f32(a)",
+    "round": "vcvtnq_s32_f32(a)",
+    "bytes_of_four": "vuzp1q_s8(S8(vuzp1q_s16(S16(a), S16(b))), S8(vuzp1q_s16(S16(c), S16(d))))",
+    "load16": "S8(vld1q_u8(p))",
+    "and16": "vandq_s8(a, b)",
+    "sum16": "(int64_t)vaddlvq_s8(a)",
+    "settle": "SETTLE(a)",
 }
 _WIDENING = {
     "repeat4": "opaque(vdupq_laneq_s32(a, n))",
     "repeat8": "opaque((ints)vdupq_laneq_s64((int64x2_t)(a), n))",
-    "narrow_dot": "(narrow){{vmull_s8(vget_low_s8(S8(w)), vget_low_s8(S8(x))), vmull_high_s8(S8(w), S8(x))}}",
-    "narrow_dot_add": "(narrow){{vmlal_s8((sum).val[0], vget_low_s8(S8(w)), vget_low_s8(S8(x))),"
-    " vmlal_high_s8((sum).val[1], S8(w), S8(x))}}",
     "widen": "vpaddlq_s16(vpaddq_s16((a).val[0], (a).val[1]))",
     "widen_add": "vpadalq_s16(sum, vpaddq_s16((a).val[0], (a).val[1]))",
 }
-_SDOT = {
-    "origin": "fresh_origin()",
-    "dot": "vdotq_s32(sum, S8(w), S8(x))",
-    "dot_lane": "vdotq_laneq_s32(sum, S8(w), S8(x), n)",
-}
-_SMMLA = {"matrix_dot": "vmmlaq_s32(sum, S8(w), S8(x))"}
+_COSTS = {"to_floats": 2}  # Neoverse cores convert in two slots of one pipe
+
+_SMLAL = Dot(
+    "SMLAL",
+    "narrow_dot",
+    "(narrow){{vmlal_s8((sum).val[0], vget_low_s8(S8(w)), vget_low_s8(S8(x))),"
+    " vmlal_high_s8((sum).val[1], S8(w), S8(x))}}",
+    first="(narrow){{vmull_s8(vget_low_s8(S8(w)), vget_low_s8(S8(x))), vmull_high_s8(S8(w), S8(x))}}",
+    sums="k1 r0 r1",
+    cost=2,
+)
+_SDOT = Dot("SDOT", "dot", "vdotq_s32(sum, S8(w), S8(x))")
+_SDOT_BY_LANE = Dot("SDOT", "dot_lane", "vdotq_laneq_s32(sum, S8(w), S8(x), n)", activations="k0 k1 n0 n1")
+_SMMLA = Dot(
+    "SMMLA",
+    "matrix_dot",
+    "vmmlaq_s32(sum, S8(w), S8(x))",
+    weights="k0 k1 k2 r0",
+    activations="k0 k1 k2 t0",
+    sums="t0 r0",
+)
 
 _ARMV8 = VectorIsa(
     vector_bytes=16,
-    lane_unit=DotUnit("SMLAL", narrow=True),
-    matrix_unit=None,
+    dots=(_SMLAL,),
     accumulators=4,
     stream_tokens=(1, 2),
     integer_scales=True,
     slow_decoder=False,
-    chunk=4,
     prelude=_PRELUDE,
-    spellings=_SPELLINGS | _WIDENING,
+    others=_SPELLINGS | _WIDENING,
+    costs=_COSTS,
 )
 _DOTPROD = replace(
     _ARMV8,
-    lane_unit=DotUnit("SDOT", running_sums=True),
+    dots=(_SDOT, _SDOT_BY_LANE),
     accumulators=8,
     stream_tokens=(1, 2, 3, 4),
-    spellings=_SPELLINGS | _SDOT,
-)
-_I8MM = replace(
-    _DOTPROD,
-    matrix_unit=DotUnit("SMMLA", tokens=2, running_sums=True),
-    stream_tokens=(1, 2, 4, 8),
-    chunk=8,
-    spellings=_SPELLINGS | _SDOT | _SMMLA,
+    others=_SPELLINGS | {"origin": "fresh_origin()"},
 )
 
-NEON = Target("neon", "aarch64", frozenset({"neon"}), ("-march=armv8-a",), Schedule(2, 2, 2, 24576, 2048), _ARMV8)
-NEON_DOTPROD = Target(
-    "neon-dotprod",
-    "aarch64",
-    NEON.features | {"dotprod"},
-    ("-march=armv8.2-a+dotprod",),
-    Schedule(2, 2, 4, 32768, 2048),
-    _DOTPROD,
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+
+NEON = Target(
+    name="neon",
+    architecture="aarch64",
+    needs=(ArmFeature("neon", _AT_HWCAP, 1, "hw.optional.neon"),),
+    flags=("-march=armv8-a",),
+    rows=8,
+    schedule=Schedule(2, 2, 2, 24576, 2048),
+    core="cortex-a72",
+    isa=_ARMV8,
 )
-NEON_I8MM = Target(
-    "neon-i8mm",
-    "aarch64",
-    NEON_DOTPROD.features | {"i8mm"},
-    ("-march=armv8.2-a+dotprod+i8mm",),
-    Schedule(2, 2, 4, 32768, 2048),
-    _I8MM,
+NEON_DOTPROD = replace(
+    NEON,
+    name="neon-dotprod",
+    needs=(*NEON.needs, ArmFeature("dotprod", _AT_HWCAP, 20, "hw.optional.arm.FEAT_DotProd")),
+    flags=("-march=armv8.2-a+dotprod",),
+    schedule=Schedule(2, 2, 4, 32768, 2048),
+    core="neoverse-n1",
+    isa=_DOTPROD,
+)
+# On Neoverse N2, chunks of 4 are modelled level with SMMLA's 8 over gemv and gemm, but a fifth slower for 4 tokens.
+NEON_I8MM = replace(
+    NEON_DOTPROD,
+    name="neon-i8mm",
+    needs=(*NEON_DOTPROD.needs, ArmFeature("i8mm", _AT_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM")),
+    flags=("-march=armv8.2-a+dotprod+i8mm",),
+    core="neoverse-n2",
+    isa=replace(_DOTPROD, dots=(*_DOTPROD.dots, _SMMLA), stream_tokens=(1, 2, 4, 8)),
 )

@@ -1,48 +1,134 @@
-"""What the compiler needs to know about an instruction set."""
+"""All that layoutc knows about an instruction set, as data. Importing this loads no numpy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeVar
 
 from layoutc.compiler.schedule import Schedule
 
+Option = TypeVar("Option")
+
+
+class X86Feature(NamedTuple):
+    name: str  # as in the C compiler's flag
+    linux: str  # as in /proc/cpuinfo
+    leaf: int  # of CPUID
+    subleaf: int
+    register: Literal["eax", "ebx", "ecx", "edx"]
+    bit: int
+    state: int  # the bits of XCR0 that say that the system saves its registers
+
+
+class ArmFeature(NamedTuple):
+    name: str
+    hwcap: int  # Linux's entry in the auxiliary vector
+    bit: int
+    sysctl: str  # on macOS
+
 
 @dataclass(frozen=True)
-class DotUnit:
-    """An instruction that multiplies bytes and sums neighbouring products."""
+class Dot:
+    """An instruction that multiplies bytes of weights by bytes of activations, and adds the products to sums.
 
-    instruction: str
-    tokens: int = 1  # with 2, it multiplies two rows by two tokens over eight k; with 1, a lane sums four k
+    Each of its three registers is described by what the binary digits of a lane's number stand for, lowest first,
+    within 16 bytes: digits of k, of the row (r), of the token (t), or of the instruction's immediate (n). Its meaning
+    follows: lanes are multiplied where their digits agree, and a digit that the sums lack is summed over.
+    """
+
+    mnemonic: str
+    operation: str  # its name in the IR
+    spelling: str
+    weights: str = "k0 k1 r0 r1"
+    activations: str = "k0 k1 r0 r1"
+    sums: str = "r0 r1"
     unsigned_weights: bool = False
-    narrow: bool = False  # it sums in 16 bits, two products a lane, and must be widened before it overflows
-    running_sums: bool = False  # clearing an accumulator costs a vector slot, so it pays not to
+    cost: float = 1
+    first: str | None = None  # spells it without sums to add to, if that is cheaper than clearing them
+
+    @cached_property
+    def tokens(self) -> int:
+        return 1 << self.sums.count("t")
+
+    @cached_property
+    def depth(self) -> int:
+        """How many values of k it takes from a row."""
+        return 1 << self.weights.count("k")
+
+    @cached_property
+    def narrow(self) -> bool:
+        """Its sums have 16 bits, and must be widened before they overflow."""
+        return len(self.sums.split()) == 3
+
+    @cached_property
+    def by_lane(self) -> bool:
+        """Its immediate picks one lane of activations for all the rows."""
+        return "n" in self.activations
+
+    @property
+    def adding(self) -> str:
+        """The operation that adds to sums."""
+        return f"{self.operation}_add" if self.first else self.operation
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class VectorIsa:
     vector_bytes: int
-    lane_unit: DotUnit
-    matrix_unit: DotUnit | None
+    dots: tuple[Dot, ...]
     accumulators: int  # how many sums to keep in registers beside operands and totals
     stream_tokens: tuple[int, ...]  # token counts that get a kernel which unpacks in registers
     integer_scales: bool  # multiplying sums by a scale is no dearer in integers than in floats
     slow_decoder: bool  # straight-line code that outgrows the cache of decoded instructions starves the units
-    chunk: int  # the interleave to recommend
-    prelude: str  # includes, the types `ints`, `floats` and `bytes16`, and the quantiser's primitives
-    spellings: Mapping[str, str] = field(repr=False)  # C for each operation of the IR that it has
+    prelude: str = field(repr=False)  # includes, the types of registers, HIDE(v), and what the spellings call
+    others: Mapping[str, str] = field(repr=False)  # C for each operation of the IR that it has, beside the dots
+    costs: Mapping[str, float] = field(repr=False)  # of those that do not take one slot of a vector pipe
 
     @property
     def lanes(self) -> int:
         return self.vector_bytes // 4
 
-    def has(self, operation: str) -> bool:
-        return operation in self.spellings
+    @cached_property
+    def spellings(self) -> Mapping[str, str]:
+        firsts = {dot.operation: dot.first for dot in self.dots if dot.first}
+        return {**self.others, **firsts, **{dot.adding: dot.spelling for dot in self.dots}}
+
+    def cheapest(self, options: Mapping[Option, Mapping[str, float]]) -> Option:
+        """Each option counts the operations that it needs. Of those that can be spelt, the first of the cheapest."""
+        costs = {**self.costs, **{dot.adding: dot.cost for dot in self.dots}}
+        possible = {option: needs for option, needs in options.items() if needs.keys() <= self.spellings.keys()}
+        return min(possible, key=lambda option: sum(costs.get(name, 1) * n for name, n in possible[option].items()))
+
+    def cheapest_dot(self, most_tokens: int, most_depth: int) -> Dot:
+        fitting = (dot for dot in self.dots if dot.tokens <= most_tokens and dot.depth <= most_depth)
+        return min((dot for dot in fitting if not dot.by_lane), key=lambda dot: dot.cost / dot.tokens)
+
+    def by_lane(self, plain: Dot) -> Dot | None:
+        """The same instruction in a form that saves repeating the activations."""
+        alike = (dot for dot in self.dots if (dot.weights, dot.sums) == (plain.weights, plain.sums))
+        return next((dot for dot in alike if dot.by_lane), None)
+
+    @property
+    def chunk(self) -> int:
+        """How many weights of a row should lie side by side."""
+        return max(dot.depth for dot in self.dots)
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     architecture: str | None
-    features: frozenset[str]
+    needs: tuple[X86Feature | ArmFeature, ...]
     flags: tuple[str, ...]
+    rows: int  # of its default layouts
     schedule: Schedule
+    core: str  # whose costs stand for a CPU of which only the target is known
     isa: VectorIsa | None
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset(feature.name for feature in self.needs)
+
+    @property
+    def chunk(self) -> int:
+        """Of its default layouts."""
+        return self.isa.chunk if self.isa else 4

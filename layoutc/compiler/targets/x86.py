@@ -1,73 +1,82 @@
-"""x86-64: AVX2, and AVX-512 with VNNI."""
+"""x86-64: AVX2, AVX2 with VNNI, and AVX-512 with VNNI."""
+
+from dataclasses import replace
 
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets.target import DotUnit, Target, VectorIsa
+from layoutc.compiler.targets.target import Dot, Target, VectorIsa, X86Feature
 
+# The two widths spell most things alike: `$` stands for the prefix, and `@` for the width.
 _PRELUDE = """\
+#include <stdint.h>
 #ifdef LAYOUTC_SIMDE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
+#define SETTLE(v) (void)(v)
+#define HIDE(v) (void)(v)
 #else
 #include <immintrin.h>
-#define REGISTER "v"
+#define SETTLE(v) __asm__ volatile("" : : "v"(v) : "memory")
+#define HIDE(v) __asm__("" : "+v"(v))
 #endif
 
-typedef __m{bits}i ints, narrow;
-typedef __m{bits} floats;
+typedef __m@i ints, narrow;
+typedef __m@ floats;
 typedef __m128i bytes16;
 #define LOAD16(p) _mm_loadu_si128((const __m128i *)(p))
 #define JOIN16(p, q) _mm256_inserti128_si256(_mm256_castsi128_si256(LOAD16(p)), LOAD16(q), 1)
 
 /* Magnitudes are compared as integers, so that a NaN wins. */
-static inline __m256i magnitude8(const float *x) {{
-    return _mm256_and_si256(_mm256_loadu_si256((const __m256i *)x), _mm256_set1_epi32(0x7fffffff));
-}}
-static inline float largest_magnitude(const float *x, int count) {{
-    __m256i all = _mm256_setzero_si256();
-    for (int i = 0; i < count; i += 16)
-        all = _mm256_max_epi32(all, _mm256_max_epi32(magnitude8(x + i), magnitude8(x + i + 8)));
+static inline float greatest_of_8(__m256i all) {
     __m128i four = _mm_max_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
     four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
     return _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(four, _mm_shuffle_epi32(four, 0xb1))));
-}}
-static inline __m256i round8(const float *x, float factor) {{
-    return _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(x), _mm256_set1_ps(factor)));
-}}
-static inline bytes16 round16(const float *x, float factor) {{
-    const __m256i shorts = _mm256_packs_epi32(round8(x, factor), round8(x + 8, factor));
-    const __m128i q = _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
-    return _mm_shuffle_epi32(q, 0xd8);
-}}
-__attribute__((unused)) static inline int32_t sum16(bytes16 q) {{
+}
+__attribute__((unused)) static inline int32_t sum_of_16(bytes16 q) {
     const __m128i halves = _mm_sad_epu8(_mm_xor_si128(q, _mm_set1_epi8(-128)), _mm_setzero_si128());
     return _mm_cvtsi128_si32(_mm_add_epi32(halves, _mm_shuffle_epi32(halves, 0x4e))) - 16 * 128;
-}}
+}
+"""
+_PRELUDE_256 = """\
+static inline bytes16 bytes_of_two(ints a, ints b) {
+    const ints shorts = _mm256_packs_epi32(a, b);
+    const bytes16 q = _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
+    return _mm_shuffle_epi32(q, 0xd8);
+}
+/* Keeps the C compiler from turning a chain of additions into a tree, which needs more registers than there are. */
+__attribute__((unused)) static inline ints in_order(ints sum) {
+    HIDE(sum);
+    return sum;
+}
+"""
+_PRELUDE_512 = """\
+static inline float greatest_of_16(ints all) {
+    return greatest_of_8(_mm256_max_epi32(_mm512_castsi512_si256(all), _mm512_extracti64x4_epi64(all, 1)));
+}
 """
 
-# The two widths spell most operations alike: `$` stands for the prefix, and `#` for the width.
 _SPELLINGS = {
-    "zero": "$setzero_si#()",
+    "zero": "$setzero_si@()",
     "zero_floats": "$setzero_ps()",
     "splat": "$set1_epi32((int32_t)(word))",
     "splat_float": "$set1_ps(number)",
-    "load": "$loadu_si#((const ints *)(p))",
-    "broadcast4": "$set1_epi32(read32(p))",
-    "broadcast8": "$set1_epi64x(read64(p))",
-    "store": "$storeu_si#((ints *)(p), a)",
-    "as_floats": "$castsi#_ps(a)",
-    "as_ints": "$castps_si#(a)",
-    "and": "$and_si#(a, b)",
-    "or": "$or_si#(a, b)",
-    "xor": "$xor_si#(a, b)",
+    "load": "$loadu_si@((const ints *)(p))",
+    "broadcast4": "$set1_epi32((int32_t)get32(p))",
+    "broadcast8": "$set1_epi64x((int64_t)get64(p))",
+    "store": "$storeu_si@((ints *)(p), a)",
+    "as_floats": "$castsi@_ps(a)",
+    "as_ints": "$castps_si@(a)",
+    "and": "$and_si@(a, b)",
+    "or": "$or_si@(a, b)",
+    "xor": "$xor_si@(a, b)",
     "add8": "$add_epi8(a, b)",
     "shift_left16": "$slli_epi16(a, n)",
     "shift_right16": "$srli_epi16(a, n)",
     "shuffle": "$shuffle_epi8(a, index)",
     "look_up": "$shuffle_epi8(a, $adds_epu8(index, $set1_epi8(0x70)))",
-    "even_words": "$castps_si#($shuffle_ps($castsi#_ps(a), $castsi#_ps(b), 0x88))",
-    "odd_words": "$castps_si#($shuffle_ps($castsi#_ps(a), $castsi#_ps(b), 0xdd))",
+    "even_words": "$castps_si@($shuffle_ps($castsi@_ps(a), $castsi@_ps(b), 0x88))",
+    "odd_words": "$castps_si@($shuffle_ps($castsi@_ps(a), $castsi@_ps(b), 0xdd))",
     "add": "$add_epi32(a, b)",
     "max": "$max_epi32(a, b)",
     "min": "$min_epi32(a, b)",
@@ -82,81 +91,129 @@ _SPELLINGS = {
     "float_multiply": "$mul_ps(a, b)",
     "float_multiply_add": "$fmadd_ps(a, b, sum)",
     "float_multiply_subtract": "$fnmadd_ps(a, b, sum)",
+    "magnitude": "$castsi@_ps($and_si@($castps_si@(a), $set1_epi32(0x7fffffff)))",
+    "greater_magnitude": "$castsi@_ps($max_epi32($castps_si@(a), $castps_si@(b)))",
+    "round": "$cvtps_epi32(a)",
+    "load16": "LOAD16(p)",
+    "and16": "_mm_and_si128(a, b)",
+    "sum16": "(int64_t)sum_of_16(a)",
+    "settle": "SETTLE(a)",
 }
-_AVX2_ONLY = {
+_SPELLINGS_256 = {
     "load_two": "JOIN16(p, q)",
     "load_halves": "$cvtph_ps(LOAD16(p))",
-    "halves_to_floats": "$cvtph_ps($castsi#_si128($permute4x64_epi64($packus_epi32(a, a), 0x08)))",
+    "halves_to_floats": "$cvtph_ps($castsi@_si128($permute4x64_epi64($packus_epi32(a, a), 0x08)))",
+    "greatest_magnitude": "greatest_of_8($castps_si@(a))",
+    "bytes_of_two": "bytes_of_two(a, b)",
+}
+_SPELLINGS_512 = {
+    "broadcast8": "$set1_epi64((int64_t)get64(p))",
+    "load_four": "$inserti64x4($castsi256_si@(JOIN16(p, q)), JOIN16(r, s), 1)",
+    "load_halves": "$cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))",
+    "halves_to_floats": "$cvtph_ps($cvtepi32_epi16(a))",
+    "greatest_magnitude": "greatest_of_16($castps_si@(a))",
+    "bytes_of_one": "$cvtsepi32_epi8(a)",
+    "short_dot_add": "$dpwssd_epi32(sum, a, b)",
+}
+_WIDENING = {
     "absolute8": "$abs_epi8(a)",
     "copy_sign8": "$sign_epi8(a, b)",
-    "narrow_dot": "$maddubs_epi16(w, x)",
-    "narrow_dot_add": "in_order($add_epi16(sum, $maddubs_epi16(w, x)))",
+    "as_narrow": "a",
+    "as_shorts": "a",
     "widen": "$madd_epi16(a, $set1_epi16(1))",
     "widen_add": "in_order($add_epi32(sum, $madd_epi16(a, $set1_epi16(1))))",
     "short_dot_add": "in_order($add_epi32(sum, $madd_epi16(a, b)))",
 }
-_AVX2_PRELUDE = """\
-#define upper_pairs(q) _mm_srli_epi32(q, 16)
-/* Keeps the C compiler from turning a chain of additions into a tree, which needs more registers than there are. */
-__attribute__((unused)) static inline ints in_order(ints sum) {
-#ifdef REGISTER
-    __asm__("" : "+" REGISTER(sum));
-#endif
-    return sum;
-}
-"""
-_AVX512_ONLY = {
-    "broadcast8": "$set1_epi64(read64(p))",
-    "load_four": "$inserti64x4($castsi256_si#(JOIN16(p, q)), JOIN16(r, s), 1)",
-    "load_halves": "from_halves(_mm256_loadu_si256((const __m256i *)(p)))",
-    "halves_to_floats": "from_halves($cvtepi32_epi16(a))",
-    "dot": "$dpbusd_epi32(sum, w, x)",
-    "short_dot_add": "$dpwssd_epi32(sum, a, b)",
-}
-_AVX512_PRELUDE = """\
-#define from_halves _mm512_cvtph_ps
-"""
+_COSTS = {"zero": 0, "as_narrow": 0, "as_shorts": 0, "multiply": 2, "multiply_add": 3, "look_up": 2}
+
+
+def _at_width(bits: int, text: str) -> str:
+    return text.replace("$", f"_mm{bits}_").replace("@", str(bits))
 
 
 def _spell(bits: int, own: dict[str, str]) -> dict[str, str]:
-    return {name: text.replace("$", f"_mm{bits}_").replace("#", str(bits)) for name, text in (_SPELLINGS | own).items()}
+    return {name: _at_width(bits, text) for name, text in (_SPELLINGS | own).items()}
 
 
-def _target(name: str, features: tuple[str, ...], schedule: Schedule, isa: VectorIsa) -> Target:
-    return Target(name, "x86_64", frozenset(features), tuple(f"-m{feature}" for feature in features), schedule, isa)
+def _flags(needs: tuple[X86Feature, ...]) -> tuple[str, ...]:
+    return tuple(f"-m{feature.name}" for feature in needs)
 
 
-AVX2 = _target(
-    "avx2",
-    ("avx2", "fma", "f16c"),
-    Schedule(2, 2, 3, 24576, 4096),
-    VectorIsa(
-        vector_bytes=32,
-        lane_unit=DotUnit("VPMADDUBSW", unsigned_weights=True, narrow=True),
-        matrix_unit=None,
-        accumulators=4,
-        stream_tokens=(1, 2, 3, 4),
-        integer_scales=True,
-        slow_decoder=True,
-        chunk=4,
-        prelude=_PRELUDE.format(bits=256) + _AVX2_PRELUDE,
-        spellings=_spell(256, _AVX2_ONLY),
+_YMM_STATE, _ZMM_STATE = 0x06, 0xE6
+_AVX2_NEEDS = (
+    X86Feature("avx2", "avx2", 7, 0, "ebx", 5, _YMM_STATE),
+    X86Feature("fma", "fma", 1, 0, "ecx", 12, _YMM_STATE),
+    X86Feature("f16c", "f16c", 1, 0, "ecx", 29, _YMM_STATE),
+)
+_AVX_VNNI_NEEDS = (*_AVX2_NEEDS, X86Feature("avxvnni", "avx_vnni", 7, 1, "eax", 4, _YMM_STATE))
+_AVX512_NEEDS = (
+    *_AVX2_NEEDS,
+    X86Feature("avx512f", "avx512f", 7, 0, "ebx", 16, _ZMM_STATE),
+    X86Feature("avx512bw", "avx512bw", 7, 0, "ebx", 30, _ZMM_STATE),
+    X86Feature("avx512vl", "avx512vl", 7, 0, "ebx", 31, _ZMM_STATE),
+    X86Feature("avx512vnni", "avx512_vnni", 7, 0, "ecx", 11, _ZMM_STATE),
+)
+
+_VPMADDUBSW = Dot(
+    "VPMADDUBSW",
+    "narrow_dot",
+    "in_order(_mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x)))",
+    first="_mm256_maddubs_epi16(w, x)",
+    sums="k1 r0 r1",
+    unsigned_weights=True,
+    cost=2,
+)
+_AVX2_ISA = VectorIsa(
+    vector_bytes=32,
+    dots=(_VPMADDUBSW,),
+    accumulators=4,
+    stream_tokens=(1, 2, 3, 4),
+    integer_scales=True,
+    slow_decoder=True,
+    prelude=_at_width(256, _PRELUDE) + _PRELUDE_256,
+    others=_spell(256, _SPELLINGS_256 | _WIDENING),
+    costs=_COSTS,
+)
+
+AVX2 = Target(
+    name="avx2",
+    architecture="x86_64",
+    needs=_AVX2_NEEDS,
+    flags=_flags(_AVX2_NEEDS),
+    rows=8,
+    schedule=Schedule(2, 2, 3, 24576, 4096),
+    core="x86-avx2",
+    isa=_AVX2_ISA,
+)
+AVX_VNNI = replace(
+    AVX2,
+    name="avx-vnni",
+    needs=_AVX_VNNI_NEEDS,
+    flags=_flags(_AVX_VNNI_NEEDS),
+    isa=replace(
+        _AVX2_ISA,
+        dots=(Dot("VPDPBUSD", "dot", "_mm256_dpbusd_avx_epi32(sum, w, x)", unsigned_weights=True),),
+        integer_scales=False,
+        others=_spell(256, _SPELLINGS_256 | {"short_dot_add": "$dpwssd_avx_epi32(sum, a, b)"}),
     ),
 )
-AVX512_VNNI = _target(
-    "avx512-vnni",
-    ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni"),
-    Schedule(4, 2, 4, 40960, 8192),
-    VectorIsa(
+AVX512_VNNI = Target(
+    name="avx512-vnni",
+    architecture="x86_64",
+    needs=_AVX512_NEEDS,
+    flags=_flags(_AVX512_NEEDS),
+    rows=16,
+    schedule=Schedule(4, 2, 4, 40960, 8192),
+    core="x86-avx512-vnni",
+    isa=VectorIsa(
         vector_bytes=64,
-        lane_unit=DotUnit("VPDPBUSD", unsigned_weights=True),
-        matrix_unit=None,
+        dots=(Dot("VPDPBUSD", "dot", "_mm512_dpbusd_epi32(sum, w, x)", unsigned_weights=True),),
         accumulators=8,
         stream_tokens=(1, 2, 4, 8),
         integer_scales=False,
         slow_decoder=True,
-        chunk=4,
-        prelude=_PRELUDE.format(bits=512) + _AVX512_PRELUDE,
-        spellings=_spell(512, _AVX512_ONLY),
+        prelude=_at_width(512, _PRELUDE) + _PRELUDE_512,
+        others=_spell(512, _SPELLINGS_512),
+        costs=_COSTS,
     ),
 )

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from layoutc.compiler.language import interleave, limits
-from layoutc.compiler.vector.ir import NotVectorisable
 from layoutc.compiler.vector.plan import Plan, make_plan
+from layoutc.compiler.vector.refusals import NotVectorisable
 from layoutc.errors import LayoutcError
 
 
@@ -21,7 +21,7 @@ class _Fit(IntEnum):
 def mismatch(plan: Plan) -> str | None:
     if (fit := _fit(plan)) is _Fit.DIRECT:
         return None
-    isa, instruction = plan.isa, plan.tile.unit.instruction
+    isa, instruction = plan.isa, plan.sweep.dot.mnemonic
     fault = {
         _Fit.FEW_ROWS: f"a register holds {isa.lanes} rows, so it is loaded from several tiles",
         _Fit.REGROUPED: f"{instruction} takes {isa.chunk} weights of a row, so its operands are regrouped",

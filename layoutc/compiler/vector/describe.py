@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from layoutc.compiler.ir.nodes import Value
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.digits import describe
-from layoutc.compiler.vector.emit import Lowered
-from layoutc.compiler.vector.ir import Reads, Value
-from layoutc.compiler.vector.plan import DotTerm, Kernel, Plan, SumTerm
+from layoutc.compiler.vector.microkernels import Lowered
+from layoutc.compiler.vector.plan import DotTerm, Microkernel, Plan, SumTerm
 
 MULTIPLY_ADDS = 256  # operations are counted per this many
 _ENCODINGS = {"words": "int32", "pairs": "two int16", "floats": "f32", "shorts": "int16", "planes": "two int8 planes"}
@@ -26,8 +26,8 @@ def plan_text(lowered: Lowered) -> str:
         + ("gathered with shuffles" if plan.shuffled else "by load, shift and mask"),
         f"activations: {grouping}; a block holds int8 values, {sums or 'no sums'} and a scale",
         *_kernel_text(plan, "gemv", plan.streams[0], "unpacked in registers"),
-        f"{counts} tokens: {plan.streams[-1].unit.instruction}, unpacked in registers",
-        *_kernel_text(plan, "gemm", plan.tile, f"over an unpacked panel of {_counted(lowered.panel_blocks, 'block')}"),
+        f"{counts} tokens: {plan.streams[-1].dot.mnemonic}, unpacked in registers",
+        *_kernel_text(plan, "gemm", plan.sweep, f"over an unpacked panel of {_counted(lowered.panel_blocks, 'block')}"),
     ]
     return "\n".join(lines)
 
@@ -36,19 +36,19 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _kernel_text(plan: Plan, name: str, kernel: Kernel, how: str) -> Iterator[str]:
+def _kernel_text(plan: Plan, name: str, kernel: Microkernel, how: str) -> Iterator[str]:
     shape = f"{kernel.pass_vectors * plan.isa.lanes} rows x {_counted(kernel.tokens, 'token')}"
-    yield f"{name}: {kernel.unit.instruction}, {shape}, {how}"
+    yield f"{name}: {kernel.dot.mnemonic}, {shape}, {how}"
     for term in kernel.terms:
         yield from (f"  {line}" for line in _term_text(kernel, term))
 
 
-def _term_text(kernel: Kernel, term: DotTerm | SumTerm) -> Iterator[str]:
+def _term_text(kernel: Microkernel, term: DotTerm | SumTerm) -> Iterator[str]:
     nest = term.nest
     if isinstance(term, SumTerm):
         yield f"sum over {describe(nest.inner)}: from the quantiser"
     else:
-        width = f"16 bits, widened after at most {_counted(term.run, 'step')}" if kernel.unit.narrow else "32 bits"
+        width = f"16 bits, widened after at most {_counted(term.run, 'step')}" if kernel.dot.narrow else "32 bits"
         operand = _factor_text(replace(term.operand, offset=term.operand.offset - term.bias))
         bias = (
             f", {'plus' if term.bias > 0 else 'minus'} {abs(term.bias)} times the activations' sum"
@@ -72,12 +72,12 @@ def operation_counts(lowered: Lowered) -> dict[str, dict[str, float]]:
     """Vector operations per 256 multiply-adds. Gemm leaves out filling the panel, which all tokens share."""
     plan = lowered.plan
 
-    def count(kernel: Kernel, values: Iterable[Value]) -> dict[str, float]:
-        work = kernel.vectors * plan.isa.lanes * kernel.tokens * plan.layout.format.block_size
-        counts = Counter(v.operation for v in values if v.reads != Reads.NOTHING and not v.operation.startswith("as_"))
+    def count(kernel: Microkernel, values: Iterable[Value]) -> dict[str, float]:
+        work = plan.rows(kernel) * kernel.tokens * plan.layout.format.block_size
+        counts = Counter(v.operation.name for v in values if v.reads and not v.operation.name.startswith("as_"))
         return {operation: number * MULTIPLY_ADDS / work for operation, number in counts.most_common()}
 
     return {
         "gemv": count(plan.streams[0], lowered.streams[0].values),
-        "gemm": count(plan.tile, lowered.panel.sweep.values),
+        "gemm": count(plan.sweep, lowered.panel.sweep.values),
     }

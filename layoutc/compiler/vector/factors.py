@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from functools import cache, reduce
 
+from layoutc.compiler.ir.graph import Graph
+from layoutc.compiler.ir.nodes import Value
+from layoutc.compiler.ir.operations import PART
 from layoutc.compiler.model import Factor, Layout
 from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.digits import mask_of, positions
-from layoutc.compiler.vector.gather import PART, ZERO, Element, Gatherer
-from layoutc.compiler.vector.ir import Builder, Value
+from layoutc.compiler.vector.gather import ZERO, Element, Gatherer
 
 SMALLEST_POWER = 0x00400000  # 2 ** -127 is subnormal, so it is not just an exponent field
 GREATEST_POWER = 0x7F000000  # 2 ** 127
@@ -28,7 +30,7 @@ def fits_byte(factor: Factor) -> bool:
 class Factors(Gatherer):
     """`vector` numbers the groups of rows that fill the 32-bit lanes of one register."""
 
-    def __init__(self, build: Builder, layout: Layout, isa: VectorIsa) -> None:
+    def __init__(self, build: Graph, layout: Layout, isa: VectorIsa) -> None:
         super().__init__(build, layout, isa)
         # Every token asks for the same scales, and gathering them is the slowest part of lowering.
         self.scale, self._floats = cache(self._gather_scale), cache(self._gather_floats)

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
+from layoutc.compiler.ir.graph import Graph
+from layoutc.compiler.ir.nodes import READS_WEIGHTS, Address, Value, Variable
+from layoutc.compiler.ir.operations import PART
+from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Array, Layout
 from layoutc.compiler.targets.target import VectorIsa
-from layoutc.compiler.vector.ir import Address, Builder, Reads, Value
 
-PART = 16  # bytes that a shuffle can reach
 ZERO = 0x80  # the shuffle index that gives 0
 
 
@@ -26,7 +28,7 @@ class _Place(NamedTuple):
     offset: int
 
 
-class _Piece(NamedTuple):
+class _Field(NamedTuple):
     """Bits that one fetch and one shift bring into place."""
 
     shift: int  # to the right
@@ -37,68 +39,48 @@ class _Piece(NamedTuple):
 class Gatherer:
     """Rows past the layout's own come from further tiles, which the pointers w0, w1... address."""
 
-    def __init__(self, build: Builder, layout: Layout, isa: VectorIsa) -> None:
+    def __init__(self, build: Graph, layout: Layout, isa: VectorIsa) -> None:
         self.build, self.layout, self.isa = build, layout, isa
+        self._shifted_bits = isa.cheapest({8: {"shift_right8": 1}, 16: {"shift_right16": 1, "and": 1}})
+        self._stacks = isa.cheapest({True: {"insert_right8": 1}, False: {"and": 1, "or": 1}})
 
     def bits(self, array: Array, elements: Sequence[Element | None], flip: int = 0) -> Value:
         """One byte for each element (0 for None), xor `flip`."""
-        pieces, flips = self._pieces(array, elements)
-        value = self._inserted(pieces) or reduce(lambda a, b: self.build("or", a, b), map(self._masked, pieces))
+        fields, flips = _fields(self.layout, array, tuple(elements))
+        value = self._inserted(fields) or reduce(lambda a, b: self.build("or", a, b), map(self._masked, fields))
         flips = [stored ^ flip if element else 0 for stored, element in zip(flips, elements, strict=True)]
         return self.build("xor", value, self.build.constant(flips)) if any(flips) else value
 
     def halves(self, array: Array, rows: Sequence[int], k: int) -> Value:
         """One f16 of each row, as floats."""
-        pieces, flips = self._pieces(array, [Element(row, k, byte) for row in rows for byte in (0, 1)])
-        if len(pieces) == 1 and not any(flips) and len(starts := _starts(pieces[0].places)) == 1:
+        fields, flips = _fields(self.layout, array, tuple(Element(row, k, byte) for row in rows for byte in (0, 1)))
+        if len(fields) == 1 and not any(flips) and len(starts := _starts(fields[0].places)) == 1:
             return self.build("load_halves", _address(starts.pop()))
         words = [Element(row, k, byte) if byte < 2 else None for row in rows for byte in range(4)]
         return self.build("halves_to_floats", self.bits(array, words))
 
-    def _pieces(self, array: Array, elements: Sequence[Element | None]) -> tuple[list[_Piece], list[int]]:
-        by_shift: dict[int, list[_Piece]] = defaultdict(list)
-        flips = [0] * len(elements)
-        for lane, element in enumerate(elements):
-            if element is None:
-                continue
-            tile, row = divmod(element.row, self.layout.rows)
-            wanted = row, element.k, slice(8 * element.byte, 8 * element.byte + 8)
-            inverted = self.layout.inverted[array.name][wanted].tolist()
-            for bit, address in enumerate(self.layout.address[array.name][wanted].tolist()):
-                place, shift = _Place(tile, address // 8), address % 8 - bit
-                piece = next((p for p in by_shift[shift] if p.places.get(lane, place) == place), None)
-                if piece is None:
-                    by_shift[shift].append(piece := _Piece(shift, {}, [0] * len(elements)))
-                piece.places[lane] = place
-                piece.masks[lane] |= 1 << bit
-                flips[lane] |= inverted[bit] << bit
-        return [piece for pieces in by_shift.values() for piece in pieces], flips
+    def _masked(self, field: _Field) -> Value:
+        value, shuffled = self._fetch(field.places)
+        dirty = [0xFF if lane in field.places or not shuffled else 0 for lane in range(len(field.masks))]
+        if field.shift:
+            direction = "right" if field.shift > 0 else "left"
+            value = self.build(f"shift_{direction}{self._shifted_bits}", value, abs(field.shift))
+            # A wider shift brings in a neighbour's bits.
+            dirty = [byte << 8 >> 8 + field.shift & 0xFF if self._shifted_bits == 8 else 0xFF for byte in dirty]
+        return value if dirty == field.masks else self.build("and", value, self.build.constant(field.masks))
 
-    def _masked(self, piece: _Piece) -> Value:
-        value, shuffled = self._fetch(piece.places)
-        dirty = [0xFF if lane in piece.places or not shuffled else 0 for lane in range(len(piece.masks))]
-        if piece.shift:
-            direction = "right" if piece.shift > 0 else "left"
-            if self.isa.has(f"shift_{direction}8"):
-                value = self.build(f"shift_{direction}8", value, abs(piece.shift))
-                dirty = [byte << 8 >> 8 + piece.shift & 0xFF for byte in dirty]
-            else:
-                value = self.build(f"shift_{direction}16", value, abs(piece.shift))
-                dirty = [0xFF] * len(dirty)
-        return value if dirty == piece.masks else self.build("and", value, self.build.constant(piece.masks))
-
-    def _inserted(self, pieces: list[_Piece]) -> Value | None:
-        """Stacks the pieces at the top of each byte, which needs no masks, if every lane is split alike."""
-        if len(pieces) < 2 or not self.isa.has("insert_right8") or any(len(set(p.masks)) > 1 for p in pieces):
+    def _inserted(self, fields: list[_Field]) -> Value | None:
+        """Stacks the fields at the top of each byte, which needs no masks, if every lane is split alike."""
+        if len(fields) < 2 or not self._stacks or any(len(set(f.masks)) > 1 for f in fields):
             return None
-        pieces = sorted(pieces, key=lambda piece: -piece.masks[0])
-        tops = [piece.masks[0].bit_length() for piece in pieces]
-        if any(p.masks[0] != (1 << top) - (1 << low) for p, top, low in zip(pieces, tops, [*tops[1:], 0], strict=True)):
+        fields = sorted(fields, key=lambda field: -field.masks[0])
+        tops = [field.masks[0].bit_length() for field in fields]
+        if any(f.masks[0] != (1 << top) - (1 << low) for f, top, low in zip(fields, tops, [*tops[1:], 0], strict=True)):
             return None
         stack = None
-        for piece, top in zip(pieces, tops, strict=True):
-            value, _ = self._fetch(piece.places)
-            if gap := 8 - top - piece.shift:
+        for field, top in zip(fields, tops, strict=True):
+            value, _ = self._fetch(field.places)
+            if gap := 8 - top - field.shift:
                 value = self.build("shift_left8", value, gap)
             stack = value if stack is None else self.build("insert_right8", stack, value, tops[0] - top)
         assert stack is not None
@@ -132,10 +114,35 @@ class Gatherer:
         return self.build("load_two" if len(windows) == 2 else "load_four", *map(_address, windows))
 
 
+@lru_cache(maxsize=2048)  # every microkernel of a layout asks for the same ones
+def _fields(layout: Layout, array: Array, elements: tuple[Element | None, ...]) -> tuple[list[_Field], list[int]]:
+    by_shift: dict[int, list[_Field]] = defaultdict(list)
+    flips = [0] * len(elements)
+    for lane, element in enumerate(elements):
+        if element is None:
+            continue
+        tile, row = divmod(element.row, layout.rows)
+        wanted = row, element.k, slice(8 * element.byte, 8 * element.byte + 8)
+        inverted = layout.inverted[array.name][wanted].tolist()
+        for bit, address in enumerate(layout.address[array.name][wanted].tolist()):
+            place, shift = _Place(tile, address // 8), address % 8 - bit
+            field = next((f for f in by_shift[shift] if f.places.get(lane, place) == place), None)
+            if field is None:
+                by_shift[shift].append(field := _Field(shift, {}, [0] * len(elements)))
+            field.places[lane] = place
+            field.masks[lane] |= 1 << bit
+            flips[lane] |= inverted[bit] << bit
+    return [field for fields in by_shift.values() for field in fields], flips
+
+
 def _starts(places: dict[int, _Place]) -> set[_Place]:
     """Where a plain load would have to start to bring each byte to its lane."""
     return {_Place(place.tile, place.offset - lane) for lane, place in places.items()}
 
 
+def tile_pointer(tile: int) -> Variable:
+    return Variable(f"w{tile}", Type.INPUT, READS_WEIGHTS)
+
+
 def _address(place: _Place) -> Address:
-    return Address(f"w{place.tile}", place.offset, Reads.WEIGHTS)
+    return Address(tile_pointer(place.tile), place.offset)

@@ -2,54 +2,59 @@
 
 from dataclasses import dataclass, replace
 
-from layoutc.compiler.vector.ir import OPERATIONS, Address, Reads, Value, inputs
-from layoutc.compiler.vector.lower import Block
+from layoutc.compiler.ir.graph import inputs
+from layoutc.compiler.ir.nodes import READS_TOKENS, READS_WEIGHTS, Address, Expression, Value, Variable
+from layoutc.compiler.ir.operations import OPERATIONS
+from layoutc.compiler.ir.types import Type
+from layoutc.compiler.vector.block import Block
+
+TO_PANEL = Variable("panel", Type.OUTPUT, READS_WEIGHTS)
+FROM_PANEL = Variable("panel", Type.INPUT, READS_WEIGHTS)
 
 
 @dataclass(frozen=True)
 class Panel:
-    fill: list[Value]  # ends in stores to `panel`
+    fill: list[Value]  # ends in stores to the panel
     sweep: Block  # loads from it, in the order of the addresses
     block_bytes: int
 
 
 def split(block: Block, vector_bytes: int) -> Panel:
-    token_work = [value for value in block.values if Reads.TOKENS in value.reads]
-    handed_over = dict.fromkeys(each for value in token_work for each in inputs(value) if each.reads == Reads.WEIGHTS)
-    places = {value: Address("panel", i * vector_bytes, Reads.WEIGHTS) for i, value in enumerate(handed_over)}
-    return Panel(_fill(block, places), _sweep(block, token_work, places), len(places) * vector_bytes)
+    token_work = [value for value in block.values if value.reads & READS_TOKENS]
+    handed_over = dict.fromkeys(each for value in token_work for each in inputs(value) if each.reads == READS_WEIGHTS)
+    offsets = {value: number * vector_bytes for number, value in enumerate(handed_over)}
+    return Panel(_fill(block, offsets), _sweep(block, token_work, offsets), len(offsets) * vector_bytes)
 
 
-def _fill(block: Block, places: dict[Value, Address]) -> list[Value]:
+def _fill(block: Block, offsets: dict[Value, int]) -> list[Value]:
     values = []
     for value in block.values:
-        if value.reads == Reads.WEIGHTS:
+        if value.reads == READS_WEIGHTS:
             values.append(value)
-        if value in places:
-            bits = _applied("as_ints", value) if _is_float(value) else value
-            values.append(replace(value, operation="store", arguments=(places[value], bits)))
+        if value in offsets:
+            bits = _on_weights("as_ints", value.phase, value) if _is_float(value) else value
+            values.append(_on_weights("store", value.phase, Address(TO_PANEL, offsets[value]), bits))
     return values
 
 
-def _sweep(block: Block, token_work: list[Value], places: dict[Value, Address]) -> Block:
+def _sweep(block: Block, token_work: list[Value], offsets: dict[Value, int]) -> Block:
     copies: dict[Value, Value] = {}
     values = []
     for value in token_work:
         for each in inputs(value):
-            if each in places and each not in copies:
-                values.append(Value("load", (places[each],), Reads.WEIGHTS, "", value.phase))
-                values += [_applied("as_floats", values[-1])] * _is_float(each)
+            if each in offsets and each not in copies:
+                values.append(_on_weights("load", value.phase, Address(FROM_PANEL, offsets[each])))
+                values += [_on_weights("as_floats", value.phase, values[-1])] * _is_float(each)
                 copies[each] = values[-1]
         arguments = (copies.get(each, each) if isinstance(each, Value) else each for each in value.arguments)
         copies[value] = replace(value, arguments=tuple(arguments))
         values.append(copies[value])
-    updates = {variable: copies[value] for variable, value in block.updates.items()}
-    return Block(values, updates, block.outputs)
+    return Block(values, {variable: copies[value] for variable, value in block.reductions.items()}, block.outputs)
 
 
-def _applied(operation: str, value: Value) -> Value:
-    return replace(value, operation=operation, arguments=(value,))
+def _on_weights(operation: str, phase: str, *arguments: Expression) -> Value:
+    return Value(OPERATIONS[operation], arguments, READS_WEIGHTS, phase=phase)
 
 
 def _is_float(value: Value) -> bool:
-    return OPERATIONS[value.operation].result == "floats"
+    return value.operation.result is Type.FLOATS

@@ -1,16 +1,19 @@
 """Decides how each term of the formula is computed: lanes, loop nest, accumulator widths and activation layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
 
+from layoutc.compiler.ir.graph import Graph
+from layoutc.compiler.ir.operations import ORIGIN_BITS, ORIGIN_RANGE, ORIGIN_STEPS, PART
 from layoutc.compiler.model import Factor, Layout, Term
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets.target import DotUnit, VectorIsa
-from layoutc.compiler.vector.activations import Activations, Sums
+from layoutc.compiler.targets.target import Dot, VectorIsa
+from layoutc.compiler.vector.activations import PLANE_SHIFT, Activations, Sums
 from layoutc.compiler.vector.digits import Digits, digits_of, without
 from layoutc.compiler.vector.factors import Factors, fits_byte
-from layoutc.compiler.vector.gather import PART
-from layoutc.compiler.vector.ir import ORIGIN_BITS, ORIGIN_RANGE, ORIGIN_STEPS, Builder, NotVectorisable
+from layoutc.compiler.vector.refusals import NotVectorisable
 
 ACTIVATION_MAX = 127
 INT16_MAX = 2**15 - 1
@@ -29,6 +32,16 @@ class Nest:
     inner: Digits
 
 
+class Summing(Enum):
+    """The ways to add up a dot term's products. summing.py has each."""
+
+    UNSCALED = auto()
+    FROM_ORIGIN = auto()
+    SCALED = auto()
+    RUNNING = auto()
+    WIDENED = auto()
+
+
 @dataclass(frozen=True)
 class DotTerm:
     """The inner sum is a dot product of `operand - bias` with the activations, which `start` makes up to size."""
@@ -37,8 +50,9 @@ class DotTerm:
     operand: Factor
     bias: int
     start: Sums | None
-    sign_trick: bool  # an unsigned unit takes |w|, and the activations take w's sign
+    sign_trick: bool  # an unsigned instruction takes |w|, and the activations take w's sign
     run: int  # steps that a narrow sum survives
+    summing: Summing
 
 
 @dataclass(frozen=True)
@@ -51,16 +65,15 @@ class SumTerm:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Microkernel:
     """One function: `vectors` of rows against `tokens`, in passes of `pass_vectors`, which fit the registers."""
 
-    unit: DotUnit
-    chunk: int  # values of k that one instruction takes from a row
+    dot: Dot
+    chunk: int  # values of k that an operand holds of a row
     tokens: int
     vectors: int
     pass_vectors: int
-    unpacked: bool  # it reads a panel of weights unpacked beforehand
-    from_origin: bool  # its sums need no conversion to floats: see ir.ORIGIN
+    from_origin: bool  # its sums need no conversion to floats, and are ORIGIN_STEPS times too small until the end
     terms: tuple[DotTerm | SumTerm, ...]
 
 
@@ -71,9 +84,19 @@ class Plan:
     schedule: Schedule
     stored_chunk: int  # the chunk in which the tile gives operands most cheaply
     shuffled: bool  # and even those need shuffles
+    repeats_in_registers: bool  # activations are loaded 16 bytes at a time, and not a word at a time
     activations: Activations
-    streams: tuple[Kernel, ...]  # for a few tokens, fewest first
-    tile: Kernel  # for many
+    streams: tuple[Microkernel, ...]  # for a few tokens, fewest first
+    sweep: Microkernel  # for many: it reads a panel of weights unpacked beforehand
+
+    def rows(self, kernel: Microkernel) -> int:
+        return kernel.vectors * self.isa.lanes
+
+    def tiles(self, kernel: Microkernel) -> range:
+        return range(self.rows(kernel) // self.layout.rows)
+
+    def groups(self, kernel: Microkernel) -> range:
+        return range(-(-kernel.tokens // self.activations.group))
 
 
 def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
@@ -81,33 +104,33 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
     scaled = digits_of(f for term in layout.format.terms if _operand(term) for f in _scales(term))
     chunks = (4,) if 2 in scaled else (4, 8)
     shuffles, _, stored_chunk = min((*_operand_cost(layout, isa, chunk), chunk) for chunk in chunks)
-    matrix_unit = isa.matrix_unit if 8 in chunks else None
-    group = matrix_unit.tokens if matrix_unit else 1
+    group = isa.cheapest_dot(max(isa.stream_tokens), max(chunks)).tokens
+    spares_conversion = isa.cheapest({True: {"origin": 1, "float_subtract": 1}, False: {"zero": 1, "to_floats": 1}})
 
-    def kernel(tokens: int, vectors: int, accumulators: int, unpacked: bool) -> Kernel:
-        unit = matrix_unit if matrix_unit and tokens > 1 else isa.lane_unit
+    def kernel(tokens: int, vectors: int, accumulators: int, unpacked: bool) -> Microkernel:
+        dot = isa.cheapest_dot(tokens, max(chunks))
         # One token meets each operand once, so adding up two partial sums a row beats regrouping the operands.
-        chunk = 8 if unit.tokens == 2 else stored_chunk if tokens == 1 and not unpacked else 4
-        terms = _TermPlanner(layout, isa, unit, chunk, group, unpacked).terms()
-        from_origin = isa.has("origin") and all(map(_suits_origin, terms))
+        chunk = max(dot.depth, stored_chunk) if tokens == 1 and not unpacked else dot.depth
+        terms = _TermPlanner(layout, isa, dot, chunk, group, unpacked).terms()
+        from_origin = spares_conversion and all(map(_suits_origin, terms))
         if from_origin:
             terms = tuple(map(_from_origin, terms))
         vectors = _round_up(vectors, max(layout.rows // isa.lanes, 1))  # whole tiles
-        pass_vectors = max(min(vectors, accumulators // (tokens if unit.tokens == 2 else tokens * chunk // 4)), 1)
-        return Kernel(unit, chunk, tokens, vectors, pass_vectors, unpacked, from_origin, terms)
+        pass_vectors = max(min(vectors, accumulators // (tokens // dot.tokens * chunk // 4)), 1)
+        return Microkernel(dot, chunk, tokens, vectors, pass_vectors, from_origin, terms)
 
-    def stream(tokens: int) -> Kernel:
+    def stream(tokens: int) -> Microkernel:
         # Memory is faster in several streams of rows, but past two passes the code outgrows the decoder's cache.
         two_passes = 1 << (2 * isa.accumulators // tokens).bit_length() - 1
         return kernel(tokens, min(schedule.gemv_vectors, two_passes), isa.accumulators, False)
 
     streams = tuple(map(stream, isa.stream_tokens))
-    tile_tokens = _round_up(schedule.gemm_tokens, group)
-    tile = kernel(tile_tokens, schedule.gemm_vectors, tile_tokens * schedule.gemm_vectors, True)
-    wanted = (term.sums if isinstance(term, SumTerm) else term.start for k in (tile, *streams) for term in k.terms)
-    alignment = PART if isa.has("repeat4") else 4  # the widest load of activations
-    activations = Activations.holding(layout.format.block_size, group, alignment, filter(None, wanted))
-    return Plan(layout, isa, schedule, stored_chunk, shuffles > 0, activations, streams, tile)
+    sweep_tokens = _round_up(schedule.gemm_tokens, group)
+    sweep = kernel(sweep_tokens, schedule.gemm_vectors, sweep_tokens * schedule.gemm_vectors, True)
+    wanted = (term.sums if isinstance(term, SumTerm) else term.start for k in (sweep, *streams) for term in k.terms)
+    repeats = isa.cheapest({False: {"broadcast4": 1}, True: {"load": 1 / 4, "repeat4": 1}})
+    activations = Activations.holding(layout.format.block_size, group, PART if repeats else 4, filter(None, wanted))
+    return Plan(layout, isa, schedule, stored_chunk, shuffles > 0, repeats, activations, streams, sweep)
 
 
 def _round_up(count: int, step: int) -> int:
@@ -152,12 +175,12 @@ def _suits_origin(term: DotTerm | SumTerm) -> bool:
 def _from_origin(term: DotTerm | SumTerm) -> DotTerm | SumTerm:
     if isinstance(term, SumTerm):
         return replace(term, sums=replace(term.sums, multiplier=1 / ORIGIN_STEPS))
-    return replace(term, start=term.start and replace(term.start, addend=ORIGIN_BITS))
+    return replace(term, start=term.start and replace(term.start, addend=ORIGIN_BITS), summing=Summing.FROM_ORIGIN)
 
 
 def _operand_cost(layout: Layout, isa: VectorIsa, chunk: int) -> tuple[int, int]:
     """Shuffles, and operations in all, that gather eight weights of a vector of rows in this chunk."""
-    build = Builder()
+    build = Graph(isa)
     factors = Factors(build, layout, isa)
     results = []
     for operand in filter(None, map(_operand, layout.format.terms)):
@@ -166,7 +189,7 @@ def _operand_cost(layout: Layout, isa: VectorIsa, chunk: int) -> tuple[int, int]
             results += factors.operand_halves(raw, 0, 0, range(8))
         else:
             results += [factors.operand(raw, 0, 0, range(first, first + 4)) for first in (0, 4)]
-    operations = [value.operation for value in build.needed_for(results)]
+    operations = [value.operation.name for value in build.needed_for(results)]
     return operations.count("shuffle"), len(operations)
 
 
@@ -174,7 +197,7 @@ def _operand_cost(layout: Layout, isa: VectorIsa, chunk: int) -> tuple[int, int]
 class _TermPlanner:
     layout: Layout
     isa: VectorIsa
-    unit: DotUnit
+    dot: Dot
     chunk: int
     group: int
     unpacked: bool
@@ -200,44 +223,58 @@ class _TermPlanner:
         return Nest(term.coefficient, scales, None, digits_of(scales), (), inner)
 
     def _bias(self, operand: Factor) -> tuple[int, bool]:
-        """What to take from the operand so that the unit accepts it, and whether that needs the sign trick."""
+        """What to take from the operand so that the instruction accepts it, and whether that needs the sign trick."""
         low, high = operand.bounds
-        if self.unit.unsigned_weights and (high - low <= 127 or not self.unit.narrow):
+        if self.dot.unsigned_weights and (high - low <= 127 or not self.dot.narrow):
             return low, False
         if not self.unpacked and operand.table is None and operand.array.kind == "u" and high - low <= 127:
             return low, False  # as stored: one correction a sum is cheaper than one an operand
-        return (0 if low >= -128 and high <= 127 else low + 128), self.unit.unsigned_weights
+        return (0 if low >= -128 and high <= 127 else low + 128), self.dot.unsigned_weights
 
     def _dot_term(self, term: Term, operand: Factor) -> Iterator[DotTerm | SumTerm]:
         bias, sign_trick = self._bias(operand)
         magnitude = max(abs(bound - bias) for bound in operand.bounds)
         true_magnitude = max(map(abs, operand.bounds))
         nest = self._nest(term, max(magnitude, true_magnitude), self.isa.integer_scales)
-        dot = DotTerm(nest, operand, bias, None, sign_trick, _run(magnitude))
-        steps = (1 << len(nest.inner)) // 4
-        widens_by_multiplying = self.unit.narrow and self.isa.has("short_dot")
-        if widens_by_multiplying and not sign_trick and self.chunk == 4 and dot.run < steps <= _run(true_magnitude):
+        run, steps = _run(magnitude), (1 << len(nest.inner)) // 4
+        term_for = partial(DotTerm, nest, operand, bias, sign_trick=sign_trick)
+        widened = self._scales_while_widening() and self.chunk == self.dot.depth
+        if widened and not sign_trick and run < steps <= _run(true_magnitude):
             # With the bias back in them from the start, the 16-bit sums may wrap on the way, but end in range.
-            yield replace(dot, start=Sums("pairs", nest.outer, nest.middle, bias), run=steps)
-        elif bias and nest.scale and widens_by_multiplying:
-            # The step that widens also scales, so there is no sum to start from the bias.
-            yield dot
-            yield self._sum_term(Term(term.coefficient * bias, _scales(term)))
+            yield term_for(Sums("pairs", nest.outer, nest.middle, bias), run=steps, summing=Summing.WIDENED)
+        elif nest.scale and self._scales_while_widening():
+            # There is no 32-bit sum before the scale, to start from the bias.
+            yield term_for(None, run=run, summing=Summing.WIDENED if widened else Summing.SCALED)
+            yield from [self._sum_term(Term(term.coefficient * bias, _scales(term)))] if bias else []
         else:
-            yield replace(dot, start=Sums("words", nest.outer, nest.middle, bias)) if bias else dot
+            start = Sums("words", nest.outer, nest.middle, bias) if bias else None
+            summing = Summing.UNSCALED if nest.scale is None else Summing.SCALED if start else self._scaled_from_zero()
+            yield term_for(start, run=run, summing=summing)
+
+    def _scales_while_widening(self) -> bool:
+        at_once, in_turn = {"as_shorts": 1, "short_dot_add": 1}, {"widen": 1, "multiply_add": 1}
+        return self.dot.narrow and self.isa.cheapest({True: at_once, False: in_turn})
+
+    def _scaled_from_zero(self) -> Summing:
+        """A panel can hold the differences of scales for nothing, which spares clearing the sums."""
+        if self.dot.first or not self.unpacked:
+            return Summing.SCALED
+        return self.isa.cheapest({Summing.SCALED: {"zero": 1}, Summing.RUNNING: {}})
 
     def _sum_term(self, term: Term) -> SumTerm:
+        in_floats = self._nest(term, 1, False)
+        options: dict[SumTerm, Mapping[str, float]] = {}  # with what each costs for one sum
         nest = self._nest(term, 1, True)
         if nest.scale is not None:
             largest_sum = ACTIVATION_MAX << len(nest.inner)
-            neighbours = nest.middle[0] in nest.scale.array.digits[:2]
-            if self.isa.has("short_dot") and largest_sum <= INT16_MAX and neighbours:
-                return SumTerm(nest, Sums("shorts", nest.outer, nest.middle), 0)
-            fits_planes = largest_sum <= 127 * 128 and nest.scale.bounds[1] <= 127
-            if fits_planes and not self.unit.unsigned_weights and 1 << len(nest.middle) >= 4 * self.group:
-                return SumTerm(nest, Sums("planes", nest.outer, nest.middle), _run(max(map(abs, nest.scale.bounds))))
-        nest = self._nest(term, 1, False)
-        return SumTerm(nest, Sums("floats", nest.outer, ()), 0)
+            if largest_sum <= INT16_MAX and nest.middle[0] in nest.scale.array.digits[:2]:
+                options[SumTerm(nest, Sums("shorts", nest.outer, nest.middle), 0)] = {"short_dot_add": 1 / 2}
+            fits_planes = largest_sum <= 127 << PLANE_SHIFT and nest.scale.bounds[1] <= 127
+            if fits_planes and not self.dot.unsigned_weights and 1 << len(nest.middle) >= 4 * self.group:
+                run = _run(max(map(abs, nest.scale.bounds)))
+                options[SumTerm(nest, Sums("planes", nest.outer, nest.middle), run)] = {self.dot.adding: 2 / 4}
+        options[SumTerm(in_floats, Sums("floats", in_floats.outer, ()), 0)] = {"to_floats": 1, "float_multiply_add": 1}
+        return self.isa.cheapest(options)
 
 
 def _run(magnitude: int) -> int:

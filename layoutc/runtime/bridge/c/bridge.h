@@ -70,12 +70,20 @@ bool lc_original_header_is_intact(const struct lc_header *header, FILE *file, co
 bool lc_shard_belongs(const struct lc_header *header, const char *path); /* call for every file that is opened */
 
 /* cpu.c */
-bool lc_cpu_has(const char *feature);
+struct lc_feature {
+    const char *name;
+    unsigned bit;
+    unsigned leaf, subleaf, state; /* x86: of CPUID, and the bits of XCR0 */
+    enum { EAX, EBX, ECX, EDX } word;
+    unsigned hwcap;     /* Arm under Linux: the entry of the auxiliary vector */
+    const char *sysctl; /* Arm under macOS */
+};
+bool lc_cpu_has(const struct lc_feature *feature);
 
-/* Written by layoutc for each build. Both lists end with NULL. */
+/* Written by layoutc for each build. Each list ends with a NULL. */
 struct lc_target {
     const char *name;
-    const char *const *features;
+    const struct lc_feature *features;
 };
 extern const struct lc_target lc_targets[]; /* best first */
 extern kernel *const lc_kernels[];

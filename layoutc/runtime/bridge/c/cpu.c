@@ -1,14 +1,8 @@
-/* Asks the CPU, not /proc, which a hardened service cannot see. The names are those of the target tables. */
-#include <string.h>
-
+/* Asks the CPU, not /proc, which a hardened service cannot see. Each target's record says what to ask. */
 #include "bridge.h"
-
-#define IS(name) (strcmp(feature, name) == 0)
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-
-enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6 };
 
 /* Wide registers are usable only if the system saves them. */
 static bool system_saves(unsigned state) {
@@ -18,47 +12,30 @@ static bool system_saves(unsigned state) {
     return (a & state) == state;
 }
 
-bool lc_cpu_has(const char *feature) {
-    unsigned unused, basic = 0, b = 0, c = 0;
-    __get_cpuid(1, &unused, &unused, &basic, &unused);
-    __get_cpuid_count(7, 0, &unused, &b, &c, &unused);
-    unsigned ymm = IS("avx2") ? b & bit_AVX2 : IS("fma") ? basic & bit_FMA : IS("f16c") ? basic & bit_F16C : 0;
-    unsigned zmm = IS("avx512f")      ? b & bit_AVX512F
-                   : IS("avx512bw")   ? b & bit_AVX512BW
-                   : IS("avx512vl")   ? b & bit_AVX512VL
-                   : IS("avx512vnni") ? c & bit_AVX512VNNI
-                                      : 0;
-    return (ymm && system_saves(SAVES_YMM)) || (zmm && system_saves(SAVES_ZMM));
+/* A subleaf that the CPU lacks reads as zeros. */
+bool lc_cpu_has(const struct lc_feature *feature) {
+    unsigned words[4];
+    return __get_cpuid_count(feature->leaf, feature->subleaf, &words[EAX], &words[EBX], &words[ECX], &words[EDX]) &&
+           words[feature->word] >> feature->bit & 1 && system_saves(feature->state);
 }
 
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
 
-static bool enabled(const char *name) {
+bool lc_cpu_has(const struct lc_feature *feature) {
     int value = 0;
     size_t size = sizeof value;
-    return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
-}
-
-bool lc_cpu_has(const char *feature) {
-    return IS("neon") || (IS("dotprod") && enabled("hw.optional.arm.FEAT_DotProd")) ||
-           (IS("i8mm") && enabled("hw.optional.arm.FEAT_I8MM"));
+    return sysctlbyname(feature->sysctl, &value, &size, NULL, 0) == 0 && value;
 }
 
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 
-enum { NEON_BIT = 1, DOTPROD_BIT = 20, I8MM_BIT = 13 }; /* old C libraries have no names for them */
-
-bool lc_cpu_has(const char *feature) {
-    return (IS("neon") && getauxval(AT_HWCAP) >> NEON_BIT & 1) ||
-           (IS("dotprod") && getauxval(AT_HWCAP) >> DOTPROD_BIT & 1) ||
-           (IS("i8mm") && getauxval(AT_HWCAP2) >> I8MM_BIT & 1);
-}
+bool lc_cpu_has(const struct lc_feature *feature) { return getauxval(feature->hwcap) >> feature->bit & 1; }
 
 #else
 
-bool lc_cpu_has(const char *feature) {
+bool lc_cpu_has(const struct lc_feature *feature) {
     (void)feature;
     return false;
 }

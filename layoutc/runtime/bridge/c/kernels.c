@@ -6,9 +6,9 @@
 #include "bridge.h"
 
 static const char *missing_feature(const struct lc_target *target) {
-    const char *const *feature = target->features;
-    while (*feature && lc_cpu_has(*feature)) feature++;
-    return *feature;
+    const struct lc_feature *feature = target->features;
+    while (feature->name && lc_cpu_has(feature)) feature++;
+    return feature->name;
 }
 
 static void append(char *list, size_t capacity, const char *name) {

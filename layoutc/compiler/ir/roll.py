@@ -1,10 +1,12 @@
-"""Rolls phases that differ only in their addresses into a loop, which stays in the CPU's cache of decoded code."""
+"""Finds phases that differ only in their addresses. Rolled into a loop, they stay in the cache of decoded code."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import cast
 
-from layoutc.compiler.vector.ir import Address, Argument, Value, inputs
+from layoutc.compiler.ir.graph import inputs
+from layoutc.compiler.ir.nodes import Address, Expression, Value
 
 FEWEST_TURNS = 3
 
@@ -21,9 +23,9 @@ class Carried:
 
 
 @dataclass(frozen=True)
-class Loop:
+class Turns:
     body: Phase
-    turns: int
+    count: int
     strides: Mapping[Address, int]
     carried: tuple[Carried, ...]
 
@@ -32,7 +34,7 @@ def phases_of(values: Sequence[Value]) -> list[Phase]:
     return [list(members) for _, members in groupby(values, lambda value: value.phase)]
 
 
-def roll(phases: list[Phase]) -> Iterator[Phase | Loop]:
+def roll(phases: list[Phase]) -> Iterator[Phase | Turns]:
     shapes = [_shape(phase, before) for phase, before in zip(phases, [[], *phases], strict=False)]
     for _, numbers in groupby(range(len(phases)), shapes.__getitem__):
         first, *others = numbers
@@ -45,25 +47,26 @@ def roll(phases: list[Phase]) -> Iterator[Phase | Loop]:
 
 def _shape(phase: Phase, before: Phase) -> Hashable:
     """All about a phase but its offsets. Values of its own and of the phase before are known by their positions."""
-    positions: dict[Argument, Hashable] = {value: ("before", number) for number, value in enumerate(before)}
+    positions: dict[Expression, Hashable] = {value: ("before", number) for number, value in enumerate(before)}
     positions |= {value: ("own", number) for number, value in enumerate(phase)}
     return tuple(
-        (value.operation, *(a.pointer if isinstance(a, Address) else positions.get(a, a) for a in value.arguments))
+        (value.operation, *(a.base if isinstance(a, Address) else positions.get(a, a) for a in value.arguments))
         for value in phase
     )
 
 
-def _loop(before: Phase, turns: list[Phase], after: list[Phase]) -> Loop | None:
+def _loop(before: Phase, turns: list[Phase], after: list[Phase]) -> Turns | None:
     body = turns[0]
     strides: dict[Address, int] = {}
     for addresses in zip(*map(_addresses, turns), strict=True):
-        stride = strides.setdefault(addresses[0], addresses[1].offset - addresses[0].offset)
-        if any(each.offset != addresses[0].offset + turn * stride for turn, each in enumerate(addresses)):
+        offsets = [cast(int, each.offset) for each in addresses]
+        stride = strides.setdefault(addresses[0], offsets[1] - offsets[0])
+        if any(offset != offsets[0] + turn * stride for turn, offset in enumerate(offsets)):
             return None
     taken = _used_by([body])
     carried = tuple(Carried(value, body[i], turns[-1][i]) for i, value in enumerate(before) if value in taken)
     lost = {value for phase in turns for value in phase} - {each.final for each in carried}
-    return Loop(body, len(turns), strides, carried) if after and not lost & _used_by(after) else None
+    return Turns(body, len(turns), strides, carried) if after and not lost & _used_by(after) else None
 
 
 def _addresses(phase: Phase) -> list[Address]:

@@ -1,0 +1,341 @@
+"""Every operation of the IR, declared once: its types, its meaning in words, and its meaning as numpy.
+
+A target spells the operations on registers that it has. The others are plain C, and are spelt here.
+The interpreter holds `ints`, `narrow` and `bytes16` as arrays of bytes, and `floats` as arrays of float32.
+"""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from layoutc.compiler.ir.memory import Bytes, Pointer
+from layoutc.compiler.ir.types import Type
+from layoutc.compiler.targets.target import Dot, VectorIsa
+
+PART = 16  # bytes of a register: x86 shuffles stay within a part
+
+# An integer sum that starts from the bits of ORIGIN is the float ORIGIN + sum / ORIGIN_STEPS, while it stays under
+# ORIGIN_RANGE. A subtraction then does a conversion's work, in half the slots and on any pipe.
+ORIGIN, ORIGIN_BITS, ORIGIN_STEPS, ORIGIN_RANGE = 12.0, 0x41400000, 2**20, 2**22
+
+# Which of the four words of a, and then of b, each gives in every part.
+WORD_SHUFFLES = {
+    "even_words": (0, 2, 4, 6),
+    "odd_words": (1, 3, 5, 7),
+    "zip_low": (0, 4, 1, 5),
+    "zip_high": (2, 6, 3, 7),
+}
+
+_Meaning = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    name: str
+    parameters: Mapping[str, Type]
+    result: Type
+    words: str
+    meaning: _Meaning  # takes the bytes in a register, then the arguments
+    c: str | None  # unless the target spells it
+    precedence: int  # if `c` is an infix operator
+
+
+def _declare(signature: str, words: str, meaning: _Meaning, c: str | None = None, precedence: int = 0) -> Operation:
+    """A signature reads `name(a b: ints, n: immediate) ints`."""
+    name, _, rest = signature.partition("(")
+    listed, _, result = rest.partition(")")
+    groups = (group.split(":") for group in listed.split(",") if group)
+    parameters = {each: Type[type.strip().upper()] for names, type in groups for each in names.split()}
+    return Operation(name, parameters, Type[result.strip().upper() or "VOID"], words, meaning, c, precedence)
+
+
+def _plain(function: _Meaning) -> _Meaning:
+    return lambda _, *arguments: function(*arguments)
+
+
+def _lanes(dtype: str, function: _Meaning) -> _Meaning:
+    """Sees registers of bytes as lanes of `dtype`, and gives bytes again."""
+
+    def meaning(_: int, *arguments: Any) -> Bytes:
+        lanes = (each.view(dtype) if isinstance(each, np.ndarray) else each for each in arguments)
+        return _bytes(function(*lanes))
+
+    return meaning
+
+
+def _bytes(values: Any) -> Bytes:
+    return np.frombuffer(values.tobytes(), np.uint8)
+
+
+def _repeated(size: int, values: Any) -> Bytes:
+    return np.resize(_bytes(values), size)
+
+
+def _parts(*pointers: Pointer) -> Bytes:
+    return np.concatenate([pointer.read(PART) for pointer in pointers])
+
+
+def _shuffled(a: Bytes, index: Bytes) -> Bytes:
+    within = np.take_along_axis(a.reshape(-1, PART), index.reshape(-1, PART) % PART, axis=1)
+    return np.where(index < PART, within.ravel(), np.uint8(0))
+
+
+def _words(picks: tuple[int, ...], a: Any, b: Any) -> Any:
+    return np.hstack([a.reshape(-1, 4), b.reshape(-1, 4)])[:, picks]
+
+
+def _pair_sums(lanes: Any) -> Any:
+    return lanes.reshape(-1, 2).sum(axis=1, dtype="i4")
+
+
+def _short_dot(a: Any, b: Any) -> Any:
+    return _pair_sums(a.view("i2").astype("i4") * b.view("i2"))
+
+
+def _fused(total: Any, a: Any, b: Any) -> Any:
+    return (total + a.astype("f8") * b).astype("f4")
+
+
+def _narrowed(*registers: Any) -> Any:
+    return np.concatenate(registers).astype("i1")
+
+
+def _wrapped(dtype: str, pointer: Pointer, value: int) -> None:
+    pointer.write(np.array(value).astype(dtype))
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+_SOURCES = (
+    _declare("zero() ints", "zeros", lambda size: np.zeros(size, "u1")),
+    _declare("zero_floats() floats", "zeros", lambda size: np.zeros(size // 4, "f4")),
+    _declare("origin() ints", "the bits of 12.0 in every lane", lambda size: _repeated(size, np.float32(ORIGIN))),
+    _declare("splat(word: immediate) ints", "in every lane", lambda size, word: _repeated(size, np.uint32(word))),
+    _declare("splat_float(number: float) floats", "in every lane", lambda size, x: np.full(size // 4, x, "f4")),
+    _declare("load(p: input) ints", "a register of bytes", lambda size, p: p.read(size)),
+    _declare("load_two(p q: input) ints", "each part from its own address", _plain(_parts)),
+    _declare("load_four(p q r s: input) ints", "each part from its own address", _plain(_parts)),
+    _declare(
+        "load_halves(p: input) floats", "one f16 a lane", lambda size, p: p.read(size // 2).view("f2").astype("f4")
+    ),
+    _declare("broadcast4(p: input) ints", "four bytes, repeated", lambda size, p: _repeated(size, p.read(4))),
+    _declare("broadcast8(p: input) ints", "eight bytes, repeated", lambda size, p: _repeated(size, p.read(8))),
+    _declare("store(p: output, a: ints)", "a register of bytes", _plain(Pointer.write)),
+)
+_BITS = (
+    _declare("as_floats(a: ints) floats", "the same bits", lambda _, a: a.view("f4")),
+    _declare("as_ints(a: floats) ints", "the same bits", _plain(_bytes)),
+    _declare("as_narrow(a: ints) narrow", "the same bits", _plain(_bytes)),
+    _declare("as_shorts(a: narrow) ints", "the same bits", _plain(_bytes)),
+    _declare("and(a b: ints) ints", "a & b", _plain(operator.and_)),
+    _declare("or(a b: ints) ints", "a | b", _plain(operator.or_)),
+    _declare("xor(a b: ints) ints", "a ^ b", _plain(operator.xor)),
+    *(
+        _declare(f"shift_{way}{bits}(a: ints, n: immediate) ints", words, _lanes(f"{kind}{bits // 8}", shift))
+        for way, words, kind, shift, widths in (
+            ("left", "a << n", "u", operator.lshift, (8, 16, 32)),
+            ("right", "a >> n", "u", operator.rshift, (8, 16)),
+            ("signed", "a >> n, keeping the sign", "i", operator.rshift, (16, 32)),
+        )
+        for bits in widths
+    ),
+    _declare(
+        "insert_right8(a b: ints, n: immediate) ints",
+        "the top n bits of a, then b >> n",
+        _lanes("u1", lambda a, b, n: a & ~np.uint8(0xFF >> n) | b >> n),
+    ),
+)
+_SHUFFLES = (
+    _declare("repeat4(a: ints, n: immediate) ints", "its nth four bytes", _lanes("u4", lambda a, n: a[[n] * len(a)])),
+    _declare("repeat8(a: ints, n: immediate) ints", "its nth eight bytes", _lanes("u8", lambda a, n: a[[n] * len(a)])),
+    _declare(
+        "shuffle(a index: ints) ints",
+        "a[index] within a part; 128 gives 0, and no other may pass 15",
+        _plain(_shuffled),
+    ),
+    _declare("look_up(a index: ints) ints", "a[index] within a part; any index past 15 gives 0", _plain(_shuffled)),
+    *(
+        _declare(
+            f"{name}(a b: ints) ints",
+            " ".join(f"{'ab'[pick // 4]}{pick % 4}" for pick in picks) + " in each part",
+            _lanes("u4", partial(_words, picks)),
+        )
+        for name, picks in WORD_SHUFFLES.items()
+    ),
+)
+_INTEGERS = (
+    _declare("add8(a b: ints) ints", "a + b", _plain(operator.add)),
+    _declare("absolute8(a: ints) ints", "|a|", _lanes("i1", np.abs)),
+    _declare("copy_sign8(a b: ints) ints", "a times the sign of b", _lanes("i1", lambda a, b: a * np.sign(b))),
+    _declare("add(a b: ints) ints", "a + b", _lanes("i4", operator.add)),
+    _declare("subtract(a b: ints) ints", "a - b", _lanes("i4", operator.sub)),
+    _declare("max(a b: ints) ints", "the greater", _lanes("i4", np.maximum)),
+    _declare("min(a b: ints) ints", "the lesser", _lanes("i4", np.minimum)),
+    _declare("multiply(a b: ints) ints", "a * b", _lanes("i4", operator.mul)),
+    _declare("multiply_add(sum a b: ints) ints", "sum + a * b", _lanes("i4", lambda total, a, b: total + a * b)),
+    _declare(
+        "add_pairs(a b: ints) ints",
+        "a0+a1 a2+a3 b0+b1 b2+b3 in each part",
+        _lanes("i4", lambda a, b: _pair_sums(_words(tuple(range(8)), a, b))),
+    ),
+    _declare("widen(a: narrow) ints", "the two sums of each lane, added", _lanes("i2", _pair_sums)),
+    _declare(
+        "widen_add(sum: ints, a: narrow) ints",
+        "sum + the two sums of each lane",
+        _lanes("i4", lambda total, a: total + _pair_sums(a.view("i2"))),
+    ),
+    _declare("short_dot(a b: ints) ints", "the two 16-bit products of each lane, added", _lanes("i4", _short_dot)),
+    _declare(
+        "short_dot_add(sum a b: ints) ints",
+        "sum + the two 16-bit products of each lane",
+        _lanes("i4", lambda total, a, b: total + _short_dot(a, b)),
+    ),
+)
+_FLOATS = (
+    _declare("to_floats(a: ints) floats", "converted", lambda _, a: a.view("i4").astype("f4")),
+    _declare("halves_to_floats(a: ints) floats", "each lane is an f16", lambda _, a: a.view("f2")[::2].astype("f4")),
+    _declare("round(a: floats) ints", "to the nearest, or the even one", lambda _, a: _bytes(np.rint(a).astype("i4"))),
+    _declare("float_add(a b: floats) floats", "a + b", _plain(operator.add)),
+    _declare("float_subtract(a b: floats) floats", "a - b", _plain(operator.sub)),
+    _declare("float_multiply(a b: floats) floats", "a * b", _plain(operator.mul)),
+    _declare("float_multiply_add(sum a b: floats) floats", "sum + a * b, rounded once", _plain(_fused)),
+    _declare(
+        "float_multiply_subtract(sum a b: floats) floats",
+        "sum - a * b, rounded once",
+        lambda _, total, a, b: _fused(total, -a, b),
+    ),
+    _declare("magnitude(a: floats) floats", "|a|", _plain(np.abs)),
+    _declare("greater_magnitude(a b: floats) floats", "of two magnitudes; a NaN wins", _plain(np.maximum)),
+    _declare("greatest_magnitude(a: floats) float", "of all its magnitudes; a NaN wins", _plain(np.max)),
+)
+_SIXTEEN_BYTES = (
+    _declare("bytes_of_one(a: ints) bytes16", "each lane, which must fit a byte", _lanes("i4", _narrowed)),
+    _declare("bytes_of_two(a b: ints) bytes16", "each lane, which must fit a byte", _lanes("i4", _narrowed)),
+    _declare("bytes_of_four(a b c d: ints) bytes16", "each lane, which must fit a byte", _lanes("i4", _narrowed)),
+    _declare("load16(p: input) bytes16", "sixteen bytes", _plain(_parts)),
+    _declare("and16(a b: bytes16) bytes16", "a & b", _plain(operator.and_)),
+    _declare("sum16(a: bytes16) index", "of its signed bytes", lambda _, a: int(a.view("i1").sum())),
+    _declare("store16(p: output, a: bytes16)", "sixteen bytes", _plain(Pointer.write), "memcpy(p, &a, 16)"),
+    _declare(
+        "store_half(p: output, a: bytes16, n: immediate)",
+        "its nth eight bytes",
+        lambda _, p, a, n: p.write(a.view("u8")[n]),
+        "memcpy(p, (const char *)&a + 8 * n, 8)",
+    ),
+)
+_SCALARS = (
+    _declare("times(a b: index) index", "a * b", _plain(operator.mul), "*", 7),
+    _declare("over(a b: index) index", "rounded down; neither may be negative", _plain(operator.floordiv), "/", 7),
+    _declare("modulo(a b: index) index", "neither may be negative", _plain(operator.mod), "%", 7),
+    _declare("plus(a b: index) index", "a + b", _plain(operator.add), "+", 6),
+    _declare("minus(a b: index) index", "a - b", _plain(operator.sub), "-", 6),
+    _declare("below(a b: index) flag", "a < b", _plain(operator.lt), "<", 4),
+    _declare("equal(a b: index) flag", "a == b", _plain(operator.eq), "==", 3),
+    _declare("both(a b: flag) flag", "a and b", _plain(operator.and_), "&&", 2),
+    _declare("float_times(a b: float) float", "a * b", _plain(operator.mul), "*", 7),
+    _declare("float_over(a b: float) float", "a / b", _plain(operator.truediv), "/", 7),
+    _declare("float_below(a b: float) flag", "a < b", _plain(operator.lt), "<", 4),
+    _declare("least(a b: index) index", "the lesser", _plain(min), "(a) < (b) ? (a) : (b)"),
+    # In 32 bits, a C compiler does several of these at once.
+    _declare(
+        "high_bits(a: index, n: immediate) index", "a >> n, of 32 bits", _plain(operator.rshift), "(int32_t)(a) >> n"
+    ),
+    _declare(
+        "low_bits(a: index, n: immediate) index",
+        "the lowest n",
+        lambda _, a, n: a % 2**n,
+        "(int32_t)(a) & ((1 << n) - 1)",
+    ),
+    _declare("to_float(a: index) float", "converted", _plain(np.float32), "(float)(a)"),
+    _declare("to_size(a: index) size", "converted", _plain(int), "(size_t)(a)"),
+    *(
+        _declare(
+            f"choose_{type}(c: flag, a b: {type}) {type}",
+            "a if c, or b",
+            lambda _, c, a, b: a if c else b,
+            "(c) ? (a) : (b)",
+        )
+        for type in ("index", "float", "output")
+    ),
+)
+_MEMORY = (
+    _declare("for_reading(p: any_input) input", "as bytes", lambda _, p: p, "(const uint8_t *)(p)"),
+    _declare("for_writing(p: any_output) output", "as bytes", lambda _, p: p, "(uint8_t *)(p)"),
+    _declare(
+        "indexed(table: indices, i: index) index",
+        "table[i], or i if there is no table",
+        lambda _, table, i: i if table is None else int((table + 8 * i).read(8).view("i8")[0]),
+        "table ? table[i] : (i)",
+    ),
+    *(
+        _declare(
+            f"write{bits}(p: output, a: index)",
+            f"its lowest {bits} bits",
+            _plain(partial(_wrapped, f"i{bits // 8}")),
+            f"put{bits}(p, (uint64_t)(a))",
+        )
+        for bits in (8, 16, 32)
+    ),
+    _declare("write_float(p: output, a: float)", "an f32", _plain(Pointer.write), "memcpy(p, &(float){a}, 4)"),
+    _declare(
+        "copy(p: output, q: input, n: index)",
+        "n bytes from q to p",
+        lambda _, p, q, n: p.write(q.read(n)),
+        "memcpy(p, q, (size_t)(n))",
+    ),
+)
+# These change only speed. A prefetch cannot fault, so its address is summed as an integer and may lie anywhere.
+_PREFETCH = "__builtin_prefetch((const void *)((uintptr_t)(p) + (uintptr_t)(offset)), {}, {})"
+_HINTS = (
+    _declare("prefetch_near(p: input, offset: index)", "into the L1 cache", _nothing, _PREFETCH.format(0, 3)),
+    _declare("prefetch_far(p: input, offset: index)", "into the L2 cache", _nothing, _PREFETCH.format(0, 2)),
+    _declare("prefetch_output(p: output, offset: index)", "for writing", _nothing, _PREFETCH.format(1, 3)),
+    _declare("settle(a: register)", "finished before later loads, which a C compiler would overlap with it", _nothing),
+)
+
+OPERATIONS = {
+    operation.name: operation
+    for group in (_SOURCES, _BITS, _SHUFFLES, _INTEGERS, _FLOATS, _SIXTEEN_BYTES, _SCALARS, _MEMORY, _HINTS)
+    for operation in group
+}
+
+
+@cache
+def operations_of(isa: VectorIsa) -> Mapping[str, Operation]:
+    """Those that a program for this instruction set may use."""
+    spelt = {name: operation for name, operation in OPERATIONS.items() if operation.c or name in isa.others}
+    return spelt | {operation.name: operation for dot in isa.dots for operation in _operations_of_dot(dot)}
+
+
+def _operations_of_dot(dot: Dot) -> Iterator[Operation]:
+    sums, immediate = "narrow" if dot.narrow else "ints", ", n: immediate" * dot.by_lane
+    weights = f"{'unsigned ' * dot.unsigned_weights}w [{dot.weights}]"
+    words = f"{dot.mnemonic}: lanes [{dot.sums}] from {weights} and x [{dot.activations}]"
+    lanes = "i2" if dot.narrow else "i4"
+    products = partial(_products, dot, lanes)
+    adding = _lanes(lanes, lambda total, *arguments: total + products(*arguments))
+    yield _declare(f"{dot.adding}(sum: {sums}, w x: ints{immediate}) {sums}", words, adding)
+    if dot.first:
+        yield _declare(f"{dot.operation}(w x: ints{immediate}) {sums}", words, _lanes(lanes, products))
+
+
+def _products(dot: Dot, lanes: str, w: Any, x: Any, n: int = 0) -> Any:
+    """Each digit is an axis of two, after one for the parts. The immediate is the operand that is 1 in lane n."""
+    immediate = " ".join(digit for digit in dot.activations.split() if digit[0] == "n")
+    every = sorted({*dot.weights.split(), *dot.activations.split()})
+
+    def axes(digits: str) -> list[Any]:
+        return [..., *(every.index(digit) for digit in reversed(digits.split()))]
+
+    def operand(values: Any, digits: str) -> tuple[Any, list[Any]]:
+        return values.astype("i4").reshape(-1, *[2] * len(digits.split())), axes(digits)
+
+    weights, picked = w.view("u1" if dot.unsigned_weights else "i1"), np.arange(1 << len(immediate.split())) == n
+    operands = (*operand(weights, dot.weights), *operand(x.view("i1"), dot.activations), *operand(picked, immediate))
+    return np.einsum(*operands, axes(dot.sums)).astype(lanes).ravel()

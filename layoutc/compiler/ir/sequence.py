@@ -1,0 +1,86 @@
+"""Makes statements of a graph's values."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from layoutc.compiler.ir.graph import inputs
+from layoutc.compiler.ir.nodes import (
+    READS_TOKENS,
+    Address,
+    Comment,
+    Do,
+    Expression,
+    Let,
+    Loop,
+    Reduction,
+    Statement,
+    Value,
+    Variable,
+    apply,
+)
+from layoutc.compiler.ir.roll import Phase, Turns, phases_of, roll
+from layoutc.compiler.ir.types import Type
+
+_TURN = Variable("turn", Type.INDEX)
+
+
+class Sequencer:
+    """A value gets a variable if it has a name or several uses. The others stand where they are used."""
+
+    def __init__(self, values: Sequence[Value], rolled: bool = False) -> None:
+        self._variables: dict[Value, Variable] = {}
+        self._numbers: Counter[str] = Counter()
+        self._strides: Mapping[Address, int] = {}
+        self._users: dict[Value, list[Value]] = defaultdict(list)
+        for value in values:
+            for argument in inputs(value):
+                self._users[argument].append(value)
+        phases = phases_of(values)
+        self.statements: list[Statement] = []
+        for part in roll(phases) if rolled else phases:
+            self.statements += [self._loop(part)] if isinstance(part, Turns) else self._phase(part)
+
+    def expression(self, expression: Expression) -> Expression:
+        """In terms of the variables."""
+        if isinstance(expression, Value):
+            return self._variables.get(expression) or self._spelt_out(expression)
+        if self._strides and isinstance(expression, Address):
+            return Address(expression, _TURN * self._strides[expression])
+        return expression
+
+    def _spelt_out(self, value: Value) -> Value:
+        return Value(value.operation, tuple(map(self.expression, value.arguments)))
+
+    def _phase(self, phase: Phase) -> list[Statement]:
+        statements = list(self._statements(phase))
+        return [Comment(phase[0].phase), *statements] if statements else []
+
+    def _statements(self, phase: Phase) -> Iterator[Statement]:
+        results = []
+        for value in phase:
+            users = self._users[value]
+            if value.operation.result is Type.VOID:
+                yield Do(self._spelt_out(value))
+            elif value.reads and (value.name or len(users) > 1):
+                definition = self._spelt_out(value)
+                yield Let(variable := self._new_variable(value), definition)
+                if value.name and users and users[-1].phase != value.phase and Type.REGISTER.accepts(variable.type):
+                    results.append(variable)
+        yield from (Do(apply("settle", result)) for result in results)
+
+    def _loop(self, turns: Turns) -> Loop:
+        initials = [self.expression(each.initial) for each in turns.carried]
+        variables = [self._new_variable(each.final) for each in turns.carried]
+        outside = dict(self._variables)
+        self._variables |= {each.initial: outside[each.final] for each in turns.carried}
+        self._strides = turns.strides
+        body = self._phase(turns.body)
+        reductions = map(Reduction, variables, initials, [self.expression(each.next) for each in turns.carried])
+        self._variables, self._strides = outside, {}
+        return Loop(_TURN, 0, turns.count, 1, tuple(body), tuple(reductions), unroll=1)
+
+    def _new_variable(self, value: Value) -> Variable:
+        stem = value.name or ("act" if value.reads & READS_TOKENS else "weights")
+        self._variables[value] = Variable(f"{stem}_{self._numbers[stem]}", value.operation.result)
+        self._numbers[stem] += 1
+        return self._variables[value]

@@ -1,0 +1,105 @@
+"""One block of a microkernel, as a graph: each term's total, times its float scales and the activations' scale."""
+
+from dataclasses import dataclass
+
+from layoutc.compiler.ir.graph import Graph, GraphFull
+from layoutc.compiler.ir.nodes import READS_TOKENS, Node, Value, Variable
+from layoutc.compiler.ir.operations import ORIGIN_STEPS
+from layoutc.compiler.ir.types import Type
+from layoutc.compiler.model import Factor
+from layoutc.compiler.vector.digits import mask_of, positions
+from layoutc.compiler.vector.factors import is_power
+from layoutc.compiler.vector.lanes import Lanes, Registers, Slot
+from layoutc.compiler.vector.plan import DotTerm, Microkernel, Nest, Plan
+from layoutc.compiler.vector.refusals import TooLarge
+from layoutc.compiler.vector.summing import total_of
+
+MOST_VALUES = 12_000  # a block is straight-line code: past this a C compiler takes minutes
+
+_Powers = tuple[tuple[Factor, int], ...]  # power-of-two scales, each with the k of its element
+
+
+@dataclass(frozen=True)
+class Block:
+    values: list[Value]
+    reductions: dict[Variable, Value]  # the sums over all blocks, and their next values
+    outputs: dict[tuple[int, int], Node]  # the rows that those give in the end, by token and vector
+
+
+def lower_block(plan: Plan, kernel: Microkernel) -> Block:
+    block = Block([], {}, {})
+    for first in range(0, kernel.vectors, kernel.pass_vectors):
+        # Passes share nothing: loading again is cheaper than keeping.
+        build = Graph(plan.isa, MOST_VALUES - len(block.values))
+        lanes = Lanes(build, plan, kernel, range(first, min(first + kernel.pass_vectors, kernel.vectors)))
+        try:
+            results = _results(lanes)
+            block.outputs.update(_outputs(lanes))
+        except GraphFull:
+            raise TooLarge("its kernels would take too long to compile") from None
+        block.values.extend(build.needed_for(results.values()))
+        block.reductions.update({_reduced(lanes, slot): value for slot, value in results.items()})
+    return block
+
+
+def _results(lanes: Lanes) -> Registers:
+    results: Registers = {}
+    terms: Registers = {}  # a sum of those that all lack the same powers
+    powers: _Powers = ()
+    last_sums = None
+    for term in lanes.kernel.terms:
+        if isinstance(term, DotTerm) and last_sums != (last_sums := (term.operand, term.nest.inner)):
+            # Other sums have only their loads in common with the last ones, and keeping those would spill them all.
+            lanes.build.forget()
+        for outer_k in positions(term.nest.outer):
+            wanted = tuple((f, outer_k & mask_of(f.array.digits)) for f in term.nest.floats if is_power(f))
+            if terms and wanted != powers:
+                results, terms = _finish(lanes, results, terms, powers), {}
+            powers = wanted
+            totals = total_of(lanes, term, outer_k)
+            for slot in lanes.slots:
+                terms[slot] = _add_scaled(lanes, terms.get(slot), totals[slot], term.nest, slot, outer_k)
+    return _finish(lanes, results, terms, powers)
+
+
+def _add_scaled(lanes: Lanes, so_far: Value | None, total: Value, nest: Nest, slot: Slot, k: int) -> Value:
+    build, name = lanes.build, lanes.name("block", slot)
+    floats = [factor for factor in nest.floats if not is_power(factor)]
+    coefficient = nest.coefficient * 2 ** (len(nest.floats) - len(floats))  # the powers come halved
+    if so_far is None and coefficient == 1 and not floats:
+        return build("as_floats", build("as_ints", total), name=name)  # a name keeps it in its phase
+    subtract = so_far is not None and coefficient < 0
+    scale = lanes.of_rows(
+        lanes.factors.product(-coefficient if subtract else coefficient, floats, slot.vector, k), slot
+    )
+    if so_far is None:
+        return build("float_multiply", total, scale, name=name)
+    return build("float_multiply_subtract" if subtract else "float_multiply_add", so_far, total, scale, name=name)
+
+
+def _finish(lanes: Lanes, results: Registers, terms: Registers, powers: _Powers) -> Registers:
+    """Scales by the activations' scale and then the powers, and adds to the results so far."""
+    build, offset = lanes.build, lanes.plan.activations.offset(None)
+    lanes.begin("the activations' scale")
+
+    def added(slot: Slot) -> Value:
+        value, scale = terms[slot], build("as_floats", lanes.of_tokens(slot, offset))
+        for factor, k in powers:
+            value = build("float_multiply", value, scale)
+            scale = lanes.of_rows(lanes.factors.half_power(factor, slot.vector, k), slot)
+        return build("float_multiply_add", results.get(slot) or _reduced(lanes, slot), value, scale)
+
+    return {slot: added(slot) for slot in lanes.slots}
+
+
+def _outputs(lanes: Lanes) -> dict[tuple[int, int], Node]:
+    build = lanes.build
+    sums: dict[Slot, Node] = {slot: _reduced(lanes, slot) for slot in lanes.slots}
+    if lanes.kernel.from_origin:
+        steps = build("splat_float", float(ORIGIN_STEPS))
+        sums = {slot: build("float_multiply", each, steps) for slot, each in sums.items()}
+    return lanes.by_token(sums)
+
+
+def _reduced(lanes: Lanes, slot: Slot) -> Variable:
+    return Variable(lanes.name("y", slot), Type.FLOATS, READS_TOKENS)

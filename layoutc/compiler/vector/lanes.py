@@ -1,0 +1,185 @@
+"""Puts rows, tokens and k into the lanes where a dot instruction wants them, and multiplies.
+
+Nothing here knows an instruction by name: all follows from the digits in its record, targets.target.Dot.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from layoutc.compiler.ir.graph import Graph
+from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Node, Value, Variable, type_of
+from layoutc.compiler.ir.operations import PART, WORD_SHUFFLES
+from layoutc.compiler.ir.types import Type
+from layoutc.compiler.model import Factor
+from layoutc.compiler.vector.factors import Factors
+from layoutc.compiler.vector.plan import Microkernel, Plan
+
+
+class Slot(NamedTuple):
+    """An accumulator: a vector of rows (or, in chunks of 8, one half of them) against the instruction's tokens."""
+
+    vector: int
+    half: int
+    token: int  # the first
+
+
+Registers = dict[Slot, Value]
+
+
+class Step(NamedTuple):
+    """One instruction's worth of a dot product."""
+
+    operands: Callable[[int], Sequence[Value]]  # by vector, then by half
+    activations: int  # their offset in the block
+    chunk: int
+
+
+def group_pointer(group: int) -> Variable:
+    return Variable(f"x{group}", Type.INPUT, READS_TOKENS)
+
+
+class Lanes:
+    """The accumulators that share the registers at one time."""
+
+    def __init__(self, build: Graph, plan: Plan, kernel: Microkernel, vectors: range) -> None:
+        self.build, self.plan, self.kernel, self.dot = build, plan, kernel, kernel.dot
+        self.factors = Factors(build, plan.layout, plan.isa)
+        self._by_lane = plan.isa.by_lane(self.dot)
+        self._adds_pairs = plan.isa.cheapest({True: {"add_pairs": 1}, False: {"even_words": 2, "add": 1}})
+        tokens = range(0, kernel.tokens, self.dot.tokens)
+        self._products = [Slot(v, half, t) for t in tokens for v in vectors for half in range(kernel.chunk // 4)]
+        # Where the instruction is shallower than the chunk, halves are partial sums, and are added before any scale.
+        self.slots = [slot for slot in self._products if slot.half < self.dot.depth // 4]
+        # What each word of a part holds, once it is widened: a row, counted within the half, and a token.
+        digits = self.dot.sums.split()[-2:]
+        self._words = [(_number("r", digits, word), _number("t", digits, word)) for word in range(4)]
+
+    def begin(self, phase: str) -> None:
+        self.build.phase = f"rows from {self.slots[0].vector * self.plan.isa.lanes}: {phase}"
+
+    def name(self, role: str, slot: Slot) -> str:
+        return f"{role}_r{slot.vector * self.plan.isa.lanes + 2 * slot.half}_t{slot.token}"
+
+    def accumulate(self, registers: Registers, slot: Slot, role: str, operation: str, *arguments: Value) -> None:
+        name = self.name(role, slot)
+        if slot in registers:
+            registers[slot] = self.build(f"{operation}_add", registers[slot], *arguments, name=name)
+        else:
+            registers[slot] = self.build(operation, *arguments, name=name)
+
+    # Products
+
+    def steps(self, factor: Factor, bias: int, ks: list[int], offsets: list[int]) -> list[Step]:
+        build, factors = self.build, self.factors
+        stored_chunk = self.plan.stored_chunk if factor.array.per_weight else 4
+        chunk = self.kernel.chunk if factor.array.per_weight else self.dot.depth
+
+        def step(first: int) -> Step:
+            @cache
+            def operands(vector: int) -> Sequence[Value]:
+                if stored_chunk == 8:
+                    halves = factors.operand_halves(factor, bias, vector, ks[first & ~7 :][:8])
+                    return halves if chunk == 8 else [build("odd_words" if first & 4 else "even_words", *halves)]
+                fours = [factors.operand(factor, bias, vector, ks[i : i + 4]) for i in range(first, first + chunk, 4)]
+                return fours if chunk == 4 else [build("zip_low", *fours), build("zip_high", *fours)]
+
+            return Step(operands, offsets[first], chunk)
+
+        return [step(first) for first in range(0, len(ks), chunk)]
+
+    def sums(self, start: Registers, steps: list[Step], run: int, sign_trick: bool) -> Registers:
+        """`start` plus the products, in 32 bits. A slot that `start` lacks counts as zero."""
+        partial = steps[0].chunk > self.dot.depth
+        sums = {} if partial else dict(start)
+        if self.dot.narrow:
+            for narrow in self.narrow_sums({}, steps, run, sign_trick):
+                for slot, value in narrow.items():
+                    self.accumulate(sums, slot, "sum", "widen", value)
+        else:
+            for step in steps:
+                for slot, operand in self._operands(step):
+                    operation, *activations = self._activations(slot, step)
+                    previous = sums.get(slot) or self.build("zero")
+                    sums[slot] = self.build(operation, previous, operand, *activations, name=self.name("sum", slot))
+        if not partial:
+            return sums
+        whole = {slot: self._add_pairs(sums[slot], sums[slot._replace(half=1)]) for slot in self.slots}
+        return {slot: self.build("add", start[slot], value) if start else value for slot, value in whole.items()}
+
+    def narrow_sums(self, start: Registers, steps: list[Step], run: int, sign_trick: bool) -> Iterator[Registers]:
+        """16-bit sums of `run` steps each. The first go on from `start`."""
+        for first in range(0, len(steps), run):
+            narrow = {} if first else dict(start)
+            for step in steps[first : first + run]:
+                for slot, operand in self._operands(step):
+                    activations = self._repeated(slot, step.activations, step.chunk)
+                    if sign_trick:
+                        activations = self.build("copy_sign8", activations, operand)
+                        operand = self.build("absolute8", operand)
+                    self.accumulate(narrow, slot, "narrow", self.dot.operation, operand, activations)
+            yield narrow
+
+    def _operands(self, step: Step) -> Iterator[tuple[Slot, Value]]:
+        return ((slot, step.operands(slot.vector)[slot.half]) for slot in self._products if slot.half < step.chunk // 4)
+
+    def _activations(self, slot: Slot, step: Step) -> tuple[str, Value] | tuple[str, Value, int]:
+        """The form of the instruction that takes the step's activations most cheaply, and its arguments."""
+        offset = step.activations
+        # A lone token fills every place of its group, so for it too a load gives the same bytes over again.
+        if step.chunk * self.plan.activations.group == PART:
+            return self.dot.operation, self._aligned_load(slot, offset)
+        if self._by_lane and step.chunk == self._by_lane.depth:
+            return self._by_lane.operation, self._aligned_load(slot, offset), offset % PART // step.chunk
+        return self.dot.operation, self._repeated(slot, offset, step.chunk)
+
+    def _add_pairs(self, a: Value, b: Value) -> Value:
+        if self._adds_pairs:
+            return self.build("add_pairs", a, b)
+        return self.build("add", self.build("even_words", a, b), self.build("odd_words", a, b))
+
+    # Between the lanes of sums and those of rows or tokens
+
+    def of_rows(self, by_row: Value, slot: Slot) -> Value:
+        """From a register with one row in each lane, the row of each of the slot's sums."""
+        picks = tuple(2 * slot.half + row for row, _ in self._words)
+        if picks == (0, 1, 2, 3):
+            return by_row
+        shuffle = next(name for name, its in WORD_SHUFFLES.items() if tuple(pick % 4 for pick in its) == picks)
+        return self._shuffled(shuffle, by_row, by_row)
+
+    def of_tokens(self, slot: Slot, offset: int) -> Value:
+        """From the activations' word at `offset`, the token of each of the slot's sums."""
+        return self._repeated(slot, offset, 4 * self.dot.tokens)
+
+    def by_token(self, sums: Mapping[Slot, Node]) -> dict[tuple[int, int], Node]:
+        """Registers with one row in each lane, by token and vector."""
+        rows = {}
+        for slot in (slot for slot in self.slots if not slot.half):
+            halves = [sums[each] for each in self.slots if each._replace(half=0) == slot]
+            for token in range(self.dot.tokens):
+                picks = tuple(word for word in range(4 * len(halves)) if self._words[word % 4][1] == token)
+                shuffle = next((name for name, its in WORD_SHUFFLES.items() if its == picks), None)
+                rows[slot.token + token, slot.vector] = self._shuffled(shuffle, *halves) if shuffle else halves[0]
+        return rows
+
+    def _shuffled(self, shuffle: str, *registers: Node) -> Value:
+        if type_of(registers[0]) is Type.INTS:
+            return self.build(shuffle, *registers)
+        return self.build("as_floats", self.build(shuffle, *(self.build("as_ints", each) for each in registers)))
+
+    def _repeated(self, slot: Slot, offset: int, size: int) -> Value:
+        if self.plan.repeats_in_registers:
+            return self.build(f"repeat{size}", self._aligned_load(slot, offset), offset % PART // size)
+        return self.build(f"broadcast{size}", self._address(slot, offset))
+
+    def _aligned_load(self, slot: Slot, offset: int) -> Value:
+        return self.build("load", self._address(slot, offset - offset % PART))
+
+    def _address(self, slot: Slot, offset: int) -> Address:
+        return Address(group_pointer(slot.token // self.plan.activations.group), offset)
+
+
+def _number(letter: str, digits: Sequence[str], lane: int) -> int:
+    """The row or the token of a lane."""
+    return sum((lane >> place & 1) << int(digit[1:]) for place, digit in enumerate(digits) if digit[0] == letter)

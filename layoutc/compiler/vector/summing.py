@@ -1,0 +1,130 @@
+"""The ways to add up a term under one set of float scales. The plan chooses one, and each gives the total as floats."""
+
+from collections.abc import Callable, Iterator
+
+from layoutc.compiler.ir.operations import ORIGIN
+from layoutc.compiler.vector.activations import PLANE_SHIFT
+from layoutc.compiler.vector.digits import positions
+from layoutc.compiler.vector.lanes import Lanes, Registers, Step
+from layoutc.compiler.vector.plan import DotTerm, Summing, SumTerm
+
+
+def total_of(lanes: Lanes, term: DotTerm | SumTerm, outer_k: int) -> Registers:
+    if isinstance(term, DotTerm):
+        return _OF_PRODUCTS[term.summing](lanes, term, outer_k)
+    lanes.begin("a term that needs only sums of activations")
+    return _OF_SUMS[term.sums.encoding](lanes, term, outer_k)
+
+
+def _unscaled(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
+    ((_, start, steps),) = _inner_sums(lanes, term, outer_k)
+    return _converted(lanes, lanes.sums(start, steps, term.run, term.sign_trick))
+
+
+def _from_origin(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
+    """A sum that starts from the bits of a float is a float already."""
+    build = lanes.build
+    ((_, start, steps),) = _inner_sums(lanes, term, outer_k)
+    sums = lanes.sums(start or dict.fromkeys(lanes.slots, build("origin")), steps, term.run, term.sign_trick)
+    origin = build("splat_float", ORIGIN)
+    return {slot: build("float_subtract", build("as_floats", value), origin) for slot, value in sums.items()}
+
+
+def _scaled(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
+    """Each sum is multiplied by its integer scale."""
+    assert term.nest.scale
+    totals: Registers = {}
+    for k, start, steps in _inner_sums(lanes, term, outer_k):
+        sums = lanes.sums(start, steps, term.run, term.sign_trick)
+        for slot in lanes.slots:
+            scale = lanes.factors.scale(term.nest.scale, slot.vector, (k,))
+            lanes.accumulate(totals, slot, "total", "multiply", sums[slot], lanes.of_rows(scale, slot))
+    return _converted(lanes, totals)
+
+
+def _running(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
+    """Sums are never cleared: s0*a + s1*b is (s0 - s1)*a + s1*(a + b)."""
+    assert term.nest.scale
+    totals: Registers = {}
+    sums: Registers = {}
+    next_ks = [*(outer_k | k for k in positions(term.nest.middle)[1:]), None]
+    for (k, _, steps), next_k in zip(_inner_sums(lanes, term, outer_k), next_ks, strict=True):
+        sums = lanes.sums(sums, steps, term.run, term.sign_trick)
+        for slot in lanes.slots:
+            scale = lanes.factors.scale(term.nest.scale, slot.vector, (k,))
+            if next_k is not None:
+                scale = lanes.build("subtract", scale, lanes.factors.scale(term.nest.scale, slot.vector, (next_k,)))
+            lanes.accumulate(totals, slot, "total", "multiply", sums[slot], lanes.of_rows(scale, slot))
+    return _converted(lanes, totals)
+
+
+def _widened(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
+    """16-bit sums go straight into the total: the instruction that widens them also multiplies them by the scale."""
+    build, totals = lanes.build, Registers()
+    for k, words, steps in _inner_sums(lanes, term, outer_k):
+        start = {slot: build("as_narrow", word) for slot, word in words.items()}
+        for narrow in lanes.narrow_sums(start, steps, term.run, term.sign_trick):
+            for slot in lanes.slots:
+                if term.nest.scale is None:
+                    lanes.accumulate(totals, slot, "total", "widen", narrow[slot])
+                else:
+                    twice = lanes.factors.scale(term.nest.scale, slot.vector, (k, k))
+                    lanes.accumulate(totals, slot, "total", "short_dot", build("as_shorts", narrow[slot]), twice)
+    return _converted(lanes, totals)
+
+
+def _inner_sums(lanes: Lanes, term: DotTerm, outer_k: int) -> Iterator[tuple[int, Registers, list[Step]]]:
+    """For each, in a phase of its own: its first k, what the quantiser stored for it to start from, and its steps."""
+    activations = lanes.plan.activations
+    for middle_k in positions(term.nest.middle):
+        k = outer_k | middle_k
+        lanes.begin(f"{1 << len(term.nest.inner)} weights from k = {k}")
+        ks = [k | inner_k for inner_k in positions(term.nest.inner)]
+        start: Registers = {}
+        if term.start:
+            offset = activations.word(term.start, term.start.number(outer_k, middle_k))
+            start = {slot: lanes.of_tokens(slot, offset) for slot in lanes.slots}
+        yield k, start, lanes.steps(term.operand, term.bias, ks, list(map(activations.byte, ks)))
+
+
+def _stored_floats(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
+    offset = lanes.plan.activations.word(term.sums, term.sums.number(outer_k, 0))
+    return {slot: lanes.build("as_floats", lanes.of_tokens(slot, offset)) for slot in lanes.slots}
+
+
+def _stored_shorts(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
+    """Two sums times their two scales at a time."""
+    assert term.nest.scale
+    ks, totals = [outer_k | k for k in positions(term.nest.middle)], Registers()
+    for index in range(0, len(ks), 2):
+        offset = lanes.plan.activations.offset(term.sums) + 2 * (term.sums.number(outer_k, 0) + index)
+        for slot in lanes.slots:
+            scales = lanes.factors.scale(term.nest.scale, slot.vector, tuple(ks[index : index + 2]))
+            lanes.accumulate(totals, slot, "total", "short_dot", scales, lanes.of_tokens(slot, offset))
+    return _converted(lanes, totals)
+
+
+def _stored_planes(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
+    """The dot instruction takes the scales as weights, against the sums' high bytes and then their low ones."""
+    assert term.nest.scale
+    activations, ks, totals = lanes.plan.activations, [outer_k | k for k in positions(term.nest.middle)], Registers()
+    for low in (False, True):
+        totals = {slot: lanes.build("shift_left32", total, PLANE_SHIFT) for slot, total in totals.items()}
+        first = term.sums.plane(outer_k, low)
+        offsets = [activations.offset(term.sums) + activations.byte(first + index) for index in range(len(ks))]
+        totals = lanes.sums(totals, lanes.steps(term.nest.scale, 0, ks, offsets), term.run, False)
+    return _converted(lanes, totals)
+
+
+def _converted(lanes: Lanes, totals: Registers) -> Registers:
+    return {slot: lanes.build("to_floats", totals[slot]) for slot in lanes.slots}
+
+
+_OF_PRODUCTS: dict[Summing, Callable[[Lanes, DotTerm, int], Registers]] = {
+    Summing.UNSCALED: _unscaled,
+    Summing.FROM_ORIGIN: _from_origin,
+    Summing.SCALED: _scaled,
+    Summing.RUNNING: _running,
+    Summing.WIDENED: _widened,
+}
+_OF_SUMS = {"floats": _stored_floats, "shorts": _stored_shorts, "planes": _stored_planes}

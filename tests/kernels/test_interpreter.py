@@ -1,0 +1,67 @@
+"""The interpreter, the reference and the compiled C agree. Where two differ, the third says which stage is wrong."""
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, note, reject, settings
+
+from layoutc.compiler.generate import generate
+from layoutc.compiler.ir.checker import check
+from layoutc.compiler.ir.interpreter import run
+from layoutc.compiler.language.builtin import source_layouts
+from layoutc.compiler.schedule import Schedule
+from layoutc.compiler.targets import TARGET_NAMES, target_named
+from tests.support.harness import Machine
+from tests.support.kernel_checks import MANY, Case, layout_named
+from tests.support.strategies import SEEDS, last_layout, random_shorthand, random_wild_layout
+
+VECTOR_TARGETS = [name for name in TARGET_NAMES if target_named(name).isa]
+
+
+def interpreted(program, case, tokens):
+    act = np.full(run(program, "act_size", tokens, case.k), 0xFF, np.uint8)
+    y = np.full((tokens, case.rows), np.nan, np.float32)
+    run(program, "quantize", act, case.x, case.k, None, tokens, case.k)
+    run(program, "matmul", y, case.rows, None, case.packed, act, case.rows, tokens, case.k)
+    return act, y
+
+
+def check_all_three(layout, target, **options):
+    program = generate(layout, target, options.get("schedule")).program
+    if program is None:  # a random layout may be fit only for plain C
+        reject()
+    check(program)
+    with Machine(layout, target, "gcc", flags=["-O1"], **options) as machine:
+        case = Case(layout, machine.facts.row_step + layout.rows, 2 * layout.format.block_size, MANY)
+        for tokens in (1, 2, MANY):
+            act, y = interpreted(program, case, tokens)
+            case.expect(y, f"{machine}: interpreted")
+            assert np.array_equal(act, machine.quantize(case.x[:tokens]))
+            assert np.array_equal(y, machine.matmul(case.packed, case.x[:tokens]))
+
+
+@pytest.mark.parametrize("target", VECTOR_TARGETS)
+def test_every_default_kernel_is_well_formed(target):
+    for source in source_layouts().values():
+        check(generate(layout_named(source.format.name, target), target).program)
+
+
+@pytest.mark.parametrize("target", VECTOR_TARGETS)
+def test_a_panel_of_one_block(target):
+    """So that later panels add to the results of earlier ones."""
+    check_all_three(layout_named("Q4_1", target), target, schedule=Schedule(2, 1, 2, 1, 64))
+
+
+@pytest.mark.parametrize("target", VECTOR_TARGETS)
+@settings(max_examples=2, phases=[Phase.generate])
+@given(SEEDS)
+def test_a_random_format(target, seed):
+    note(text := random_shorthand(f"{target} {seed}", target_named(target).rows, target_named(target).chunk))
+    check_all_three(last_layout(text), target)
+
+
+@pytest.mark.parametrize("target", ["neon-i8mm", "avx2"])
+@settings(max_examples=2, phases=[Phase.generate])
+@given(SEEDS)
+def test_a_random_layout_of_a_random_format(target, seed):
+    note(text := random_wild_layout(f"{target} {seed}"))
+    check_all_three(last_layout(text), target)
