@@ -1,14 +1,17 @@
 /* The layoutc bridge runs rewritten models in an unmodified llama.cpp, by standing in front of public ggml functions.
 
-   files.c     shows ggml a header that it accepts, and marks the interleaved tensors   (header.c parses it)
-   damage.c    holds that header to its checksums                                       (checksum.c)
-   kernels.c   finds each layout's kernel for this CPU                                  (cpu.c, on_demand.c)
-   tensors.c   the mark, and what may be done to a marked tensor outside a graph
-   nodes.c     turns its matmuls and look-ups into custom graph nodes                   (dense.c, experts.c, work.c)
-   guard.c     refuses every other use in a graph
+   No file calls one above it.
+
    compute.c   readies a whole graph just before it is computed                         (inputs.c)
    observer.c  shows a program that watches the graph the stock ops
-   symbols.c   finds the real ggml                                                      (probe.c checks it)
+   guard.c     refuses every use of an interleaved tensor in a graph but ours
+   nodes.c     turns its matmuls and look-ups into custom graph nodes
+   dense.c     and experts.c compute them                                               (meeting.c, work.c)
+   files.c     shows ggml a header that it accepts, and marks the interleaved tensors   (header.c parses it)
+   kernels.c   finds each layout's kernel for this CPU                                  (cpu.c, on_demand.c)
+   damage.c    holds that header to its checksums                                       (checksum.c)
+   tensors.c   the mark, and what may be done to a marked tensor outside a graph
+   probe.c     checks the real ggml                                                     (symbols.c finds it)
 
    Nothing runs at load time, and until a rewritten file is opened every wrapper only forwards its call. */
 #ifndef LAYOUTC_BRIDGE_H
@@ -94,6 +97,9 @@ void lc_announce_kernels(void);
 
 /* on_demand.c: fills the gaps in `found`, and tells whether it could try. */
 bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *target, kernel **found);
+
+/* guard.c: false, with a message, if this scheduler must not be given these nodes. */
+bool lc_admit(scheduler *sched, graph *nodes);
 
 /* tensors.c */
 extern atomic_bool lc_active; /* has any tensor been marked? */

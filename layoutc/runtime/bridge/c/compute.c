@@ -1,6 +1,6 @@
 /* The one place where a whole graph is in sight, in its final order, with nothing running. A step here may change
    nodes in place but not add any, and is undone afterwards: the program reuses its graphs. */
-#include "nodes.h"
+#include "inputs.h"
 
 static int compute(scheduler *sched, graph *nodes) {
     if (!lc_admit(sched, nodes)) return STATUS_FAILED;

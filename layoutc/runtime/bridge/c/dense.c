@@ -1,5 +1,7 @@
 /* ggml_mul_mat. A single matrix meets all tokens as one batch; a stack of matrices is broadcast over x's batches. */
-#include "nodes.h"
+#include "meeting.h"
+#include "products.h"
+#include "work.h"
 
 enum { SLICE_TOKENS = 64 }; /* fewer do not repay unpacking the weights again */
 

@@ -2,7 +2,9 @@
    work is divided by rows, so that decode uses every thread. The id -1 skips a slot, whose output is zero. */
 #include <inttypes.h>
 
-#include "nodes.h"
+#include "meeting.h"
+#include "products.h"
+#include "work.h"
 
 enum { SKIP = -1 };
 

@@ -1,31 +1,13 @@
 /* Quantised inputs, which live outside the graph. Q, K and V read the same x, as do gate and up: the threads of
    whichever comes first quantise it together, and the others find it ready. */
-#define _GNU_SOURCE
-#include <sched.h>
+#include "inputs.h"
+
 #include <stdlib.h>
 
 #include "nodes.h"
+#include "products.h"
 
 enum { REMEMBERED = 4 }; /* how many inputs can wait for a later reader, and so be alive at once */
-enum { SPINS_BEFORE_YIELD = 1024 };
-
-struct lc_input {
-    const tensor *reader; /* the first */
-    int first, last;      /* its readers' places in the graph */
-    size_t size;
-    int slot;
-    char *memory; /* NULL if it cannot be shared */
-    atomic_int arrived;
-    atomic_bool ready;
-};
-
-static struct lc_input *input_of(const tensor *node) {
-    struct lc_input *input;
-    memcpy(&input, node->op_params + INPUT, sizeof input);
-    return input;
-}
-
-static void set_input(tensor *node, struct lc_input *input) { memcpy(node->op_params + INPUT, &input, sizeof input); }
 
 static size_t input_size(const tensor *node) {
     enum lc_role role = lc_role_of(node);
@@ -62,8 +44,8 @@ static bool find_inputs(struct lc_inputs *inputs, tensor **nodes, int count) {
             if (recent[i] && may_change_input(node, recent[i]->reader)) recent[i] = NULL;
         size_t size = input_size(node);
         if (size == 0) continue;
-        if (belongs(input_of(node), inputs)) { /* it is in the graph twice, and x may differ between the two */
-            input_of(node)->size = 0;
+        if (belongs(lc_input_of(node), inputs)) { /* it is in the graph twice, and x may differ between the two */
+            lc_input_of(node)->size = 0;
             continue;
         }
         if (!inputs->each && !(inputs->each = malloc((size_t)count * sizeof *inputs->each))) return false;
@@ -75,7 +57,7 @@ static bool find_inputs(struct lc_inputs *inputs, tensor **nodes, int count) {
             *recent[i] = (struct lc_input){.reader = node, .first = n, .size = lc_round_up(size)};
         }
         recent[i]->last = n;
-        set_input(node, recent[i]);
+        lc_set_input(node, recent[i]);
     }
     return true;
 }
@@ -105,49 +87,7 @@ bool lc_plan_inputs(struct lc_inputs *inputs, tensor **nodes, int count) {
 
 void lc_drop_inputs(struct lc_inputs *inputs, tensor **nodes, int count) {
     for (int n = 0; inputs->count && n < count; n++)
-        if (lc_role_of(nodes[n]) != FOREIGN) set_input(nodes[n], NULL);
+        if (lc_role_of(nodes[n]) != FOREIGN) lc_set_input(nodes[n], NULL);
     free(inputs->each);
     free(inputs->memory);
-}
-
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb"); /* `yield` does nothing on a core without SMT */
-#endif
-}
-
-/* ggml runs a node on all its threads at once, so they can wait for each other. They may outnumber the cores. */
-static void meet(struct lc_input *input, int threads) {
-    if (atomic_fetch_add_explicit(&input->arrived, 1, memory_order_acq_rel) == threads - 1)
-        atomic_store_explicit(&input->ready, true, memory_order_release);
-    for (int spins = 0; !atomic_load_explicit(&input->ready, memory_order_acquire);)
-        if (spins < SPINS_BEFORE_YIELD) spins++, relax();
-        else sched_yield();
-}
-
-static struct lc_input *shared_input(const tensor *node) {
-    struct lc_input *input = input_of(node);
-    return input && input->memory ? input : NULL;
-}
-
-char *lc_take_input(const tensor *node, size_t size, lc_fill fill, int thread, int threads) {
-    struct lc_input *input = shared_input(node);
-    if (!input) { /* as in a graph that is computed without a scheduler: each thread makes its own */
-        void *own;
-        if (posix_memalign(&own, ACT_ALIGNMENT, size))
-            lc_stop("there is no memory for the input of tensor '%s'; use a smaller batch", node->src[0]->name);
-        fill(own, node, 0, 1);
-        return own;
-    }
-    if (!atomic_load_explicit(&input->ready, memory_order_acquire)) {
-        fill(input->memory, node, thread, threads);
-        meet(input, threads);
-    }
-    return input->memory;
-}
-
-void lc_return_input(const tensor *node, char *input) {
-    if (!shared_input(node)) free(input);
 }

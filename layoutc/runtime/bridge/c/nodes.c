@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "nodes.h"
+#include "products.h"
 
 static void look_up(tensor *node, int thread, int threads, void *userdata) {
     kernel *code = userdata;

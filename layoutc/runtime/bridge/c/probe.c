@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "nodes.h"
+#include "params.h"
 
 enum { OBJECT_HEADER = 32 }; /* what ggml keeps in front of each tensor */
 

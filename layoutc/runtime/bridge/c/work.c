@@ -3,7 +3,7 @@
    The parts' rows lie end to end on a line, each stretched by its cost. Chunks of the line go out in rounds of one a
    thread, and each round covers half of what is left. So prefetch streams are long at first, and at the end a slow
    core holds up the others for only a small chunk. */
-#include "nodes.h"
+#include "work.h"
 
 enum { GEMV_BYTES = 16384 }; /* less is not worth a ticket and a new stream */
 enum { GEMM_TOKENS = 16 };

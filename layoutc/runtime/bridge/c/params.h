@@ -1,0 +1,48 @@
+/* What a custom node of ours carries, and small things that every kind of node needs. */
+#ifndef LAYOUTC_PARAMS_H
+#define LAYOUTC_PARAMS_H
+
+#include <string.h>
+
+#include "bridge.h"
+
+/* ggml keeps this at the start of a custom node's op_params. The words from OUR_PARAMS on are free. */
+struct node_params {
+    node_function function;
+    int threads;
+    kernel *code;
+};
+enum { OUR_PARAMS = 8, INPUT = OUR_PARAMS /* a pointer */, TICKET = 15 };
+
+static inline struct node_params lc_params(const tensor *node) {
+    struct node_params params;
+    memcpy(&params, node->op_params, sizeof params);
+    return params;
+}
+
+enum { ACT_ALIGNMENT = 64 };
+
+static inline char *lc_aligned(void *memory) { return (char *)memory + (-(uintptr_t)memory & (ACT_ALIGNMENT - 1)); }
+
+static inline size_t lc_round_up(size_t size) { return CEIL_DIV(size, ACT_ALIGNMENT) * ACT_ALIGNMENT; }
+
+static inline int32_t lc_id(const tensor *ids, int64_t i0, int64_t i1, int64_t i2) {
+    return *(const int32_t *)((const char *)ids->data + i0 * ids->nb[0] + i1 * ids->nb[1] + i2 * ids->nb[2]);
+}
+
+/* ggml keeps the activation scales of short blocks in f16. Rounding ours alike keeps a model's numbers close to
+   llama.cpp's: otherwise now and then a token chooses another expert. */
+static inline bool lc_rounds_scales(kernel *code) { return code->block_size < 256; }
+
+static inline void lc_quantize(kernel *code, void *act, const float *x, int64_t x_stride, const int64_t *x_index,
+                               int64_t tokens, int64_t k) {
+    code->quantize(act, x, x_stride, x_index, tokens, k);
+    if (lc_rounds_scales(code)) code->round_scales(act, tokens, k);
+}
+
+/* Up to here, quantising on every thread costs less than waiting for the others, and fits on the stack. */
+static inline bool lc_suits_stack(kernel *code, int64_t tokens, int64_t k) {
+    return (tokens == 1 || tokens * k <= 16384) && code->act_size(tokens, k) <= 80 * 1024;
+}
+
+#endif
