@@ -58,6 +58,7 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None)
         "digest": digest(layout),
         "target": target.name,
         "flags": " ".join(target.flags) or "no flags",
+        "symbols": _text("symbols.h"),
         "tile_rows": layout.rows,
         "block_size": layout.format.block_size,
         "block_bytes": layout.format.block_bytes,

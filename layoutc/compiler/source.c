@@ -22,30 +22,23 @@ static void round_scales(void *act, int64_t tokens, int64_t k) {
         }
 }
 
-#define LAYOUTC_JOIN_(prefix, name) prefix##name
-#define LAYOUTC_JOIN(prefix, name) LAYOUTC_JOIN_(prefix, name)
-#ifdef LAYOUTC_PREFIX
-#define EXPORTED(name) LAYOUTC_JOIN(LAYOUTC_PREFIX, name)
-#else
-#define EXPORTED(name) name
-#endif
+$symbols
+void LAYOUTC_SYMBOL(${name}_pack)(void *dst, const void *src, int64_t rows, int64_t k) { pack(dst, src, rows, k); }
 
-void EXPORTED(${name}_pack)(void *dst, const void *src, int64_t rows, int64_t k) { pack(dst, src, rows, k); }
+void LAYOUTC_SYMBOL(${name}_unpack)(void *dst, const void *src, int64_t rows, int64_t k) { unpack(dst, src, rows, k); }
 
-void EXPORTED(${name}_unpack)(void *dst, const void *src, int64_t rows, int64_t k) { unpack(dst, src, rows, k); }
+size_t LAYOUTC_SYMBOL(${name}_act_size)(int64_t tokens, int64_t k) { return act_size(tokens, k); }
 
-size_t EXPORTED(${name}_act_size)(int64_t tokens, int64_t k) { return act_size(tokens, k); }
-
-void EXPORTED(${name}_quantize)(void *act, const float *x, int64_t tokens, int64_t k) {
+void LAYOUTC_SYMBOL(${name}_quantize)(void *act, const float *x, int64_t tokens, int64_t k) {
     quantize(act, x, k, NULL, tokens, k);
 }
 
-void EXPORTED(${name}_matmul)(float *y, int64_t y_stride, const void *w, const void *act, int64_t rows,
+void LAYOUTC_SYMBOL(${name}_matmul)(float *y, int64_t y_stride, const void *w, const void *act, int64_t rows,
     int64_t tokens, int64_t k) {
     matmul(y, y_stride, NULL, w, act, rows, tokens, k);
 }
 
-const struct layoutc_kernel EXPORTED(${name}_kernel) = {
+const struct layoutc_kernel LAYOUTC_SYMBOL(${name}_kernel) = {
     .abi = LAYOUTC_KERNEL_ABI,
     .tile_rows = $tile_rows,
     .block_size = $block_size,
