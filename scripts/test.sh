@@ -8,7 +8,7 @@ if [[ " $* " = *" --quick "* ]]; then
   scripts/setup_python.sh test
   # A cache of its own, with no llama.cpp or model in it.
   export LAYOUTC_DEV_CACHE=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}/quick
-  exec .venv/bin/pytest -n auto --dist worksteal --deselect tests/hardware/test_cpu.py::test_emulated_arm_cores "$@"
+  exec .venv/bin/pytest -n auto --dist worksteal "$@"
 fi
 scripts/setup_system.sh
 scripts/setup_python.sh dev,zig

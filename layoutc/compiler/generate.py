@@ -32,7 +32,7 @@ class Generated:
 
 
 @dataclass(frozen=True)
-class _Kernels:
+class _TargetCode:
     """The part of a file that depends on the target: `act_size`, `quantize` and `matmul`."""
 
     prelude: str
@@ -50,9 +50,9 @@ class _Kernels:
 def generate(layout: Layout, target_name: str, schedule: Schedule | None = None) -> Generated:
     target = target_named(target_name)
     try:
-        kernels = _kernels(layout, target, schedule or target.schedule)
+        specific = _target_code(layout, target, schedule or target.schedule)
     except NotVectorisable as warning:
-        kernels = _scalar_kernels(layout, str(warning))
+        specific = _scalar_code(layout, str(warning))
     fields = {
         "name": layout.name,
         "digest": digest(layout),
@@ -66,29 +66,29 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None)
     source = Template(_text("source.c")).substitute(
         fields,
         abi=_text("kernel.h"),
-        prelude=kernels.prelude,
-        code="\n".join([scalar.HELPERS, scalar.emit_repack(layout), scalar.emit_dequantize(layout), kernels.code]),
-        token_group=kernels.token_group,
-        row_step=kernels.row_step,
-        token_step=kernels.token_step,
-        act_format=hashlib.sha256(kernels.act_format.encode()).hexdigest()[:16],
+        prelude=specific.prelude,
+        code="\n".join([scalar.HELPERS, scalar.emit_repack(layout), scalar.emit_dequantize(layout), specific.code]),
+        token_group=specific.token_group,
+        row_step=specific.row_step,
+        token_step=specific.token_step,
+        act_format=hashlib.sha256(specific.act_format.encode()).hexdigest()[:16],
     )
-    warnings = (f"{layout.name} on {target.name}: {kernels.warning}",) if kernels.warning else ()
+    warnings = (f"{layout.name} on {target.name}: {specific.warning}",) if specific.warning else ()
     header = Template(_text("header.h")).substitute(fields)
-    return Generated(source, header, warnings, kernels.plan, kernels.operations, kernels.program)
+    return Generated(source, header, warnings, specific.plan, specific.operations, specific.program)
 
 
 def _text(name: str) -> str:
     return files(__package__).joinpath(name).read_text()
 
 
-def _kernels(layout: Layout, target: Target, schedule: Schedule) -> _Kernels:
+def _target_code(layout: Layout, target: Target, schedule: Schedule) -> _TargetCode:
     if target.isa is None:
-        return _scalar_kernels(layout, None)
+        return _scalar_code(layout, None)
     plan = make_plan(layout, target.isa, schedule)
     lowered = lower_plan(plan)
     program = whole_kernel(lowered)
-    return _Kernels(
+    return _TargetCode(
         prelude=target.isa.prelude,
         code=c_text(program),
         token_group=plan.activations.group,
@@ -102,10 +102,10 @@ def _kernels(layout: Layout, target: Target, schedule: Schedule) -> _Kernels:
     )
 
 
-def _scalar_kernels(layout: Layout, warning: str | None) -> _Kernels:
+def _scalar_code(layout: Layout, warning: str | None) -> _TargetCode:
     multiply_adds = {"scalar_multiply_add": float(describe.MULTIPLY_ADDS)}
     decoding = {"scalar_decode": float(describe.MULTIPLY_ADDS)}
-    return _Kernels(
+    return _TargetCode(
         prelude="",
         code=scalar.emit_portable(layout),
         token_group=1,

@@ -27,7 +27,7 @@ _USUAL_CORE_BANDWIDTH = 15.0  # GB/s, for a device file that gives none
 
 
 @dataclass(frozen=True)
-class Kernel:
+class PricedKernel:
     cost: Cost
     stall: float
     gemm_tokens: int
@@ -63,7 +63,7 @@ class Machine:
     calibration: Calibration | None = None
     constants: Fitted = field(default_factory=fitted)
     notes: tuple[str, ...] = ()
-    _kernels: dict[tuple[Kind, Case], Kernel] = field(default_factory=dict, init=False, compare=False)
+    _kernels: dict[tuple[Kind, Case], PricedKernel] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def knows_cores(self) -> bool:
@@ -131,16 +131,16 @@ class Machine:
         """Work that is split evenly, and every barrier, waits for it."""
         return self.device.little_speed if threads > self.cores else 1.0
 
-    def kernel(self, kind: Kind, case: Case) -> Kernel:
+    def kernel(self, kind: Kind, case: Case) -> PricedKernel:
         if (kind, case) not in self._kernels:
             self._kernels[kind, case] = self._choose(kind, case)
         return self._kernels[kind, case]
 
-    def _choose(self, kind: Kind, case: Case) -> Kernel:
+    def _choose(self, kind: Kind, case: Case) -> PricedKernel:
         tokens = _MODELLED_TOKENS if self.core.modelled else _TIMED_TOKENS
         if case == "layoutc" and kind.layout:
             stall = self.calibration.stall if self.calibration else self.constants.stall
-            return Kernel(self._real(self.core.layout(kind.layout), self.core), stall, tokens)
+            return PricedKernel(self._real(self.core.layout(kind.layout), self.core), stall, tokens)
         peer = self.peer_core
         # llama.cpp multiplies experts a token at a time, except in its tiled x86 path for K types.
         gemm_from = math.inf if kind.use is Use.EXPERTS else 1
@@ -149,7 +149,7 @@ class Machine:
         if not repacked and not peer.modelled and TYPES_BY_NAME[kind.type].block_size == 256:
             gemm_from = 8
         cost = repacked or peer.plain(kind.type) or self._unmeasured(kind.type)
-        return Kernel(self._real(cost, peer), self.peer_stall, tokens, bool(repacked), gemm_from, not repacked)
+        return PricedKernel(self._real(cost, peer), self.peer_stall, tokens, bool(repacked), gemm_from, not repacked)
 
     def _unmeasured(self, type_name: str) -> Cost:
         floats = None if TYPES_BY_NAME[type_name].is_quantized else self.peer_core.plain(_FLOAT_STAND_IN)

@@ -36,11 +36,13 @@ def test_python_and_the_bridge_find_the_same_targets():
     """On x86 one reads the kernel's list, and the other asks CPUID."""
     detection = next(path for path in core_files() if path.name == "cpu.c")
     source = detection.read_text() + registry_text({name: [] for name in TARGET_NAMES}) + LIST_RUNNABLE
-    program = compile_c(source, compiler_named("gcc"), [f"-I{detection.parent}", f"-I{KERNEL_HEADER.parent}"], ".exe")
+    program = compile_c(source, compiler_named("host"), [f"-I{detection.parent}", f"-I{KERNEL_HEADER.parent}"], ".exe")
     assert tuple(subprocess.check_output(program, text=True).split()) == cpu.runnable_targets()
     assert cpu.runnable_targets()[0] == cpu.host_target() and cpu.runnable_targets()[-1] == "portable"
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize(
     ("core", "targets"),
     [
@@ -53,6 +55,7 @@ def test_emulated_arm_cores(core, targets):
     assert arm_python(core, "from layoutc.hardware import cpu; print(*cpu.runnable_targets())").strip() == targets
 
 
+@pytest.mark.toolchains
 def test_cpuid_bits_are_the_c_compilers():
     bits = [(each.name.upper(), each.bit) for each in sorted(FEATURES, key=str) if isinstance(each, X86Feature)]
     source = "#include <cpuid.h>\n" + "".join(f'_Static_assert(bit_{name} == 1u << {bit}, "");\n' for name, bit in bits)

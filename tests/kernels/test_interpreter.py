@@ -14,6 +14,8 @@ from tests.support.harness import Machine
 from tests.support.kernel_checks import MANY, Case, layout_named
 from tests.support.strategies import SEEDS, last_layout, random_shorthand, random_wild_layout
 
+pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
+
 VECTOR_TARGETS = [name for name in TARGET_NAMES if target_named(name).isa]
 
 

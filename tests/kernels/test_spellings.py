@@ -18,6 +18,8 @@ from layoutc.compiler.targets import TARGET_NAMES, target_named
 from tests.support.harness import Way, compile_c
 from tests.support.strategies import SEEDS
 
+pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
+
 VECTOR_TARGETS = [name for name in TARGET_NAMES if target_named(name).isa]
 ROOM = 64  # for any argument or result
 OUT, IN = Variable("out", Type.OUTPUT), Variable("in", Type.INPUT)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutc.compiler.scalar.text import braces, indent, linear, loop, number_rows
-from layoutc.compiler.scalar.words import ZERO, Move, Piece, Recipe, words_of
+from layoutc.compiler.scalar.words import ZERO, Extract, Move, Recipe, words_of
 
 MOST_LOADS = 2048  # written out in one function: past this a C compiler takes minutes
 
@@ -31,7 +31,7 @@ def emit_move(move: Move, destination: str, source: str, most_loads: int = MOST_
     nests = [_Nest(sum(word.places, ()), word.recipe, ()) for word in words_of(move)]
     while len(rolled := _roll(nests)) < len(nests):
         nests = rolled
-    if sum(len(nest.recipe.pieces) for nest in nests) > most_loads:
+    if sum(len(nest.recipe.extracts) for nest in nests) > most_loads:
         return _bit_by_bit(move, destination, source)
     return _render(nests, destination, source)
 
@@ -93,8 +93,8 @@ def _render(nests: list[_Nest], destination: str, source: str, depth: int = 0) -
 
 
 def _statement(nest: _Nest, destination: str, source: str) -> list[str]:
-    size, pieces, flip = nest.recipe
-    values = [_value(piece, _pointer(nest, place, source)) for place, piece in enumerate(pieces, 1)] or ["0"]
+    size, extracts, flip = nest.recipe
+    values = [_value(extract, _pointer(nest, place, source)) for place, extract in enumerate(extracts, 1)] or ["0"]
     head = f"put{8 * size}({_pointer(nest, 0, destination)},"
     before, after = ("(", f") ^ {flip:#x}u);") if flip else ("", ");")
     line = f"{head} {before}{' | '.join(values)}{after}"
@@ -113,15 +113,15 @@ def _pointer(nest: _Nest, place: int, base: str) -> str:
     return base + ("" if row == "0" else f" + {row} * stride") + ("" if byte == "0" else f" + {byte}")
 
 
-def _value(piece: Piece, pointer: str) -> str:
-    value = f"get{8 * piece.size}({pointer})"
-    least = piece.shifts[0]
-    if piece.keep != (1 << 8 * piece.size) - 1:
-        value = f"({value} & 0x{piece.keep:0{2 * piece.size}x}u)"
-    if len(piece.shifts) == 1:
+def _value(extract: Extract, pointer: str) -> str:
+    value = f"get{8 * extract.size}({pointer})"
+    least = extract.shifts[0]
+    if extract.keep != (1 << 8 * extract.size) - 1:
+        value = f"({value} & 0x{extract.keep:0{2 * extract.size}x}u)"
+    if len(extract.shifts) == 1:
         return f"({value}{_shift(least)})" if least else value
-    multiplier = sum(1 << shift - least for shift in piece.shifts)
-    return f"(({value} * {multiplier:#x}u{_shift(least)}) & {piece.mask:#x}u)"
+    multiplier = sum(1 << shift - least for shift in extract.shifts)
+    return f"(({value} * {multiplier:#x}u{_shift(least)}) & {extract.mask:#x}u)"
 
 
 def _shift(left: int) -> str:

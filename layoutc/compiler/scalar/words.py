@@ -19,7 +19,7 @@ class Place(NamedTuple):
     byte: int
 
 
-class Piece(NamedTuple):
+class Extract(NamedTuple):
     """`(load & keep)` is shifted left by each of `shifts` (right if negative); `mask` takes the wanted bits."""
 
     size: int
@@ -29,20 +29,20 @@ class Piece(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """How a word is made, wherever it is: its pieces ORed together, then xor `flip`."""
+    """How a word is made, wherever it is: its extracts ORed together, then xor `flip`."""
 
     size: int
-    pieces: tuple[Piece, ...]
+    extracts: tuple[Extract, ...]
     flip: int
 
 
 class Word(NamedTuple):
     recipe: Recipe
-    places: tuple[Place, ...]  # where it is stored, then where each piece is loaded
+    places: tuple[Place, ...]  # where it is stored, then where each extract is loaded
 
     @property
     def cost(self) -> int:
-        return 2 + sum(3 if len(piece.shifts) == 1 else 5 for piece in self.recipe.pieces)
+        return 2 + sum(3 if len(extract.shifts) == 1 else 5 for extract in self.recipe.extracts)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class _RowMaker:
     def cheapest(self, start: int, size: int) -> list[Word]:
         """One word, or its halves if they take no more operations, as they may where products gather stray bits."""
         whole = self._word(start, size)
-        strays = sum(piece.mask.bit_count() <= STRAY_BITS * len(piece.shifts) for piece in whole.recipe.pieces)
+        strays = sum(extract.mask.bit_count() <= STRAY_BITS * len(extract.shifts) for extract in whole.recipe.extracts)
         if size == 1 or strays <= 1:
             return [whole]
         halves = self.cheapest(start, size // 2) + self.cheapest(start + size // 2, size // 2)
@@ -102,7 +102,7 @@ class _RowMaker:
                 self._join(groups, row, bits)
         loads = [self._load(row, bits) for row, bits in groups]
         flip = sum(1 << bit for bit, flipped in enumerate(self.flip[span]) if flipped)
-        recipe = Recipe(size, tuple(piece for piece, _ in loads), flip)
+        recipe = Recipe(size, tuple(extract for extract, _ in loads), flip)
         return Word(recipe, (Place(self.row, start), *(place for _, place in loads)))
 
     def _loadable(self, run: _Bits) -> Iterator[_Bits]:
@@ -135,8 +135,8 @@ class _RowMaker:
         size = 1 << (last - first).bit_length()
         return min(first, self.source_bytes - size), size
 
-    def _load(self, row: int, bits: _Bits) -> tuple[Piece, Place]:
+    def _load(self, row: int, bits: _Bits) -> tuple[Extract, Place]:
         first, size = self._window(bits)
         keep = sum(1 << source - 8 * first for source, _ in bits)
         shifts = tuple(sorted({bit - source + 8 * first for source, bit in bits}))
-        return Piece(size, keep, shifts, sum(1 << bit for _, bit in bits)), Place(row, first)
+        return Extract(size, keep, shifts, sum(1 << bit for _, bit in bits)), Place(row, first)

@@ -10,7 +10,7 @@ from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.digits import mask_of, positions
 from layoutc.compiler.vector.factors import is_power
 from layoutc.compiler.vector.lanes import Lanes, Registers, Slot
-from layoutc.compiler.vector.plan import DotTerm, Microkernel, Nest, Plan
+from layoutc.compiler.vector.plan import DotTerm, Factoring, Microkernel, Plan
 from layoutc.compiler.vector.refusals import TooLarge
 from layoutc.compiler.vector.summing import total_of
 
@@ -48,24 +48,24 @@ def _results(lanes: Lanes) -> Registers:
     powers: _Powers = ()
     last_sums = None
     for term in lanes.kernel.terms:
-        if isinstance(term, DotTerm) and last_sums != (last_sums := (term.operand, term.nest.inner)):
+        if isinstance(term, DotTerm) and last_sums != (last_sums := (term.operand, term.factoring.inner)):
             # Other sums have only their loads in common with the last ones, and keeping those would spill them all.
             lanes.build.forget()
-        for outer_k in positions(term.nest.outer):
-            wanted = tuple((f, outer_k & mask_of(f.array.digits)) for f in term.nest.floats if is_power(f))
+        for outer_k in positions(term.factoring.outer):
+            wanted = tuple((f, outer_k & mask_of(f.array.digits)) for f in term.factoring.floats if is_power(f))
             if terms and wanted != powers:
                 results, terms = _finish(lanes, results, terms, powers), {}
             powers = wanted
             totals = total_of(lanes, term, outer_k)
             for slot in lanes.slots:
-                terms[slot] = _add_scaled(lanes, terms.get(slot), totals[slot], term.nest, slot, outer_k)
+                terms[slot] = _add_scaled(lanes, terms.get(slot), totals[slot], term.factoring, slot, outer_k)
     return _finish(lanes, results, terms, powers)
 
 
-def _add_scaled(lanes: Lanes, so_far: Value | None, total: Value, nest: Nest, slot: Slot, k: int) -> Value:
+def _add_scaled(lanes: Lanes, so_far: Value | None, total: Value, factoring: Factoring, slot: Slot, k: int) -> Value:
     build, name = lanes.build, lanes.name("block", slot)
-    floats = [factor for factor in nest.floats if not is_power(factor)]
-    coefficient = nest.coefficient * 2 ** (len(nest.floats) - len(floats))  # the powers come halved
+    floats = [factor for factor in factoring.floats if not is_power(factor)]
+    coefficient = factoring.coefficient * 2 ** (len(factoring.floats) - len(floats))  # the powers come halved
     if so_far is None and coefficient == 1 and not floats:
         return build("as_floats", build("as_ints", total), name=name)  # a name keeps it in its phase
     subtract = so_far is not None and coefficient < 0

@@ -44,9 +44,9 @@ def _kernel_text(plan: Plan, name: str, kernel: Microkernel, how: str) -> Iterat
 
 
 def _term_text(kernel: Microkernel, term: DotTerm | SumTerm) -> Iterator[str]:
-    nest = term.nest
+    factoring = term.factoring
     if isinstance(term, SumTerm):
-        yield f"sum over {describe(nest.inner)}: from the quantiser"
+        yield f"sum over {describe(factoring.inner)}: from the quantiser"
     else:
         width = f"16 bits, widened after at most {_counted(term.run, 'step')}" if kernel.dot.narrow else "32 bits"
         operand = _factor_text(replace(term.operand, offset=term.operand.offset - term.bias))
@@ -55,12 +55,14 @@ def _term_text(kernel: Microkernel, term: DotTerm | SumTerm) -> Iterator[str]:
             if term.start
             else ""
         )
-        yield f"sum over {describe(nest.inner)}: {operand} in {width}{bias}"
-    if nest.scale:
-        yield f"  sum over {describe(nest.middle)}: times {_factor_text(nest.scale)}, in integers"
-    floats = [f"{nest.coefficient:g}"] * (nest.coefficient != 1) + [_factor_text(factor) for factor in nest.floats]
+        yield f"sum over {describe(factoring.inner)}: {operand} in {width}{bias}"
+    if factoring.scale:
+        yield f"  sum over {describe(factoring.middle)}: times {_factor_text(factoring.scale)}, in integers"
+    floats = [f"{factoring.coefficient:g}"] * (factoring.coefficient != 1) + [
+        _factor_text(factor) for factor in factoring.floats
+    ]
     if floats:
-        yield f"  {f'sum over {describe(nest.outer)}: ' if nest.outer else ''}times {' * '.join(floats)}, in floats"
+        yield f"  {f'sum over {describe(factoring.outer)}: ' if factoring.outer else ''}times {' * '.join(floats)}, in floats"
 
 
 def _factor_text(factor: Factor) -> str:

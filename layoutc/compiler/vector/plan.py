@@ -21,7 +21,7 @@ INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Nest:
+class Factoring:
     """coefficient * sum over `outer` of (floats * sum over `middle` of (scale * an integer sum over `inner`))."""
 
     coefficient: float
@@ -46,7 +46,7 @@ class Summing(Enum):
 class DotTerm:
     """The inner sum is a dot product of `operand - bias` with the activations, which `start` makes up to size."""
 
-    nest: Nest
+    factoring: Factoring
     operand: Factor
     bias: int
     start: Sums | None
@@ -59,7 +59,7 @@ class DotTerm:
 class SumTerm:
     """A term without a per-weight factor: the quantiser supplies the inner sum."""
 
-    nest: Nest
+    factoring: Factoring
     sums: Sums
     run: int
 
@@ -165,11 +165,15 @@ def _check_vectorisable(layout: Layout) -> None:
 
 def _suits_origin(term: DotTerm | SumTerm) -> bool:
     """Results are tiny until the end, so the scales must leave room below them: an f16 does."""
-    nest = term.nest
-    if nest.scale or abs(nest.coefficient) < 2**-16 or [f.array.kind for f in nest.floats] not in (["f16"], []):
+    factoring = term.factoring
+    if (
+        factoring.scale
+        or abs(factoring.coefficient) < 2**-16
+        or [f.array.kind for f in factoring.floats] not in (["f16"], [])
+    ):
         return False
     magnitude = max(map(abs, term.operand.bounds)) if isinstance(term, DotTerm) else 0
-    return magnitude * ACTIVATION_MAX << len(nest.inner) < ORIGIN_RANGE
+    return magnitude * ACTIVATION_MAX << len(factoring.inner) < ORIGIN_RANGE
 
 
 def _from_origin(term: DotTerm | SumTerm) -> DotTerm | SumTerm:
@@ -209,7 +213,7 @@ class _TermPlanner:
             planned += self._dot_term(term, operand) if operand else [self._sum_term(term)]
         return tuple(sorted(planned, key=lambda term: isinstance(term, SumTerm)))
 
-    def _nest(self, term: Term, magnitude: int, integer_scale: bool) -> Nest:
+    def _factoring(self, term: Term, magnitude: int, integer_scale: bool) -> Factoring:
         """Keeps the finest scale in integers if the total is sure to fit 32 bits."""
         scales, every = _scales(term), range(self.layout.format.k_digits)
         inner = without(every, digits_of(scales))
@@ -219,8 +223,8 @@ class _TermPlanner:
             middle = without(scale.array.digits, digits_of(floats))
             largest = magnitude * ACTIVATION_MAX * max(map(abs, scale.bounds)) << len(inner + middle)
             if integer_scale and middle and largest <= INT32_MAX:
-                return Nest(term.coefficient, tuple(floats), scale, digits_of(floats), middle, inner)
-        return Nest(term.coefficient, scales, None, digits_of(scales), (), inner)
+                return Factoring(term.coefficient, tuple(floats), scale, digits_of(floats), middle, inner)
+        return Factoring(term.coefficient, scales, None, digits_of(scales), (), inner)
 
     def _bias(self, operand: Factor) -> tuple[int, bool]:
         """What to take from the operand so that the instruction accepts it, and whether that needs the sign trick."""
@@ -235,20 +239,22 @@ class _TermPlanner:
         bias, sign_trick = self._bias(operand)
         magnitude = max(abs(bound - bias) for bound in operand.bounds)
         true_magnitude = max(map(abs, operand.bounds))
-        nest = self._nest(term, max(magnitude, true_magnitude), self.isa.integer_scales)
-        run, steps = _run(magnitude), (1 << len(nest.inner)) // 4
-        term_for = partial(DotTerm, nest, operand, bias, sign_trick=sign_trick)
+        factoring = self._factoring(term, max(magnitude, true_magnitude), self.isa.integer_scales)
+        run, steps = _run(magnitude), (1 << len(factoring.inner)) // 4
+        term_for = partial(DotTerm, factoring, operand, bias, sign_trick=sign_trick)
         widened = self._scales_while_widening() and self.chunk == self.dot.depth
         if widened and not sign_trick and run < steps <= _run(true_magnitude):
             # With the bias back in them from the start, the 16-bit sums may wrap on the way, but end in range.
-            yield term_for(Sums("pairs", nest.outer, nest.middle, bias), run=steps, summing=Summing.WIDENED)
-        elif nest.scale and self._scales_while_widening():
+            yield term_for(Sums("pairs", factoring.outer, factoring.middle, bias), run=steps, summing=Summing.WIDENED)
+        elif factoring.scale and self._scales_while_widening():
             # There is no 32-bit sum before the scale, to start from the bias.
             yield term_for(None, run=run, summing=Summing.WIDENED if widened else Summing.SCALED)
             yield from [self._sum_term(Term(term.coefficient * bias, _scales(term)))] if bias else []
         else:
-            start = Sums("words", nest.outer, nest.middle, bias) if bias else None
-            summing = Summing.UNSCALED if nest.scale is None else Summing.SCALED if start else self._scaled_from_zero()
+            start = Sums("words", factoring.outer, factoring.middle, bias) if bias else None
+            summing = (
+                Summing.UNSCALED if factoring.scale is None else Summing.SCALED if start else self._scaled_from_zero()
+            )
             yield term_for(start, run=run, summing=summing)
 
     def _scales_while_widening(self) -> bool:
@@ -262,17 +268,21 @@ class _TermPlanner:
         return self.isa.cheapest({Summing.SCALED: {"zero": 1}, Summing.RUNNING: {}})
 
     def _sum_term(self, term: Term) -> SumTerm:
-        in_floats = self._nest(term, 1, False)
+        in_floats = self._factoring(term, 1, False)
         options: dict[SumTerm, Mapping[str, float]] = {}  # with what each costs for one sum
-        nest = self._nest(term, 1, True)
-        if nest.scale is not None:
-            largest_sum = ACTIVATION_MAX << len(nest.inner)
-            if largest_sum <= INT16_MAX and nest.middle[0] in nest.scale.array.digits[:2]:
-                options[SumTerm(nest, Sums("shorts", nest.outer, nest.middle), 0)] = {"short_dot_add": 1 / 2}
-            fits_planes = largest_sum <= 127 << PLANE_SHIFT and nest.scale.bounds[1] <= 127
-            if fits_planes and not self.dot.unsigned_weights and 1 << len(nest.middle) >= 4 * self.group:
-                run = _run(max(map(abs, nest.scale.bounds)))
-                options[SumTerm(nest, Sums("planes", nest.outer, nest.middle), run)] = {self.dot.adding: 2 / 4}
+        factoring = self._factoring(term, 1, True)
+        if factoring.scale is not None:
+            largest_sum = ACTIVATION_MAX << len(factoring.inner)
+            if largest_sum <= INT16_MAX and factoring.middle[0] in factoring.scale.array.digits[:2]:
+                options[SumTerm(factoring, Sums("shorts", factoring.outer, factoring.middle), 0)] = {
+                    "short_dot_add": 1 / 2
+                }
+            fits_planes = largest_sum <= 127 << PLANE_SHIFT and factoring.scale.bounds[1] <= 127
+            if fits_planes and not self.dot.unsigned_weights and 1 << len(factoring.middle) >= 4 * self.group:
+                run = _run(max(map(abs, factoring.scale.bounds)))
+                options[SumTerm(factoring, Sums("planes", factoring.outer, factoring.middle), run)] = {
+                    self.dot.adding: 2 / 4
+                }
         options[SumTerm(in_floats, Sums("floats", in_floats.outer, ()), 0)] = {"to_floats": 1, "float_multiply_add": 1}
         return self.isa.cheapest(options)
 

@@ -32,28 +32,30 @@ def _from_origin(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
 
 def _scaled(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     """Each sum is multiplied by its integer scale."""
-    assert term.nest.scale
+    assert term.factoring.scale
     totals: Registers = {}
     for k, start, steps in _inner_sums(lanes, term, outer_k):
         sums = lanes.sums(start, steps, term.run, term.sign_trick)
         for slot in lanes.slots:
-            scale = lanes.factors.scale(term.nest.scale, slot.vector, (k,))
+            scale = lanes.factors.scale(term.factoring.scale, slot.vector, (k,))
             lanes.accumulate(totals, slot, "total", "multiply", sums[slot], lanes.of_rows(scale, slot))
     return _converted(lanes, totals)
 
 
 def _running(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     """Sums are never cleared: s0*a + s1*b is (s0 - s1)*a + s1*(a + b)."""
-    assert term.nest.scale
+    assert term.factoring.scale
     totals: Registers = {}
     sums: Registers = {}
-    next_ks = [*(outer_k | k for k in positions(term.nest.middle)[1:]), None]
+    next_ks = [*(outer_k | k for k in positions(term.factoring.middle)[1:]), None]
     for (k, _, steps), next_k in zip(_inner_sums(lanes, term, outer_k), next_ks, strict=True):
         sums = lanes.sums(sums, steps, term.run, term.sign_trick)
         for slot in lanes.slots:
-            scale = lanes.factors.scale(term.nest.scale, slot.vector, (k,))
+            scale = lanes.factors.scale(term.factoring.scale, slot.vector, (k,))
             if next_k is not None:
-                scale = lanes.build("subtract", scale, lanes.factors.scale(term.nest.scale, slot.vector, (next_k,)))
+                scale = lanes.build(
+                    "subtract", scale, lanes.factors.scale(term.factoring.scale, slot.vector, (next_k,))
+                )
             lanes.accumulate(totals, slot, "total", "multiply", sums[slot], lanes.of_rows(scale, slot))
     return _converted(lanes, totals)
 
@@ -65,10 +67,10 @@ def _widened(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
         start = {slot: build("as_narrow", word) for slot, word in words.items()}
         for narrow in lanes.narrow_sums(start, steps, term.run, term.sign_trick):
             for slot in lanes.slots:
-                if term.nest.scale is None:
+                if term.factoring.scale is None:
                     lanes.accumulate(totals, slot, "total", "widen", narrow[slot])
                 else:
-                    twice = lanes.factors.scale(term.nest.scale, slot.vector, (k, k))
+                    twice = lanes.factors.scale(term.factoring.scale, slot.vector, (k, k))
                     lanes.accumulate(totals, slot, "total", "short_dot", build("as_shorts", narrow[slot]), twice)
     return _converted(lanes, totals)
 
@@ -76,10 +78,10 @@ def _widened(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
 def _inner_sums(lanes: Lanes, term: DotTerm, outer_k: int) -> Iterator[tuple[int, Registers, list[Step]]]:
     """For each, in a phase of its own: its first k, what the quantiser stored for it to start from, and its steps."""
     activations = lanes.plan.activations
-    for middle_k in positions(term.nest.middle):
+    for middle_k in positions(term.factoring.middle):
         k = outer_k | middle_k
-        lanes.begin(f"{1 << len(term.nest.inner)} weights from k = {k}")
-        ks = [k | inner_k for inner_k in positions(term.nest.inner)]
+        lanes.begin(f"{1 << len(term.factoring.inner)} weights from k = {k}")
+        ks = [k | inner_k for inner_k in positions(term.factoring.inner)]
         start: Registers = {}
         if term.start:
             offset = activations.word(term.start, term.start.number(outer_k, middle_k))
@@ -94,25 +96,29 @@ def _stored_floats(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
 
 def _stored_shorts(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
     """Two sums times their two scales at a time."""
-    assert term.nest.scale
-    ks, totals = [outer_k | k for k in positions(term.nest.middle)], Registers()
+    assert term.factoring.scale
+    ks, totals = [outer_k | k for k in positions(term.factoring.middle)], Registers()
     for index in range(0, len(ks), 2):
         offset = lanes.plan.activations.offset(term.sums) + 2 * (term.sums.number(outer_k, 0) + index)
         for slot in lanes.slots:
-            scales = lanes.factors.scale(term.nest.scale, slot.vector, tuple(ks[index : index + 2]))
+            scales = lanes.factors.scale(term.factoring.scale, slot.vector, tuple(ks[index : index + 2]))
             lanes.accumulate(totals, slot, "total", "short_dot", scales, lanes.of_tokens(slot, offset))
     return _converted(lanes, totals)
 
 
 def _stored_planes(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
     """The dot instruction takes the scales as weights, against the sums' high bytes and then their low ones."""
-    assert term.nest.scale
-    activations, ks, totals = lanes.plan.activations, [outer_k | k for k in positions(term.nest.middle)], Registers()
+    assert term.factoring.scale
+    activations, ks, totals = (
+        lanes.plan.activations,
+        [outer_k | k for k in positions(term.factoring.middle)],
+        Registers(),
+    )
     for low in (False, True):
         totals = {slot: lanes.build("shift_left32", total, PLANE_SHIFT) for slot, total in totals.items()}
         first = term.sums.plane(outer_k, low)
         offsets = [activations.offset(term.sums) + activations.byte(first + index) for index in range(len(ks))]
-        totals = lanes.sums(totals, lanes.steps(term.nest.scale, 0, ks, offsets), term.run, False)
+        totals = lanes.sums(totals, lanes.steps(term.factoring.scale, 0, ks, offsets), term.run, False)
     return _converted(lanes, totals)
 
 

@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelObject:
     layout: Layout
     target: str
 
@@ -92,17 +92,17 @@ def write_source(
     (folder / CMAKE_FILE).write_text(cmake)
 
 
-def _kernels(layouts: Iterable[Layout], targets: Sequence[str]) -> list[Kernel]:
+def _kernels(layouts: Iterable[Layout], targets: Sequence[str]) -> list[KernelObject]:
     distinct = {digest(layout): layout for layout in layouts}
-    return [Kernel(layout, target) for target in dict.fromkeys(targets) for layout in distinct.values()]
+    return [KernelObject(layout, target) for target in dict.fromkeys(targets) for layout in distinct.values()]
 
 
-def _symbols(kernels: Sequence[Kernel], targets: Sequence[str]) -> dict[str, list[str]]:
+def _symbols(kernels: Sequence[KernelObject], targets: Sequence[str]) -> dict[str, list[str]]:
     return {target: [kernel.symbol for kernel in kernels if kernel.target == target] for target in targets}
 
 
 def _in_parallel(
-    make: Callable[[Kernel], _Result], kernels: Sequence[Kernel], progress: Progress | None
+    make: Callable[[KernelObject], _Result], kernels: Sequence[KernelObject], progress: Progress | None
 ) -> list[_Result]:
     results = []
     for result in in_parallel(make, kernels):

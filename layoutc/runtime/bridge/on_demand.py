@@ -14,7 +14,7 @@ from layoutc.compiler.language import parse_standalone
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.runtime.bridge.core import KERNEL_HEADER
-from layoutc.runtime.bridge.library import Kernel
+from layoutc.runtime.bridge.library import KernelObject
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.toolchain import find_compiler
 
@@ -28,7 +28,7 @@ def _layout_with(wanted: str, text: bytes) -> Layout:
     raise LayoutcError("a layout in the model does not match its digest, so the file is damaged.")
 
 
-def _build(kernel: Kernel, library: Path) -> None:
+def _build(kernel: KernelObject, library: Path) -> None:
     compiler = find_compiler()
     library.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="building-", dir=library.parent) as scratch:
@@ -51,7 +51,7 @@ def main(wanted: str, target: str, library: str) -> int:
     try:
         layout = _layout_with(wanted, sys.stdin.buffer.read(_MOST_TEXT))
         _say(f"compiling {layout.name} for {target}, once")
-        _build(Kernel(layout, target), Path(library))
+        _build(KernelObject(layout, target), Path(library))
         for warning in kernel_text(layout, target).warnings:
             _say(f"warning: {warning}")
     except (LayoutcError, OSError) as error:
