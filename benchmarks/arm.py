@@ -14,9 +14,9 @@ from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.hardware.costs import MODELLED_CORES, core_named
 from layoutc.hardware.defaults import default_layout, default_schedule
-from layoutc.runtime.choices import formats, layouts_named
-from layoutc.runtime.cycles import modeller
-from layoutc.runtime.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, KernelModel, Work, arm_compiler
+from layoutc.measure.choices import formats, layouts_named
+from layoutc.measure.cycles import modeller
+from layoutc.measure.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, KernelModel, Work, arm_compiler
 from layoutc.runtime.sources import read_layout
 
 # The first core of each target is the one that the goals are set on.

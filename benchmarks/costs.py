@@ -1,4 +1,4 @@
-"""Regenerates layoutc/hardware/costs.json. Entries that this machine cannot measure, or is not asked to, are kept."""
+"""Regenerates hardware/costs.json. Entries that this machine cannot measure, or is not asked to, are kept."""
 
 import contextlib
 import json
@@ -18,11 +18,11 @@ from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.hardware.costs import MODELLED_CORES, TABLE, TIMED_CORES, Cost, operations_per_multiply_add
 from layoutc.hardware.cpu import runnable_targets
 from layoutc.hardware.defaults import default_layouts, default_schedule
-from layoutc.runtime.bench import Call, HostKernel, Shape, timed_costs
+from layoutc.measure.bench import Call, HostKernel, Shape, timed_costs
+from layoutc.measure.cycles import modeller
+from layoutc.measure.cycles_kernel import GEMM, GEMV, QUANTIZE, arm_compiler
+from layoutc.measure.peaks import host_peaks
 from layoutc.runtime.cache import cache_dir
-from layoutc.runtime.cycles import modeller
-from layoutc.runtime.cycles_kernel import GEMM, GEMV, QUANTIZE, arm_compiler
-from layoutc.runtime.limits import host_limits
 from layoutc.runtime.sources import read_layout
 
 # Apple's cores and Oryon run SMMLA no faster than SDOT, and have no faithful model: this pair stands in for them.
@@ -51,11 +51,11 @@ def model_ours(target: str, cores: Sequence[str], types: Sequence[str]) -> None:
 
 
 def time_host(core: str, target: str, types: Sequence[str], rounds: int) -> None:
-    limits = host_limits(refresh=True)
-    assert limits.ghz is not None  # the peer was built, so there is a compiler
+    peaks = host_peaks(refresh=True)
+    assert peaks.ghz is not None  # the peer was built, so there is a compiler
     with _editing(core, target) as entry:
-        entry.update(method=f"timed on {machine()}", ghz=round(limits.ghz, 2))
-        entry.update(dot_peak=round(limits.dot_peak[target] / limits.ghz, 1))
+        entry.update(method=f"timed on {machine()}", ghz=round(peaks.ghz, 2))
+        entry.update(dot_peak=round(peaks.dot_peak[target] / peaks.ghz, 1))
     for type_name in types:
         progress(f"{type_name} on {target}")
         ours = [layout for layout in _layouts(target) if layout.format.name == type_name]
@@ -63,7 +63,7 @@ def time_host(core: str, target: str, types: Sequence[str], rounds: int) -> None
             makers: dict[str | Layout, Callable[[Shape], Call]] = {}
             makers |= {layout: HostKernel(layout, target, default_schedule(target)).call for layout in ours}
             makers |= {name: peer.call for name, peer in peer_host.peers(stack, type_name, target).items()}
-            costs = timed_costs(makers, limits.ghz, rounds)
+            costs = timed_costs(makers, peaks.ghz, rounds)
         with _editing(core, target) as entry:
             entry["repacked"].pop(type_name, None)
             for name, cost in costs.items():

@@ -16,6 +16,7 @@ from benchmarks import peer_files, published
 from benchmarks.published import Point
 from benchmarks.timing import Sample, machine, main, progress, rounds_option, table, take_turns
 from layoutc.hardware.devices import device_named
+from layoutc.measure.bench_llama import Contender
 from layoutc.report import Scenario, forecast
 from layoutc.report.constants import FITTED_FILE, Fitted, fitted
 from layoutc.report.gain import Run
@@ -24,7 +25,6 @@ from layoutc.report.machine import CASES, Case
 from layoutc.report.summary import PHASES, Speed
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
-from layoutc.runtime.bench_llama import Contender
 
 PAGE = Path(__file__).parents[1] / "docs/report.md"
 MEDIAN_ERROR, COVERAGE, HOST_ERROR = 0.20, 0.80, 0.15

@@ -8,9 +8,9 @@ import click
 
 from benchmarks.formats import contenders, race
 from benchmarks.timing import heading, machine, main, rounds_option, table, targets_option
-from layoutc.runtime.bench import uncached
-from layoutc.runtime.choices import formats
-from layoutc.runtime.limits import uncached_bytes
+from layoutc.measure.bench import uncached
+from layoutc.measure.choices import formats
+from layoutc.measure.peaks import uncached_bytes
 
 _KS = (2048, 7168, 14336)
 

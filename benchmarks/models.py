@@ -21,11 +21,11 @@ from benchmarks.timing import (
     verdict,
 )
 from layoutc.hardware.allowance import usable_cpus
+from layoutc.measure.bench_llama import LABELS, LAYOUTC, PLAIN, RUNTIME_REPACK, Contender
+from layoutc.measure.peaks import host_peaks
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.model import open_model
 from layoutc.rewriter.stores import scratch_folder
-from layoutc.runtime.bench_llama import LABELS, LAYOUTC, PLAIN, RUNTIME_REPACK, Contender
-from layoutc.runtime.limits import host_limits
 
 WIDTHS = (2, 4, 8)
 Figures = Mapping[str, Mapping[str, Sample]]  # by case, then by what was measured
@@ -99,7 +99,7 @@ def _bandwidth_row(figures: Figures, model: Path, gb_s: float) -> list[str]:
 @rounds_option(3)
 @click.option("--smoke", is_flag=True, help="A few tokens, only to see that it runs.")
 def command(names: Sequence[str], targets: Sequence[str], threads: int, rounds: int, smoke: bool) -> None:
-    size, gb_s = SMOKE if smoke else FULL, host_limits(refresh=True).read_bandwidth(threads)
+    size, gb_s = SMOKE if smoke else FULL, host_peaks(refresh=True).read_bandwidth(threads)
     for name in names:
         model = peer_files.model(name)
         for target in targets:

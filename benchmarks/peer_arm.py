@@ -12,9 +12,9 @@ from pathlib import Path
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from benchmarks.peer_files import source_dir
-from layoutc.runtime import cycles, cycles_kernel
+from layoutc.measure import cycles, cycles_kernel
+from layoutc.measure.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, Work, arm_compiler
 from layoutc.runtime.cache import cached
-from layoutc.runtime.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, Work, arm_compiler
 
 # The type of the activations that each type of weights meets.
 ACTIVATIONS = {

@@ -11,8 +11,8 @@ from gguf import GGMLQuantizationType, quantize
 from numpy.typing import NDArray
 
 from benchmarks.peer_files import backend_dir
-from layoutc.runtime.bench import Call, Shape, activations, repeated, sample_blocks
-from layoutc.runtime.choices import formats
+from layoutc.measure.bench import Call, Shape, activations, repeated, sample_blocks
+from layoutc.measure.choices import formats
 from layoutc.runtime.kernels import Floats
 
 _ffi = cffi.FFI()

@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.arm import modelled
 from benchmarks.timing import main, progress
 from layoutc.hardware.defaults import default_layout
-from layoutc.runtime.choices import formats
-from layoutc.runtime.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, arm_compiler
+from layoutc.measure.choices import formats
+from layoutc.measure.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, arm_compiler
 
 TABLE = Path(__file__).with_suffix(".json")
 # One format of each kind: with mins, with split bits, and with short blocks.

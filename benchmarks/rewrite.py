@@ -15,13 +15,13 @@ import gguf
 import numpy as np
 
 from benchmarks import timing
+from layoutc.measure.metered import run_metered
 from layoutc.report.presets import preset_named
 from layoutc.report.workload import Header
 from layoutc.rewriter.container import PREAMBLE, Record, round_up
 from layoutc.rewriter.limits import MIB
 from layoutc.rewriter.tensors import Tensor
 from layoutc.rewriter.values import encode_key
-from layoutc.runtime.metered import run_metered
 
 SLACK_SECONDS, MOST_COPIES, MOST_MIB, MOST_PLAN_SECONDS = 0.5, 1.5, 300, 2.0
 SHARDS = 9

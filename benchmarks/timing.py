@@ -8,7 +8,7 @@ import click
 from layoutc.errors import LayoutcError
 from layoutc.hardware.allowance import usable_cpus
 from layoutc.hardware.cpu import host_name, host_target, runnable_targets
-from layoutc.runtime.timing import Sample, alternate, seconds, take_turns
+from layoutc.measure.timing import Sample, alternate, seconds, take_turns
 from layoutc.runtime.toolchain import find_compiler
 
 __all__ = [

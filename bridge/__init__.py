@@ -3,7 +3,7 @@
 Importing this loads no numpy: `layoutc run` does so at every start.
 """
 
-from layoutc.runtime.bridge.diagnosis import Finding, diagnose
-from layoutc.runtime.bridge.launch import preload
+from layoutc.bridge.diagnosis import Finding, diagnose
+from layoutc.bridge.launch import preload
 
 __all__ = ["Finding", "diagnose", "preload"]

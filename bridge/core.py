@@ -6,13 +6,13 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import layoutc
 from layoutc.compiler.targets import TARGET_NAMES, target_named
 from layoutc.compiler.targets.target import ArmFeature, X86Feature
+from layoutc.runtime.cache import folder_of
 from layoutc.runtime.toolchain import Compiler
 
 _FOLDER = Path(__file__).parent / "c"
-KERNEL_HEADER = Path(layoutc.__file__).parent / "compiler" / "kernel.h"
+KERNEL_HEADER = folder_of("compiler") / "kernel.h"
 _FLAGS = ("-std=c11", "-O2", "-fPIC", "-fvisibility=hidden", "-shared", "-pthread")
 
 

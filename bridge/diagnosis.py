@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from layoutc.bridge.launch import on_demand_bridge
 from layoutc.errors import LayoutcError
-from layoutc.runtime.bridge.launch import on_demand_bridge
 from layoutc.runtime.toolchain import NoCompilerError
 
 _PROGRAMS = ("llama-server", "llama-cli", "llama-completion", "llama-bench", "llama")

@@ -10,10 +10,10 @@ from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
+from layoutc.bridge import core
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime import schedules
-from layoutc.runtime.bridge import core
 from layoutc.runtime.cache import cache_dir, cached, package_version
 from layoutc.runtime.toolchain import find_compiler, loadable
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from string import Template
 from typing import TypeVar
 
+from layoutc.bridge import core
+from layoutc.bridge.systems import tools_for
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture, require_64_bits
-from layoutc.runtime.bridge import core
-from layoutc.runtime.bridge.systems import tools_for
 from layoutc.runtime.building import kernel_object, kernel_text
 from layoutc.runtime.threads import in_parallel
 from layoutc.runtime.toolchain import Compiler

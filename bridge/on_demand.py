@@ -1,6 +1,6 @@
 """Builds one kernel for a bridge that lacks it. c/on_demand.c starts this, with the layout's text as its input.
 
-python -m layoutc.runtime.bridge.on_demand DIGEST TARGET LIBRARY
+python -m layoutc.bridge.on_demand DIGEST TARGET LIBRARY
 """
 
 import sys
@@ -9,12 +9,12 @@ from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
+from layoutc.bridge.core import KERNEL_HEADER
+from layoutc.bridge.library import KernelObject
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.language import parse_standalone
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
-from layoutc.runtime.bridge.core import KERNEL_HEADER
-from layoutc.runtime.bridge.library import KernelObject
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.toolchain import find_compiler
 

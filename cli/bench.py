@@ -15,7 +15,7 @@ from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:
     from layoutc.compiler.model import Layout
-    from layoutc.runtime.timing import Sample
+    from layoutc.measure.timing import Sample
 
 COMMON_FORMATS = ("Q4_K", "Q6_K", "Q4_0", "Q8_0")  # few, so that a small board is done within a minute
 PROMPT, GENERATED = 256, 32
@@ -58,8 +58,8 @@ def command(
     """
     from layoutc.cli import bench_text
     from layoutc.hardware.allowance import usable_cpus
+    from layoutc.measure.choices import layouts_named, target_to_measure
     from layoutc.runtime.building import kernel_text
-    from layoutc.runtime.choices import layouts_named, target_to_measure
 
     if core and (llama_bench or threads):
         raise click.UsageError("--core models one core of another machine: leave out --llama-bench and --threads.")
@@ -83,21 +83,21 @@ def command(
 
 def _timed(layouts: Sequence["Layout"], target: str, threads: int, rounds: int) -> Json:
     from layoutc.hardware.cpu import host_name
-    from layoutc.runtime.bench import build_all, kernel_speeds
-    from layoutc.runtime.limits import host_limits
+    from layoutc.measure.bench import build_all, kernel_speeds
+    from layoutc.measure.peaks import host_peaks
     from layoutc.runtime.toolchain import find_compiler
 
     kernels = build_all(layouts, target)
     say("Measuring this machine's limits, then the kernels; keep it otherwise idle", err=True)
-    limits = host_limits(refresh=True)
+    peaks = host_peaks(refresh=True)
     speeds = kernel_speeds(kernels, threads, rounds)
     return {
         "modelled": False,
         "cpu": host_name(),
         "target": target,
         "compiler": find_compiler().version,
-        "read_gb_s": {str(count): limits.read_bandwidth(count) for count in speeds[0].gemv},
-        "dot_peak_gmac_s": limits.dot_peak.get(target),
+        "read_gb_s": {str(count): peaks.read_bandwidth(count) for count in speeds[0].gemv},
+        "dot_peak_gmac_s": peaks.dot_peak.get(target),
         "kernels": [
             {
                 "layout": layout.name,
@@ -113,8 +113,8 @@ def _timed(layouts: Sequence["Layout"], target: str, threads: int, rounds: int) 
 def _modelled(layouts: Sequence["Layout"], core: str, target: str) -> Json:
     from layoutc.compiler.language.builtin import source_layouts, source_type_id
     from layoutc.hardware.costs import core_named
-    from layoutc.runtime.cycles import modeller
-    from layoutc.runtime.cycles_kernel import GEMM, GEMV, KernelModel
+    from layoutc.measure.cycles import modeller
+    from layoutc.measure.cycles_kernel import GEMM, GEMV, KernelModel
     from layoutc.runtime.toolchain import find_compiler
 
     tool, compiler, recorded = modeller(), find_compiler("aarch64"), core_named(core, target)
@@ -146,10 +146,10 @@ def _checked(program: str, model: Path) -> tuple[Path, Path, bool]:
 
 
 def _whole_model(program: Path, model: Path, is_rewritten: bool, target: str, threads: int, rounds: int) -> Json:
+    from layoutc.measure.bench_llama import LABELS, LAYOUTC, Contender, cases
+    from layoutc.measure.timing import Sample, take_turns
     from layoutc.rewriter import restore, rewrite
     from layoutc.rewriter.stores import scratch_folder
-    from layoutc.runtime.bench_llama import LABELS, LAYOUTC, Contender, cases
-    from layoutc.runtime.timing import Sample, take_turns
 
     with streaming("Copying") as progress, scratch_folder(model) as folder:
         if is_rewritten:

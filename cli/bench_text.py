@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from layoutc.runtime.bench import PREFILL
-from layoutc.runtime.bench_llama import LABELS, LAYOUTC
-from layoutc.runtime.cycles_kernel import GEMM
+from layoutc.measure.bench import PREFILL
+from layoutc.measure.bench_llama import LABELS, LAYOUTC
+from layoutc.measure.cycles_kernel import GEMM
 from layoutc.words import plural, table
 
 Json = Mapping[str, Any]

@@ -13,8 +13,8 @@ from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:
+    from layoutc.bridge.library import Progress
     from layoutc.compiler.model import Layout
-    from layoutc.runtime.bridge.library import Progress
 
 _AS_NEW = {
     "linux": "a C library as new as the compiler's",
@@ -51,9 +51,9 @@ def command(
     """
     if (output is None) == (source is None):
         raise click.UsageError("give either -o LIB or --source DIR.")
+    from layoutc.bridge.core import targets_of
     from layoutc.hardware.cpu import host_architecture
     from layoutc.hardware.devices import device_named, stated_system
-    from layoutc.runtime.bridge.core import targets_of
 
     chosen = list(dict.fromkeys([*([device_named(device).target] if device else []), *targets]))
     if output is not None:
@@ -92,15 +92,15 @@ def _check_output(output: Path) -> None:
 
 def _check_folder(folder: Path) -> None:
     """Its files have common names, such as bridge.h."""
-    from layoutc.runtime.bridge.library import CMAKE_FILE
+    from layoutc.bridge.library import CMAKE_FILE
 
     if folder.exists() and not (folder / CMAKE_FILE).exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise LayoutcError(f"{folder} is not an empty folder, nor one that --source wrote. Give it one of its own.")
 
 
 def _build(layouts: list["Layout"], targets: list[str], output: Path, system: str | None) -> None:
-    from layoutc.runtime.bridge.library import build_library
-    from layoutc.runtime.bridge.systems import OLD_GLIBC, OLD_MACOS
+    from layoutc.bridge.library import build_library
+    from layoutc.bridge.systems import OLD_GLIBC, OLD_MACOS
 
     built = build_library(layouts, targets, output, _progress(), system)
     oldest = {"linux": f"glibc {OLD_GLIBC}", "macos": f"macOS {OLD_MACOS}"}
@@ -113,7 +113,7 @@ def _build(layouts: list["Layout"], targets: list[str], output: Path, system: st
 
 
 def _write(layouts: list["Layout"], targets: list[str], folder: Path) -> None:
-    from layoutc.runtime.bridge.library import CMAKE_FILE, write_source
+    from layoutc.bridge.library import CMAKE_FILE, write_source
 
     write_source(layouts, targets, folder, _progress())
     say(f"Wrote {folder}: {', '.join(targets)} kernels. After add_subdirectory(llama.cpp), add to your CMakeLists.txt:")

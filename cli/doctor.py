@@ -25,7 +25,7 @@ def command(program: str | None) -> None:
       layoutc doctor
       layoutc doctor ~/llama.cpp/build/bin/llama-server
     """
-    from layoutc.runtime.bridge import diagnose
+    from layoutc.bridge import diagnose
 
     click.echo(f"layoutc {__version__}, Python {sys.version.split()[0]}")
     for section in (_machine, _compilers, _model_tools):

@@ -17,6 +17,6 @@ def command(words: tuple[str, ...]) -> None:
       layoutc run -- python my_llama_cpp_script.py
       LAYOUTC_TARGET=neon-dotprod layoutc run -- llama-bench -m model.layoutc.gguf
     """
-    from layoutc.runtime.bridge.launch import run
+    from layoutc.bridge.launch import run
 
     run(words)

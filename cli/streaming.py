@@ -55,7 +55,7 @@ def announcing_measurement() -> Iterator[None]:
     def announce() -> None:
         say("Measuring this host's memory and cores. It takes a few seconds, and is done once.", err=True)
 
-    logger = logging.getLogger("layoutc.runtime.results")
+    logger = logging.getLogger("layoutc.measure.results")
     logger.setLevel(logging.INFO)
     logger.addFilter(listener := lambda record: announce() is not None)  # false, so the record goes no further
     try:

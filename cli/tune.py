@@ -13,7 +13,7 @@ from layoutc.cli.streaming import say
 from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:
-    from layoutc.runtime.tune import Candidate, Judge
+    from layoutc.measure.tune import Candidate, Judge
 
 
 @click.command("tune", short_help="Search for the fastest layout and schedule.")
@@ -54,8 +54,9 @@ def command(
       layoutc tune Q6_K --keep-layout
       layoutc tune mine.layout --core neoverse-n1 -o pi5.layout
     """
-    from layoutc.runtime import schedules, tune
-    from layoutc.runtime.choices import layouts_named, target_to_measure
+    from layoutc.measure import tune
+    from layoutc.measure.choices import layouts_named, target_to_measure
+    from layoutc.runtime import schedules
 
     if forget:
         if name or core or target or output:
@@ -87,8 +88,8 @@ def command(
 
 
 def _judge(core: str | None, target: str, rounds: int) -> "Judge":
+    from layoutc.measure.tune import HostJudge, ModelJudge
     from layoutc.runtime.toolchain import find_compiler
-    from layoutc.runtime.tune import HostJudge, ModelJudge
 
     return ModelJudge(core, target, find_compiler("aarch64")) if core else HostJudge(target, rounds)
 
@@ -115,7 +116,7 @@ def _outcome(start: "Candidate", best: "Candidate", judge: "Judge") -> str:
 
 
 def _as_defaults(best: "Candidate", target: str) -> str:
-    from layoutc.runtime.tune import shape_of
+    from layoutc.measure.tune import shape_of
 
     lines = ["", "# To make it a default, put the layout in defaults.toml, and the schedule in the target's record:"]
     if shape := shape_of(best.layout):

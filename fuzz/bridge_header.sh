@@ -5,7 +5,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}/fuzz/bridge_header
-bridge=$root/layoutc/runtime/bridge/c
+bridge=$root/bridge/c
 mkdir -p "$work/corpus" && cd "$work"
 "${CC:-$(command -v clang-22 || command -v clang)}" -g -O1 -fsanitize=fuzzer,address,undefined \
   -fno-sanitize-recover=all -I"$bridge" "$bridge/header.c" "$root/fuzz/bridge_header.c" -o fuzzer

@@ -25,7 +25,7 @@ ROOT = Path(__file__).parent.parent
 TOKEN = re.compile(r"#.*|\w+|\S")
 SAMPLES = [
     [token for token in TOKEN.findall(path.read_text("utf-8")) if not token.startswith("#")]
-    for folder in ("layoutc/grammars", "examples")
+    for folder in ("grammars", "examples")
     for path in sorted((ROOT / folder).rglob("*.layout"))
 ]
 EDGE_CASES = ["0", "1", "1024", "32768", "1e308", "0.5", "9" * 48, "k9", "r4", "u1", "i16", "f32", "(", ")", "- 1"]

@@ -13,10 +13,10 @@ from layoutc.compiler.model import Layout
 from layoutc.compiler.reference import random_blocks
 from layoutc.compiler.schedule import Schedule
 from layoutc.hardware.costs import Cost
+from layoutc.measure.peaks import uncached_bytes
+from layoutc.measure.timing import Name, Sample, alternate, seconds, together
 from layoutc.runtime.kernels import Bytes, Floats, Kernels, aligned_bytes, build
-from layoutc.runtime.limits import uncached_bytes
 from layoutc.runtime.threads import in_parallel
-from layoutc.runtime.timing import Name, Sample, alternate, seconds, together
 
 Call = Callable[[], object]
 _SAMPLE_ROWS = 64  # larger matrices repeat these: no kernel's speed depends on the values

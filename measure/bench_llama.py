@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from layoutc.errors import LayoutcError
-from layoutc.runtime.metered import run_metered
+from layoutc.measure.metered import run_metered
 
 PLAIN, RUNTIME_REPACK, LAYOUTC = "plain", "runtime_repack", "layoutc"
 LABELS = {PLAIN: "llama.cpp, --repack 0", RUNTIME_REPACK: "llama.cpp, repack at load", LAYOUTC: "layoutc run"}

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layoutc.errors import LayoutcError
-from layoutc.runtime.results import cached_json
+from layoutc.measure.results import cached_json
 from layoutc.runtime.toolchain import find_program
 
 _METHOD = 1  # raise it when a change here alters results: it is part of their keys in the cache

@@ -10,14 +10,14 @@ from typing import Literal
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.hardware.costs import Cost
-from layoutc.runtime import cycles
+from layoutc.measure import cycles
 from layoutc.runtime.building import kernel_object
-from layoutc.runtime.cache import cached
+from layoutc.runtime.cache import cached, folder_of
 from layoutc.runtime.toolchain import Compiler, NoCompilerError, working_compilers
 
 FAMILIES = ("clang", "gcc")
 _HERE = Path(__file__).parent
-_HEADERS = (_HERE / "cycles.h", _HERE.parent / "compiler/kernel.h")
+_HEADERS = (_HERE / "cycles.h", folder_of("compiler") / "kernel.h")
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ int64_t probe_clock(int64_t steps) {
 }
 
 /* Twelve independent chains of the target's best dot instruction, enough to hide its latency. Returns the
-   multiply-adds done. limits.py defines DOT, SUMS and PRODUCTS from the target's record. */
+   multiply-adds done. peaks.py defines DOT, SUMS and PRODUCTS from the target's record. */
 int64_t probe_dot(int64_t steps) {
 #ifdef DOT
 #define DECLARE(n) SUMS sum##n = seed;

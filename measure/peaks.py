@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from layoutc.compiler.targets import target_named
 from layoutc.hardware.allowance import usable_cpus, usable_memory
 from layoutc.hardware.cpu import host_name, runnable_targets
+from layoutc.measure.results import cached_json
+from layoutc.measure.timing import seconds, together
 from layoutc.runtime.cache import cache_dir, cached
-from layoutc.runtime.results import cached_json
 from layoutc.runtime.threads import at_once
-from layoutc.runtime.timing import seconds, together
 from layoutc.runtime.toolchain import NoCompilerError, find_compiler, loadable
 
 _PROBES = Path(__file__).with_suffix(".c")
@@ -28,7 +28,7 @@ _most_bytes = ContextVar("most_bytes", default=1 << 40)
 
 
 @dataclass(frozen=True)
-class Limits:
+class Peaks:
     bandwidth: Mapping[int, float]  # GB/s read, by thread count
     ghz: float | None  # None with no C compiler
     dot_peak: Mapping[str, float]  # 10^9 multiply-adds a second on one core, by target; empty with no C compiler
@@ -44,23 +44,23 @@ class Limits:
         return float(np.interp(threads, list(self.bandwidth), list(self.bandwidth.values())))
 
 
-def host_limits(refresh: bool = False) -> Limits:
+def host_peaks(refresh: bool = False) -> Peaks:
     """`refresh` measures again, and replaces the cached figures."""
     cpus = usable_cpus()  # containers with other limits may share this cache
     probes = [_probes_text(target) for target in runnable_targets()]
     key = ["limits", probes, host_name(), cpus, _affordable_bytes(cpus), _has_compiler()]
     saved = cached_json(key, lambda: asdict(measure()), refresh)
-    return Limits({int(threads): rate for threads, rate in saved["bandwidth"].items()}, saved["ghz"], saved["dot_peak"])
+    return Peaks({int(threads): rate for threads, rate in saved["bandwidth"].items()}, saved["ghz"], saved["dot_peak"])
 
 
-def measure() -> Limits:
+def measure() -> Peaks:
     if not _has_compiler():
-        return Limits(_bandwidth(lambda data: data.max), None, {})
+        return Peaks(_bandwidth(lambda data: data.max), None, {})
     ffi, probes = _probes(runnable_targets()[0])
     bandwidth = _bandwidth(lambda data: functools.partial(probes.probe_read, ffi.from_buffer(data), data.nbytes))
-    peaks = {name: _billions_a_second(_probes(name)[1].probe_dot) for name in runnable_targets()}
-    return Limits(
-        bandwidth, _billions_a_second(probes.probe_clock), {name: peak for name, peak in peaks.items() if peak}
+    rates = {name: _billions_a_second(_probes(name)[1].probe_dot) for name in runnable_targets()}
+    return Peaks(
+        bandwidth, _billions_a_second(probes.probe_clock), {name: peak for name, peak in rates.items() if peak}
     )
 
 

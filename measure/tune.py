@@ -12,11 +12,11 @@ from layoutc.compiler.language import interleave
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
-from layoutc.runtime.bench import PREFILL, HostKernel, uncached
+from layoutc.measure.bench import PREFILL, HostKernel, uncached
+from layoutc.measure.choices import formats
+from layoutc.measure.cycles_kernel import GEMM, GEMV, KernelModel
+from layoutc.measure.timing import alternate
 from layoutc.runtime.building import kernel_text
-from layoutc.runtime.choices import formats
-from layoutc.runtime.cycles_kernel import GEMM, GEMV, KernelModel
-from layoutc.runtime.timing import alternate
 from layoutc.runtime.toolchain import Compiler
 
 ROWS = (4, 8, 16)

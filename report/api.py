@@ -9,6 +9,7 @@ from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
 from layoutc.hardware.devices import HOST, Device, device_named
 from layoutc.hardware.memory import Memory
+from layoutc.measure.peaks import streaming_at_most
 from layoutc.report.gain import Run, Scenario
 from layoutc.report.headers import header_named, header_of, planned, with_choices
 from layoutc.report.machine import Machine
@@ -19,7 +20,6 @@ from layoutc.report.workload import Header, Workload, workload_of, workload_of_s
 from layoutc.rewriter.given import read_given_layouts
 from layoutc.rewriter.model import PathLike, Paths
 from layoutc.rewriter.plan import Plan
-from layoutc.runtime.limits import streaming_at_most
 
 _PROBE_BYTES = 176 << 20  # so that a first `rewrite`, which measures the host, stays under 300 MiB
 

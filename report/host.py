@@ -16,13 +16,13 @@ from layoutc.hardware.cpu import host_name
 from layoutc.hardware.defaults import default_layout
 from layoutc.hardware.devices import HOST, Device, Figure, device_named
 from layoutc.hardware.topology import host_cores
+from layoutc.measure.peaks import Peaks, host_peaks
+from layoutc.measure.results import cached_json
+from layoutc.measure.timing import seconds
 from layoutc.report.machine import Calibration, Machine
 from layoutc.runtime.cache import generator_version
-from layoutc.runtime.limits import Limits, host_limits
-from layoutc.runtime.results import cached_json
 from layoutc.runtime.schedules import fingerprint
 from layoutc.runtime.threads import at_once
-from layoutc.runtime.timing import seconds
 
 _TYPICAL_TYPE = "Q4_K"
 _UNMEASURED_GHZ = 3.0
@@ -44,15 +44,15 @@ class KernelTimes:
 
 def host_machine(remeasure: bool = False) -> Machine:
     """The first call takes a few seconds; later ones read the cache. A disturbed measurement is retried once."""
-    limits = host_limits(remeasure)
-    device = _device(limits)
-    if limits.ghz is None:
+    peaks = host_peaks(remeasure)
+    device = _device(peaks)
+    if peaks.ghz is None:
         return Machine(device, notes=("With no C compiler, only the memory of this host was timed.",))
     if device.target == "portable":
         return Machine(replace(device, cores=None), notes=("No kernel costs are known for a CPU like this one.",))
     layout = default_layout(source_layout(_TYPICAL_TYPE), device.target)
-    key = ["host kernel", host_name(), asdict(limits), layout.name, generator_version(), fingerprint()]
-    ghz, cores = limits.ghz, device.cores or 1
+    key = ["host kernel", host_name(), asdict(peaks), layout.name, generator_version(), fingerprint()]
+    ghz, cores = peaks.ghz, device.cores or 1
     try:
         saved = cached_json(key, lambda: [asdict(_time_kernel(layout, ghz, cores)), remeasure], remeasure)
     except LayoutcError:
@@ -86,7 +86,7 @@ def _is_idle(cores: int) -> bool:
         return False
 
 
-def _device(limits: Limits) -> Device:
+def _device(peaks: Peaks) -> Device:
     host, cores = device_named(HOST), host_cores()
     measured: dict[str, Any] = {
         "title": host.title,
@@ -96,19 +96,19 @@ def _device(limits: Limits) -> Device:
         "cores": cores.big,
         "little_cores": cores.little,
         "little_speed": round(cores.little_speed, 2),
-        "ghz": round(limits.ghz or _UNMEASURED_GHZ, 2),
-        "bandwidth": round(limits.read_bandwidth(), 1),
-        "core_bandwidth": round(limits.read_bandwidth(1), 1),
+        "ghz": round(peaks.ghz or _UNMEASURED_GHZ, 2),
+        "bandwidth": round(peaks.read_bandwidth(), 1),
+        "core_bandwidth": round(peaks.read_bandwidth(1), 1),
         "ram": usable_memory() // 10**6 / 1000,
     }
     figures = {key: Figure(value, "measured") for key, value in measured.items()}
-    if limits.ghz is None:
+    if peaks.ghz is None:
         figures["ghz"] = Figure(_UNMEASURED_GHZ, "with no C compiler, only memory is timed", assumed=True)
     return replace(host, figures=figures, **measured)
 
 
 def _time_kernel(layout: Layout, ghz: float, cores: int) -> KernelTimes:
-    from layoutc.runtime.bench import PREFILL, HostKernel, Shape, timed_costs, uncached
+    from layoutc.measure.bench import PREFILL, HostKernel, Shape, timed_costs, uncached
 
     kernel = HostKernel(layout)
 

@@ -4,12 +4,12 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from layoutc.runtime.bridge import preload
+    from layoutc.bridge import preload
     from layoutc.runtime.kernels import Kernels, LayoutWarning
 
 __all__ = ["Kernels", "LayoutWarning", "load", "preload"]
 
-_HOMES = {"Kernels": "kernels", "LayoutWarning": "kernels", "preload": "bridge"}
+_HOMES = {"Kernels": "runtime.kernels", "LayoutWarning": "runtime.kernels", "preload": "bridge"}
 
 
 def load(path: str | os.PathLike[str], target: str | None = None, name: str | None = None) -> "Kernels":
@@ -36,4 +36,4 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib import import_module
 
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"layoutc.{_HOMES[name]}"), name)

@@ -2,6 +2,7 @@
 
 import atexit
 import hashlib
+import importlib.util
 import os
 import shutil
 import stat
@@ -65,19 +66,27 @@ def cached(key_parts: Iterable[object], suffix: str, build: Callable[[Path], obj
 @cache
 def generator_version() -> str:
     """Changes with any source file of the compiler, so that no edit or upgrade meets stale kernels."""
-    return _version_of(Path(layoutc.__file__).parent / "compiler")
+    return _version_of("compiler")
 
 
 @cache
 def package_version() -> str:
-    """Changes with any source file, for an entry whose key cannot list all that shaped it."""
-    return _version_of(Path(layoutc.__file__).parent)
+    """Changes with any source file that a kernel may depend on, for an entry whose key cannot list them."""
+    return _version_of("grammars", "compiler", "hardware", "runtime", "bridge")
 
 
-def _version_of(root: Path) -> str:
+def folder_of(part: str) -> Path:
+    """Without importing it. In a checkout, the parts of layoutc do not lie inside its own folder."""
+    spec = importlib.util.find_spec(f"layoutc.{part}")
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+def _version_of(*parts: str) -> str:
     digest = hashlib.sha256(layoutc.__version__.encode())
-    for path in sorted(path for path in root.rglob("*") if path.suffix in _SOURCE_SUFFIXES):
-        digest.update(path.relative_to(root).as_posix().encode() + _checksum(path))
+    for root in map(folder_of, parts):
+        for path in sorted(path for path in root.rglob("*") if path.suffix in _SOURCE_SUFFIXES):
+            digest.update(path.relative_to(root).as_posix().encode() + _checksum(path))
     return digest.hexdigest()[:16]
 
 

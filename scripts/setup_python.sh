@@ -8,4 +8,6 @@ if [ ! -x .venv/bin/pip ]; then
     exit 1
   }
 fi
-.venv/bin/pip install -q -e ".${1:+[$1]}"
+# Strict mode makes a tree of links, in build/, with the shape of the installed package: mypy needs that.
+# So run this again after adding or removing a file.
+.venv/bin/pip install -q -e ".${1:+[$1]}" --config-settings editable_mode=strict

@@ -16,12 +16,15 @@ from tests.support import llama
 from tests.support.bridge import assert_says, run
 from tests.support.folders import ROOT
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]  # by the name that each is installed under
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """A copy, since a build leaves files behind. It has the other top-level packages, which must stay out."""
     folder = tmp_path_factory.mktemp("source")
-    for name in ("layoutc", "benchmarks", "scripts", "tests"):
+    for name in (*FOLDERS.values(), "benchmarks", "scripts", "tests"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
@@ -46,7 +49,12 @@ def install(wheel, folder):
 
 @pytest.mark.llama
 def test_the_wheel_holds_the_package_alone_and_works_in_an_empty_folder(tmp_path, source):
-    package = {path.relative_to(source).as_posix() for path in source.glob("layoutc/**/*") if path.is_file()}
+    package = {
+        f"{name.replace('.', '/')}/{path.relative_to(source / folder)}"
+        for name, folder in FOLDERS.items()
+        for path in (source / folder).rglob("*")
+        if path.is_file()
+    }
     wheel = build_wheel(source)
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == package
@@ -72,11 +80,11 @@ def test_the_wheel_holds_the_package_alone_and_works_in_an_empty_folder(tmp_path
 
 def test_the_dependencies_are_what_the_package_imports():
     imported = set()
-    for path in ROOT.glob("layoutc/**/*.py"):
+    for path in (path for folder in FOLDERS.values() for path in (ROOT / folder).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = PROJECT["project"]["dependencies"]
     assert imported - sys.stdlib_module_names - {"layoutc"} == {re.match(r"\w+", each)[0] for each in declared}

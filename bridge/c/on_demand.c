@@ -15,7 +15,7 @@
 
 extern char **environ;
 
-#define BUILDER "layoutc.runtime.bridge.on_demand"
+#define BUILDER "layoutc.bridge.on_demand"
 
 enum { MAX_PATH = 4096, MAX_BUILDERS = 4, MAX_LIBRARY = 1 << 28 };
 

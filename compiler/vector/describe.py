@@ -58,11 +58,10 @@ def _term_text(kernel: Microkernel, term: DotTerm | SumTerm) -> Iterator[str]:
         yield f"sum over {describe(factoring.inner)}: {operand} in {width}{bias}"
     if factoring.scale:
         yield f"  sum over {describe(factoring.middle)}: times {_factor_text(factoring.scale)}, in integers"
-    floats = [f"{factoring.coefficient:g}"] * (factoring.coefficient != 1) + [
-        _factor_text(factor) for factor in factoring.floats
-    ]
+    floats = [f"{factoring.coefficient:g}"] * (factoring.coefficient != 1) + list(map(_factor_text, factoring.floats))
     if floats:
-        yield f"  {f'sum over {describe(factoring.outer)}: ' if factoring.outer else ''}times {' * '.join(floats)}, in floats"
+        outer = f"sum over {describe(factoring.outer)}: " if factoring.outer else ""
+        yield f"  {outer}times {' * '.join(floats)}, in floats"
 
 
 def _factor_text(factor: Factor) -> str:

@@ -165,12 +165,8 @@ def _check_vectorisable(layout: Layout) -> None:
 
 def _suits_origin(term: DotTerm | SumTerm) -> bool:
     """Results are tiny until the end, so the scales must leave room below them: an f16 does."""
-    factoring = term.factoring
-    if (
-        factoring.scale
-        or abs(factoring.coefficient) < 2**-16
-        or [f.array.kind for f in factoring.floats] not in (["f16"], [])
-    ):
+    factoring, kinds = term.factoring, [factor.array.kind for factor in term.factoring.floats]
+    if factoring.scale or abs(factoring.coefficient) < 2**-16 or kinds not in (["f16"], []):
         return False
     magnitude = max(map(abs, term.operand.bounds)) if isinstance(term, DotTerm) else 0
     return magnitude * ACTIVATION_MAX << len(factoring.inner) < ORIGIN_RANGE
@@ -242,20 +238,21 @@ class _TermPlanner:
         factoring = self._factoring(term, max(magnitude, true_magnitude), self.isa.integer_scales)
         run, steps = _run(magnitude), (1 << len(factoring.inner)) // 4
         term_for = partial(DotTerm, factoring, operand, bias, sign_trick=sign_trick)
+        start = Sums("words", factoring.outer, factoring.middle, bias)
         widened = self._scales_while_widening() and self.chunk == self.dot.depth
         if widened and not sign_trick and run < steps <= _run(true_magnitude):
             # With the bias back in them from the start, the 16-bit sums may wrap on the way, but end in range.
-            yield term_for(Sums("pairs", factoring.outer, factoring.middle, bias), run=steps, summing=Summing.WIDENED)
-        elif factoring.scale and self._scales_while_widening():
+            yield term_for(replace(start, encoding="pairs"), run=steps, summing=Summing.WIDENED)
+        elif factoring.scale is None:
+            yield term_for(start if bias else None, run=run, summing=Summing.UNSCALED)
+        elif self._scales_while_widening():
             # There is no 32-bit sum before the scale, to start from the bias.
             yield term_for(None, run=run, summing=Summing.WIDENED if widened else Summing.SCALED)
             yield from [self._sum_term(Term(term.coefficient * bias, _scales(term)))] if bias else []
+        elif bias:
+            yield term_for(start, run=run, summing=Summing.SCALED)
         else:
-            start = Sums("words", factoring.outer, factoring.middle, bias) if bias else None
-            summing = (
-                Summing.UNSCALED if factoring.scale is None else Summing.SCALED if start else self._scaled_from_zero()
-            )
-            yield term_for(start, run=run, summing=summing)
+            yield term_for(None, run=run, summing=self._scaled_from_zero())
 
     def _scales_while_widening(self) -> bool:
         at_once, in_turn = {"as_shorts": 1, "short_dot_add": 1}, {"widen": 1, "multiply_add": 1}
@@ -268,21 +265,17 @@ class _TermPlanner:
         return self.isa.cheapest({Summing.SCALED: {"zero": 1}, Summing.RUNNING: {}})
 
     def _sum_term(self, term: Term) -> SumTerm:
-        in_floats = self._factoring(term, 1, False)
         options: dict[SumTerm, Mapping[str, float]] = {}  # with what each costs for one sum
-        factoring = self._factoring(term, 1, True)
-        if factoring.scale is not None:
-            largest_sum = ACTIVATION_MAX << len(factoring.inner)
-            if largest_sum <= INT16_MAX and factoring.middle[0] in factoring.scale.array.digits[:2]:
-                options[SumTerm(factoring, Sums("shorts", factoring.outer, factoring.middle), 0)] = {
-                    "short_dot_add": 1 / 2
-                }
-            fits_planes = largest_sum <= 127 << PLANE_SHIFT and factoring.scale.bounds[1] <= 127
-            if fits_planes and not self.dot.unsigned_weights and 1 << len(factoring.middle) >= 4 * self.group:
-                run = _run(max(map(abs, factoring.scale.bounds)))
-                options[SumTerm(factoring, Sums("planes", factoring.outer, factoring.middle), run)] = {
-                    self.dot.adding: 2 / 4
-                }
+        exact = self._factoring(term, 1, True)
+        if scale := exact.scale:
+            largest_sum = ACTIVATION_MAX << len(exact.inner)
+            if largest_sum <= INT16_MAX and exact.middle[0] in scale.array.digits[:2]:
+                options[SumTerm(exact, Sums("shorts", exact.outer, exact.middle), 0)] = {"short_dot_add": 1 / 2}
+            fits_planes = largest_sum <= 127 << PLANE_SHIFT and scale.bounds[1] <= 127
+            if fits_planes and not self.dot.unsigned_weights and 1 << len(exact.middle) >= 4 * self.group:
+                run = _run(max(map(abs, scale.bounds)))
+                options[SumTerm(exact, Sums("planes", exact.outer, exact.middle), run)] = {self.dot.adding: 2 / 4}
+        in_floats = self._factoring(term, 1, False)
         options[SumTerm(in_floats, Sums("floats", in_floats.outer, ()), 0)] = {"to_floats": 1, "float_multiply_add": 1}
         return self.isa.cheapest(options)
 

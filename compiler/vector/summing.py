@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from layoutc.compiler.ir.operations import ORIGIN
+from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.activations import PLANE_SHIFT
 from layoutc.compiler.vector.digits import positions
 from layoutc.compiler.vector.lanes import Lanes, Registers, Step
@@ -32,30 +33,28 @@ def _from_origin(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
 
 def _scaled(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     """Each sum is multiplied by its integer scale."""
-    assert term.factoring.scale
+    factor = _integer_scale(term)
     totals: Registers = {}
     for k, start, steps in _inner_sums(lanes, term, outer_k):
         sums = lanes.sums(start, steps, term.run, term.sign_trick)
         for slot in lanes.slots:
-            scale = lanes.factors.scale(term.factoring.scale, slot.vector, (k,))
+            scale = lanes.factors.scale(factor, slot.vector, (k,))
             lanes.accumulate(totals, slot, "total", "multiply", sums[slot], lanes.of_rows(scale, slot))
     return _converted(lanes, totals)
 
 
 def _running(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     """Sums are never cleared: s0*a + s1*b is (s0 - s1)*a + s1*(a + b)."""
-    assert term.factoring.scale
+    factor = _integer_scale(term)
     totals: Registers = {}
     sums: Registers = {}
     next_ks = [*(outer_k | k for k in positions(term.factoring.middle)[1:]), None]
     for (k, _, steps), next_k in zip(_inner_sums(lanes, term, outer_k), next_ks, strict=True):
         sums = lanes.sums(sums, steps, term.run, term.sign_trick)
         for slot in lanes.slots:
-            scale = lanes.factors.scale(term.factoring.scale, slot.vector, (k,))
+            scale = lanes.factors.scale(factor, slot.vector, (k,))
             if next_k is not None:
-                scale = lanes.build(
-                    "subtract", scale, lanes.factors.scale(term.factoring.scale, slot.vector, (next_k,))
-                )
+                scale = lanes.build("subtract", scale, lanes.factors.scale(factor, slot.vector, (next_k,)))
             lanes.accumulate(totals, slot, "total", "multiply", sums[slot], lanes.of_rows(scale, slot))
     return _converted(lanes, totals)
 
@@ -96,30 +95,32 @@ def _stored_floats(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
 
 def _stored_shorts(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
     """Two sums times their two scales at a time."""
-    assert term.factoring.scale
+    factor = _integer_scale(term)
     ks, totals = [outer_k | k for k in positions(term.factoring.middle)], Registers()
     for index in range(0, len(ks), 2):
         offset = lanes.plan.activations.offset(term.sums) + 2 * (term.sums.number(outer_k, 0) + index)
         for slot in lanes.slots:
-            scales = lanes.factors.scale(term.factoring.scale, slot.vector, tuple(ks[index : index + 2]))
+            scales = lanes.factors.scale(factor, slot.vector, tuple(ks[index : index + 2]))
             lanes.accumulate(totals, slot, "total", "short_dot", scales, lanes.of_tokens(slot, offset))
     return _converted(lanes, totals)
 
 
 def _stored_planes(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
     """The dot instruction takes the scales as weights, against the sums' high bytes and then their low ones."""
-    assert term.factoring.scale
-    activations, ks, totals = (
-        lanes.plan.activations,
-        [outer_k | k for k in positions(term.factoring.middle)],
-        Registers(),
-    )
+    factor = _integer_scale(term)
+    activations, totals = lanes.plan.activations, Registers()
+    ks = [outer_k | k for k in positions(term.factoring.middle)]
     for low in (False, True):
         totals = {slot: lanes.build("shift_left32", total, PLANE_SHIFT) for slot, total in totals.items()}
         first = term.sums.plane(outer_k, low)
         offsets = [activations.offset(term.sums) + activations.byte(first + index) for index in range(len(ks))]
-        totals = lanes.sums(totals, lanes.steps(term.factoring.scale, 0, ks, offsets), term.run, False)
+        totals = lanes.sums(totals, lanes.steps(factor, 0, ks, offsets), term.run, False)
     return _converted(lanes, totals)
+
+
+def _integer_scale(term: DotTerm | SumTerm) -> Factor:
+    assert term.factoring.scale
+    return term.factoring.scale
 
 
 def _converted(lanes: Lanes, totals: Registers) -> Registers:

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import pytest
 
 from layoutc import rewriter
+from layoutc.bridge import core
+from layoutc.bridge.library import build_library, write_source
+from layoutc.bridge.systems import OLD_GLIBC
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_target
 from layoutc.hardware.defaults import default_layout
 from layoutc.rewriter.model import open_model
-from layoutc.runtime.bridge import core
-from layoutc.runtime.bridge.library import build_library, write_source
-from layoutc.runtime.bridge.systems import OLD_GLIBC
 from layoutc.runtime.toolchain import Compiler, find_program
 from tests.support import llama
 from tests.support.bridge import HERE, assert_close, assert_says, driver, logits, run, said

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from xxhash import xxh3_128_hexdigest
 
+from layoutc.bridge.core import KERNEL_HEADER, core_files
 from layoutc.rewriter.model import open_model
-from layoutc.runtime.bridge.core import KERNEL_HEADER, core_files
 from tests.support import llama
 from tests.support.bridge import RELEASE_FILE, assert_says, run, said
 from tests.support.folders import ROOT

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from layoutc import rewriter
+from layoutc.bridge.launch import bridged_environment
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.reference import random_blocks
 from layoutc.hardware.cpu import host_target, runnable_targets
-from layoutc.runtime.bridge.launch import bridged_environment
 from tests.bridge.scenarios import DENSE, EXPERTS, TENSORS
 from tests.support import llama
 from tests.support.bridge import assert_says, mock, run, said

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from layoutc import rewriter
+from layoutc.bridge.core import core_files
 from layoutc.compiler.canonical import canonical_text
 from layoutc.compiler.canonical import digest as digest_of
 from layoutc.rewriter.model import open_model
-from layoutc.runtime.bridge.core import core_files
 from tests.support import llama
 from tests.support.bridge import RELEASE_FILE, assert_says, driver, run, said
 from tests.support.folders import ROOT

@@ -5,22 +5,23 @@ import shutil
 import signal
 import sys
 from dataclasses import replace
-from pathlib import Path
+from graphlib import TopologicalSorter
 from types import SimpleNamespace
 
 import pytest
 
-import layoutc
 from layoutc import rewriter
+from layoutc.bridge import diagnose
+from layoutc.bridge.core import KERNEL_HEADER, core_files
+from layoutc.bridge.launch import on_demand_bridge
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture, host_target
 from layoutc.rewriter.model import open_model
 from layoutc.runtime import schedules
-from layoutc.runtime.bridge import diagnose
-from layoutc.runtime.bridge.launch import on_demand_bridge
 from layoutc.runtime.toolchain import find_compiler
 from tests.support import llama
 from tests.support.bridge import assert_close, assert_says, driver, logits, mock, mock_library, run, said
+from tests.support.folders import INSTALLED
 from tests.support.harness import compile_c, llvm
 from tests.support.rewriting import layout_file
 
@@ -54,6 +55,21 @@ def test_programs_without_ggml_are_untouched():
     assert {name.split("_")[0] for name in defined} == {"ggml", "gguf", "layoutc"}
 
 
+@pytest.mark.toolchains
+def test_the_bridges_files_call_each_other_in_no_circle():
+    sources = [path for path in core_files() if path.suffix == ".c"]
+    flags = ["-c", "-DLAYOUTC_ON_DEMAND", f"-I{sources[0].parent}", f"-I{KERNEL_HEADER.parent}"]
+    objects = {path.name: compile_c(path.read_text(), find_compiler(), flags, ".o") for path in sources}
+
+    def symbols(file, kind):
+        return llvm("nm", "--extern-only", f"--{kind}-only", "--just-symbol-name", objects[file]).split()
+
+    homes = {symbol: file for file in objects for symbol in symbols(file, "defined")}
+    callees = {file: {homes[each] for each in symbols(file, "undefined") if each in homes} for file in objects}
+    order = list(TopologicalSorter(callees).static_order())
+    assert order.index("meeting.c") < order.index("experts.c") < order.index("nodes.c") < order.index("inputs.c")
+
+
 @pytest.mark.llama
 def test_only_the_first_use_compiles_and_only_what_the_model_needs(tmp_path, sample):
     """With a layout that is no default, and a cache whose path LD_PRELOAD could not hold."""
@@ -83,8 +99,8 @@ def test_a_tuned_schedule_gets_fresh_kernels(tmp_path, monkeypatch, sample):
 
 @pytest.mark.slow
 def test_an_upgrade_of_any_part_gets_fresh_kernels(tmp_path, cli):
-    package = shutil.copytree(Path(layoutc.__file__).parent, tmp_path / "layoutc")  # found first, in the working folder
-    edits = ["hardware/defaults.toml", "runtime/building.py", "runtime/bridge/on_demand.py", "compiler/kernel.h"]
+    package = shutil.copytree(INSTALLED, tmp_path / "layoutc")  # found first, in the working folder
+    edits = ["hardware/defaults.toml", "runtime/building.py", "bridge/on_demand.py", "compiler/kernel.h"]
     folders = set()
     for edited in [None, None, *edits]:
         if edited:

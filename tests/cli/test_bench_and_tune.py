@@ -9,8 +9,9 @@ from click.testing import CliRunner
 from layoutc.cli.tune import command
 from layoutc.compiler.schedule import Schedule
 from layoutc.hardware.cpu import host_architecture, host_target
+from layoutc.measure import tune
 from layoutc.rewriter.sample import write_sample
-from layoutc.runtime import schedules, tune
+from layoutc.runtime import schedules
 from layoutc.runtime.sources import read_layout
 from tests.support import llama
 

@@ -10,8 +10,8 @@ import pytest
 
 from layoutc.cli.main import COMMANDS
 from layoutc.errors import LayoutcError
+from layoutc.measure.timing import together
 from layoutc.runtime.threads import in_parallel
-from layoutc.runtime.timing import together
 
 COMPILE = ("compile", "q4k_x4.layout", "--target", "portable", "--no-check")
 

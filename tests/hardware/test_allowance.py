@@ -5,9 +5,9 @@ import pytest
 from layoutc.hardware import allowance, topology
 from layoutc.hardware.allowance import usable_cpus, usable_memory
 from layoutc.hardware.topology import Cores, host_cores
+from layoutc.measure import peaks
+from layoutc.measure.peaks import Peaks
 from layoutc.report import forecast, host
-from layoutc.runtime import limits
-from layoutc.runtime.limits import Limits
 
 MIB = 1 << 20
 PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -101,7 +101,7 @@ def test_a_quota_goes_to_big_cores_first(confine, monkeypatch, quota, cores):
 
 
 def test_the_report_on_the_host_keeps_to_the_container(confine, monkeypatch):
-    monkeypatch.setattr(host, "host_limits", lambda refresh: Limits({1: 10.0}, None, {}))
+    monkeypatch.setattr(host, "host_peaks", lambda refresh: Peaks({1: 10.0}, None, {}))
     for limit, fits in ((10**9, True), (260 * 10**6, False)):
         confine("0::/app", V2, {"unified/app/cpu.max": "100000 100000", "unified/app/memory.max": limit})
         report = forecast(0.28)
@@ -110,7 +110,7 @@ def test_the_report_on_the_host_keeps_to_the_container(confine, monkeypatch):
 
 def test_a_small_container_neither_overruns_nor_spoils_the_measurement(confine, monkeypatch, tmp_path):
     monkeypatch.setenv("LAYOUTC_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(limits, "measure", lambda: Limits({1: limits.uncached_bytes() / MIB}, None, {}))
+    monkeypatch.setattr(peaks, "measure", lambda: Peaks({1: peaks.uncached_bytes() / MIB}, None, {}))
     for mib in (128, 256):
         confine("0::/app", V2, {"unified/app/memory.max": mib * MIB})
-        assert limits.host_limits().read_bandwidth() == mib / 8
+        assert peaks.host_peaks().read_bandwidth() == mib / 8

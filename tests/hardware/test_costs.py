@@ -5,8 +5,8 @@ from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
 from layoutc.hardware.costs import CORE_NAMES, core_for_target, core_named
 from layoutc.hardware.defaults import default_layout, default_layouts
-from layoutc.runtime.choices import formats
-from layoutc.runtime.cycles_kernel import GEMM, GEMV, KernelModel, arm_compiler
+from layoutc.measure.choices import formats
+from layoutc.measure.cycles_kernel import GEMM, GEMV, KernelModel, arm_compiler
 
 
 @pytest.mark.parametrize("name", CORE_NAMES)

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
+from layoutc.bridge.core import KERNEL_HEADER, core_files, registry_text
 from layoutc.compiler.targets import TARGET_NAMES, target_named
 from layoutc.compiler.targets.target import X86Feature
 from layoutc.hardware import cpu
-from layoutc.runtime.bridge.core import KERNEL_HEADER, core_files, registry_text
 from tests.support.harness import arm_python, compile_c, compiler_named
 
 FEATURES = {feature for name in TARGET_NAMES for feature in target_named(name).needs}

@@ -141,7 +141,7 @@ def test_the_compiler_and_the_runtime_name_no_format_or_layout():
     sources = source_layouts().values()
     names = {*builtin_layouts(), *(each.name for each in sources), *(each.format.name for each in sources)}
     pattern = re.compile("|".join(map(re.escape, names)), re.IGNORECASE)
-    folders = (ROOT / "layoutc/compiler", ROOT / "layoutc/runtime")
+    folders = (ROOT / "compiler", ROOT / "runtime", ROOT / "bridge", ROOT / "measure")
     files = [path for folder in folders for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
     assert len(files) > 20 and pattern.search("a Q4_K block")
     assert {path.name: found for path in files if (found := pattern.findall(path.name + path.read_text()))} == {}

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from layoutc.errors import LayoutcError
-from layoutc.runtime import bench_llama
-from layoutc.runtime.bench_llama import LAYOUTC, RUNTIME_REPACK, Contender
+from layoutc.measure import bench_llama
+from layoutc.measure.bench_llama import LAYOUTC, RUNTIME_REPACK, Contender
 
 BALLAST_MIB = 200
 # Like the bridge, it starts a large "compiler" the first time that it meets a model.

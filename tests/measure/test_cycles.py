@@ -3,8 +3,8 @@
 import pytest
 
 from layoutc.errors import LayoutcError
-from layoutc.runtime import cycles
-from layoutc.runtime.cycles_kernel import arm_compiler, link
+from layoutc.measure import cycles
+from layoutc.measure.cycles_kernel import arm_compiler, link
 
 pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
 

@@ -129,7 +129,7 @@ def test_a_host_that_cannot_be_measured_does_not_fail_a_finished_rewrite(tmp_pat
     def broken(refresh):
         raise OSError("no room in the cache")
 
-    monkeypatch.setattr("layoutc.report.host.host_limits", broken)
+    monkeypatch.setattr("layoutc.report.host.host_peaks", broken)
     result = CliRunner().invoke(rewrite_command, [str(write_gguf(tmp_path / "m.gguf"))])
     assert result.exit_code == 0 and "no gain report: no room in the cache" in result.stderr
     assert "layoutc run" in result.stdout

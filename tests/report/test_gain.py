@@ -7,10 +7,10 @@ from benchmarks import published
 from layoutc.errors import LayoutcError
 from layoutc.hardware.devices import known_devices
 from layoutc.hardware.topology import Cores
+from layoutc.measure.peaks import Peaks
 from layoutc.report import Draft, Scenario, forecast, host
 from layoutc.report.constants import fitted
 from layoutc.report.gain import Step
-from layoutc.runtime.limits import Limits
 
 SMALL = "llama-3.2-1b"
 
@@ -142,8 +142,8 @@ def test_the_saved_constants_hold_for_the_published_runs():
 
 
 def test_the_host_is_scaled_by_its_timed_kernel(monkeypatch):
-    limits = Limits({1: 10.0, 4: 25.0}, 2.0, {})
-    monkeypatch.setattr(host, "host_limits", lambda refresh: limits)
+    peaks = Peaks({1: 10.0, 4: 25.0}, 2.0, {})
+    monkeypatch.setattr(host, "host_peaks", lambda refresh: peaks)
     monkeypatch.setattr(host, "host_cores", lambda: Cores(4))
 
     def on_host(**changes):
@@ -158,14 +158,14 @@ def test_the_host_is_scaled_by_its_timed_kernel(monkeypatch):
         assert usual["prefill"][case]["tps"] / crowded["prefill"][case]["tps"] == pytest.approx(2, rel=0.02)
     assert on_host(streamed=0.22)["decode"]["layoutc"]["tps"] < 0.7 * usual["decode"]["layoutc"]["tps"]
     assert "--remeasure" in " ".join(on_host(busy=True)["assumptions"])
-    limits = replace(limits, ghz=None)
+    peaks = replace(peaks, ghz=None)
     assert "no C compiler" in " ".join(forecast(SMALL).assumptions)
 
 
 @pytest.mark.parametrize(("idle", "expected"), [(True, 25), (False, 10.2)])
 def test_a_disturbed_measurement_is_retried_on_an_idle_host(monkeypatch, idle, expected):
-    readings = {False: Limits({1: 2.0, 4: 3.0}, 2.0, {}), True: Limits({1: 10.0, 4: 25.0}, 2.0, {})}
-    monkeypatch.setattr(host, "host_limits", readings.get)
+    readings = {False: Peaks({1: 2.0, 4: 3.0}, 2.0, {}), True: Peaks({1: 10.0, 4: 25.0}, 2.0, {})}
+    monkeypatch.setattr(host, "host_peaks", readings.get)
     monkeypatch.setattr(host, "cached_json", lambda key, measure, refresh: measure())
     monkeypatch.setattr(host, "_time_kernel", lambda *_: host.KernelTimes(0.05, 0.02, 0.02, 0.11, busy=False))
     monkeypatch.setattr(host, "_is_idle", lambda cores: idle)

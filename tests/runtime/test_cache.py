@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import layoutc
 from layoutc.runtime import cache
 from layoutc.runtime.cache import cache_dir, cached
 
@@ -80,8 +79,8 @@ def test_an_unusable_folder_gives_way_to_a_private_one(folder, tmp_path, monkeyp
 
 @pytest.mark.parametrize("edited", ["scalar/words.py", "kernel.h"])
 def test_any_edit_to_the_compiler_changes_the_generator_version(tmp_path, monkeypatch, edited):
-    shutil.copytree(Path(layoutc.__file__).with_name("compiler"), tmp_path / "compiler")
-    monkeypatch.setattr(layoutc, "__file__", str(tmp_path / "__init__.py"))
+    shutil.copytree(cache.folder_of("compiler"), tmp_path / "compiler")
+    monkeypatch.setattr(cache, "folder_of", tmp_path.joinpath)
     version = cache.generator_version.__wrapped__
     before = version()
     assert version() == before

@@ -7,8 +7,8 @@ import pytest
 from benchmarks import arm, peer_arm, regression_guards
 from layoutc.hardware.costs import core_named
 from layoutc.hardware.defaults import default_layout
-from layoutc.runtime.choices import formats
-from layoutc.runtime.cycles_kernel import GEMM, GEMV
+from layoutc.measure.choices import formats
+from layoutc.measure.cycles_kernel import GEMM, GEMV
 
 pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
 

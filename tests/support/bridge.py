@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFValueType as Kind
 
+from layoutc.bridge.launch import bridged_environment
 from layoutc.rewriter.model import open_model
-from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.toolchain import find_compiler
 from tests.support import llama
 from tests.support.folders import ROOT

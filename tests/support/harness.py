@@ -25,7 +25,7 @@ from layoutc.hardware.cpu import host_architecture, runnable_targets
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.cache import cached
 from layoutc.runtime.toolchain import find_compiler, find_program, working_compilers
-from tests.support.folders import DEV_CACHE, ROOT
+from tests.support.folders import DEV_CACHE, INSTALLED, ROOT
 from tests.support.needs import require
 
 # The oldest core that has each target's instructions, so that a newer instruction is a crash.
@@ -33,7 +33,7 @@ QEMU_CPUS = {"neon": "cortex-a72", "neon-dotprod": "cortex-a76", "neon-i8mm": "m
 STRICT = ("-Wall", "-Wextra", "-Werror")
 SANITIZE = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 SIMDE = ("-O0", "-Wno-psabi", "-lm")  # with clang: any other way takes far longer to build than to run
-KERNEL_H = ROOT / "layoutc/compiler/kernel.h"
+KERNEL_H = ROOT / "compiler/kernel.h"
 
 _SIMPLE = ("pack", "unpack", "act_size", "quantize", "matmul")
 _FUNCTIONS = (*_SIMPLE, *(f"wide_{name}" for name in _SIMPLE), "dequantize_row", "facts", "round_scales")
@@ -77,7 +77,7 @@ def arm_python(cpu, script):
     if host_architecture() != "aarch64":
         root = DEV_CACHE / "arm64-python"
         assert (root / "ready").exists(), "the tests need scripts/setup_arm64_python.sh to have run"
-        environment["PYTHONPATH"] = os.pathsep.join(map(str, (root / "site", ROOT)))
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, (root / "site", INSTALLED.parent)))
         command = [*emulator(cpu, root), root / "usr/bin/python3"]
     result = subprocess.run([*command, "-c", script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
