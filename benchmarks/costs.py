@@ -98,9 +98,9 @@ def _editing(core: str, target: str) -> Iterator[dict[str, Any]]:
         yield table.setdefault(f"{core}/{target}", {"method": "", "plain": {}, "repacked": {}, "layouts": {}})
         # One line for each kernel, so that a diff shows what changed.
         text = re.sub(r"\n {4,}|\n {3}(?=\})", " ", json.dumps(table, indent=1, sort_keys=True))
-        scratch = TABLE.with_suffix(".new")
-        scratch.write_text(text + "\n")
-        scratch.replace(TABLE)
+        source = TABLE.resolve()  # the installed one is a link
+        source.with_suffix(".new").write_text(text + "\n")
+        source.with_suffix(".new").replace(source)
 
 
 @click.command(help=__doc__)

@@ -40,7 +40,7 @@ def test_another_layout_gets_an_estimate_near_its_modelled_cost():
 def test_every_target_has_a_core(target):
     core = core_for_target(target)
     cost = core.layout(default_layout(formats()["Q8_0"], target))
-    assert (core.target, cost.estimated) == (target, target == "portable")
+    assert (core.target, cost.estimated) == (target, target in ("portable", "avx-vnni"))
 
 
 def test_an_unknown_core_lists_the_known_ones():
