@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -118,8 +117,8 @@ def _outcome(start: "Candidate", best: "Candidate", judge: "Judge") -> str:
 def _as_defaults(best: "Candidate", target: str) -> str:
     from layoutc.measure.tune import shape_of
 
-    lines = ["", "# To make it a default, put the layout in defaults.toml, and the schedule in the target's record:"]
+    lines = ["", f"# To make it a default, give {target}'s record this schedule:", f"# {best.schedule!r}"]
     if shape := shape_of(best.layout):
-        lines += [f"[{target}.formats.{best.layout.format.name}]", f"rows = {shape[0]}", f"chunk = {shape[1]}"]
-    lines.append(f"[{target}.schedule]")
-    return "\n".join([*lines, *(f"{field} = {value}" for field, value in asdict(best.schedule).items())])
+        lines += ["# and add to hardware/defaults.toml:", f"[{target}.formats.{best.layout.format.name}]"]
+        lines += [f"rows = {shape[0]}", f"chunk = {shape[1]}"]
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The choices that change a kernel's speed and never its meaning."""
+"""The choices that change a kernel's speed, and the order of its float additions, but no integer sum."""
 
 from dataclasses import dataclass
 

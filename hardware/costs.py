@@ -6,7 +6,7 @@
 import functools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
@@ -53,6 +53,7 @@ class Core:
     ghz: float | None  # of a timed core, in the run that gave its costs
     dot_peak: float | None  # likewise, in multiply-adds per cycle
     _entry: Mapping[str, Any]
+    _borrowed: bool = False  # its layouts were measured on a lesser target, which this one at least matches
 
     def plain(self, type_name: str) -> Cost | None:
         """llama.cpp without repacking; None for a type that was not measured."""
@@ -66,7 +67,8 @@ class Core:
         """Our kernel: as measured if the table has this very layout, else estimated."""
         from layoutc.compiler.canonical import digest
 
-        return _cost(self._entry["layouts"].get(digest(layout))) or self._estimate(layout)
+        measured = _cost(self._entry["layouts"].get(digest(layout)))
+        return replace(measured, estimated=self._borrowed) if measured else self._estimate(layout)
 
     def _estimate(self, layout: "Layout") -> Cost:
         """Counts the kernel's operations, at the cycles per operation of its nearest measured relatives."""
@@ -99,9 +101,11 @@ def core_named(name: str, target: str | None = None) -> Core:
     best = (MODELLED_CORES | TIMED_CORES)[name]
     target = target or best
     entry = _table().get(f"{name}/{target}")
+    borrowed = entry is None and target_named(target).core == name and target_named(target).isa is not None
     if entry is None:
-        entry = {**_table()[f"{name}/{best}"], "layouts": {}}
-    return Core(name, target, name in MODELLED_CORES, entry["method"], entry.get("ghz"), entry.get("dot_peak"), entry)
+        entry = _table()[f"{name}/{best}"] | ({} if borrowed else {"layouts": {}})
+    modelled = name in MODELLED_CORES
+    return Core(name, target, modelled, entry["method"], entry.get("ghz"), entry.get("dot_peak"), entry, borrowed)
 
 
 def core_for_target(target: str) -> Core:

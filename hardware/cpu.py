@@ -1,6 +1,7 @@
 """What the CPU under this process can run, going by the features that the targets' records name."""
 
 import ctypes
+import importlib
 import platform
 import sys
 from contextlib import suppress
@@ -35,20 +36,29 @@ def host_features() -> frozenset[str]:
 
 
 def _has(feature: X86Feature | ArmFeature) -> bool:
-    """On Arm /proc/cpuinfo will not do: Android hides it, and under an emulator it describes the wrong machine."""
+    """/proc/cpuinfo will not do: some systems hide it, and under an emulator it describes the wrong machine."""
     if isinstance(feature, X86Feature):
-        return feature.linux in _x86_flags()
+        seen = _seen_by_numpy()
+        return seen[feature.numpy] if feature.numpy else seen["AVX2"] and _cpuid_has(feature)
     if platform.system() == "Darwin":
         return any(sysctl(feature.sysctl))
     return platform.system() in ("Linux", "Android") and bool(_getauxval(feature.hwcap) >> feature.bit & 1)
 
 
-@cache
-def _x86_flags() -> set[str]:
-    """By Linux's names, on any system."""
-    from archspec.cpu.detect import detected_info
+def _seen_by_numpy() -> dict[str, bool]:
+    """It asks the CPU, and whether the system saves the registers."""
+    seen: dict[str, bool] = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return seen
 
-    return set(detected_info().features)
+
+def _cpuid_has(feature: X86Feature) -> bool:
+    """This takes an executable page. Where that is forbidden, the next best target serves."""
+    from archspec.vendor.cpuid.cpuid import CPUID
+
+    with suppress(OSError):
+        registers = CPUID().registers_for(feature.leaf, feature.subleaf)  # type: ignore[no-untyped-call]
+        return bool(getattr(registers, feature.register) >> feature.bit & 1)
+    return False
 
 
 def runnable_targets() -> tuple[str, ...]:

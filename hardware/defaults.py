@@ -1,4 +1,4 @@
-"""Each target's default layouts and schedule."""
+"""The defaults in each target's record, with the exceptions that defaults.toml makes for some formats."""
 
 import tomllib
 from functools import cache

@@ -70,7 +70,7 @@ class Expander:
             return {(symbol._replace(offset=int(offset)),): sign}
         return polynomial
 
-    def _operand(self, operand: Token | syntax.Variable | syntax.Sum, where: Token) -> _Polynomial:
+    def _operand(self, operand: Token | syntax.Mention | syntax.Sum, where: Token) -> _Polynomial:
         if isinstance(operand, syntax.Sum):
             return self._sum(operand, where)
         if isinstance(operand, Token):
@@ -80,7 +80,7 @@ class Expander:
                 return {(symbol,): 1.0}
         return {}  # the error is on record; zero lets the rest of the formula be checked
 
-    def _symbol(self, variable: syntax.Variable) -> _Symbol | None:
+    def _symbol(self, variable: syntax.Mention) -> _Symbol | None:
         name = variable.name
         if variable.index is None:
             if name in self.tables:

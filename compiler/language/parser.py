@@ -31,7 +31,7 @@ class _TreeBuilder(Transformer[Token, Any]):
     format = syntax.FormatDeclaration
     arrays = syntax.Arrays
     formula = syntax.Formula
-    variable = syntax.Variable
+    variable = syntax.Mention
     layout = syntax.LongForm
     shorthand = syntax.Shorthand
     piece = syntax.Piece

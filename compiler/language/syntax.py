@@ -27,7 +27,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Variable:
+class Mention:
     """`name`, or `name[index]`."""
 
     name: Token
@@ -36,7 +36,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Sum:
-    products: tuple[tuple[int, tuple["Token | Variable | Sum", ...]], ...]  # each with its sign
+    products: tuple[tuple[int, tuple["Token | Mention | Sum", ...]], ...]  # each with its sign
 
 
 @dataclass(frozen=True)

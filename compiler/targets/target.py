@@ -12,7 +12,7 @@ Option = TypeVar("Option")
 
 class X86Feature(NamedTuple):
     name: str  # as in the C compiler's flag
-    linux: str  # as in /proc/cpuinfo
+    numpy: str | None  # in its table of CPU features, if it is there
     leaf: int  # of CPUID
     subleaf: int
     register: Literal["eax", "ebx", "ecx", "edx"]

@@ -141,17 +141,17 @@ def _flags(needs: tuple[X86Feature, ...]) -> tuple[str, ...]:
 
 _YMM_STATE, _ZMM_STATE = 0x06, 0xE6
 _AVX2_NEEDS = (
-    X86Feature("avx2", "avx2", 7, 0, "ebx", 5, _YMM_STATE),
-    X86Feature("fma", "fma", 1, 0, "ecx", 12, _YMM_STATE),
-    X86Feature("f16c", "f16c", 1, 0, "ecx", 29, _YMM_STATE),
+    X86Feature("avx2", "AVX2", 7, 0, "ebx", 5, _YMM_STATE),
+    X86Feature("fma", "FMA3", 1, 0, "ecx", 12, _YMM_STATE),
+    X86Feature("f16c", "F16C", 1, 0, "ecx", 29, _YMM_STATE),
 )
-_AVX_VNNI_NEEDS = (*_AVX2_NEEDS, X86Feature("avxvnni", "avx_vnni", 7, 1, "eax", 4, _YMM_STATE))
+_AVX_VNNI_NEEDS = (*_AVX2_NEEDS, X86Feature("avxvnni", None, 7, 1, "eax", 4, _YMM_STATE))
 _AVX512_NEEDS = (
     *_AVX2_NEEDS,
-    X86Feature("avx512f", "avx512f", 7, 0, "ebx", 16, _ZMM_STATE),
-    X86Feature("avx512bw", "avx512bw", 7, 0, "ebx", 30, _ZMM_STATE),
-    X86Feature("avx512vl", "avx512vl", 7, 0, "ebx", 31, _ZMM_STATE),
-    X86Feature("avx512vnni", "avx512_vnni", 7, 0, "ecx", 11, _ZMM_STATE),
+    X86Feature("avx512f", "AVX512F", 7, 0, "ebx", 16, _ZMM_STATE),
+    X86Feature("avx512bw", "AVX512BW", 7, 0, "ebx", 30, _ZMM_STATE),
+    X86Feature("avx512vl", "AVX512VL", 7, 0, "ebx", 31, _ZMM_STATE),
+    X86Feature("avx512vnni", "AVX512VNNI", 7, 0, "ecx", 11, _ZMM_STATE),
 )
 
 _VPMADDUBSW = Dot(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from layoutc.compiler.language import interleave, limits
-from layoutc.compiler.vector.plan import Plan, make_plan
+from layoutc.compiler.vector.plan import KernelPlan, make_plan
 from layoutc.compiler.vector.refusals import NotVectorisable
 from layoutc.errors import LayoutcError
 
@@ -18,7 +18,7 @@ class _Fit(IntEnum):
     SHUFFLED = 3
 
 
-def mismatch(plan: Plan) -> str | None:
+def mismatch(plan: KernelPlan) -> str | None:
     if (fit := _fit(plan)) is _Fit.DIRECT:
         return None
     isa, instruction = plan.isa, plan.sweep.dot.mnemonic
@@ -35,7 +35,7 @@ def mismatch(plan: Plan) -> str | None:
     return None  # the limits on a tile allow nothing better
 
 
-def _fit(plan: Plan) -> _Fit:
+def _fit(plan: KernelPlan) -> _Fit:
     if plan.shuffled:
         return _Fit.SHUFFLED
     if plan.stored_chunk > plan.isa.chunk:
@@ -43,7 +43,7 @@ def _fit(plan: Plan) -> _Fit:
     return _Fit.FEW_ROWS if plan.layout.rows * plan.stored_chunk < plan.isa.vector_bytes else _Fit.DIRECT
 
 
-def _shorthands(plan: Plan) -> Iterator[tuple[_Fit, int, int]]:
+def _shorthands(plan: KernelPlan) -> Iterator[tuple[_Fit, int, int]]:
     """The likeliest first, up to one that cannot be bettered."""
     isa = plan.isa
     most_rows = min(limits.ROWS, limits.TILE_WEIGHTS // plan.layout.format.block_size)

@@ -10,7 +10,7 @@ from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.digits import mask_of, positions
 from layoutc.compiler.vector.factors import is_power
 from layoutc.compiler.vector.lanes import Lanes, Registers, Slot
-from layoutc.compiler.vector.plan import DotTerm, Factoring, Microkernel, Plan
+from layoutc.compiler.vector.plan import DotTerm, Factoring, KernelPlan, Microkernel
 from layoutc.compiler.vector.refusals import TooLarge
 from layoutc.compiler.vector.summing import total_of
 
@@ -20,14 +20,14 @@ _Powers = tuple[tuple[Factor, int], ...]  # power-of-two scales, each with the k
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockGraph:
     values: list[Value]
     reductions: dict[Variable, Value]  # the sums over all blocks, and their next values
     outputs: dict[tuple[int, int], Node]  # the rows that those give in the end, by token and vector
 
 
-def lower_block(plan: Plan, kernel: Microkernel) -> Block:
-    block = Block([], {}, {})
+def lower_block(plan: KernelPlan, kernel: Microkernel) -> BlockGraph:
+    block = BlockGraph([], {}, {})
     for first in range(0, kernel.vectors, kernel.pass_vectors):
         # Passes share nothing: loading again is cheaper than keeping.
         build = Graph(plan.isa, MOST_VALUES - len(block.values))

@@ -8,7 +8,7 @@ from layoutc.compiler.ir.nodes import Value
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.digits import describe
 from layoutc.compiler.vector.microkernels import Lowered
-from layoutc.compiler.vector.plan import DotTerm, Microkernel, Plan, SumTerm
+from layoutc.compiler.vector.plan import DotTerm, KernelPlan, Microkernel, SumTerm
 
 MULTIPLY_ADDS = 256  # operations are counted per this many
 _ENCODINGS = {"words": "int32", "pairs": "two int16", "floats": "f32", "shorts": "int16", "planes": "two int8 planes"}
@@ -36,7 +36,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _kernel_text(plan: Plan, name: str, kernel: Microkernel, how: str) -> Iterator[str]:
+def _kernel_text(plan: KernelPlan, name: str, kernel: Microkernel, how: str) -> Iterator[str]:
     shape = f"{kernel.pass_vectors * plan.isa.lanes} rows x {_counted(kernel.tokens, 'token')}"
     yield f"{name}: {kernel.dot.mnemonic}, {shape}, {how}"
     for term in kernel.terms:

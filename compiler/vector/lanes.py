@@ -13,7 +13,7 @@ from layoutc.compiler.ir.operations import PART, WORD_SHUFFLES
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.factors import Factors
-from layoutc.compiler.vector.plan import Microkernel, Plan
+from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 
 
 class Slot(NamedTuple):
@@ -27,7 +27,7 @@ class Slot(NamedTuple):
 Registers = dict[Slot, Value]
 
 
-class Step(NamedTuple):
+class DotStep(NamedTuple):
     """One instruction's worth of a dot product."""
 
     operands: Callable[[int], Sequence[Value]]  # by vector, then by half
@@ -42,7 +42,7 @@ def group_pointer(group: int) -> Variable:
 class Lanes:
     """The accumulators that share the registers at one time."""
 
-    def __init__(self, build: Graph, plan: Plan, kernel: Microkernel, vectors: range) -> None:
+    def __init__(self, build: Graph, plan: KernelPlan, kernel: Microkernel, vectors: range) -> None:
         self.build, self.plan, self.kernel, self.dot = build, plan, kernel, kernel.dot
         self.factors = Factors(build, plan.layout, plan.isa)
         self._by_lane = plan.isa.by_lane(self.dot)
@@ -70,12 +70,12 @@ class Lanes:
 
     # Products
 
-    def steps(self, factor: Factor, bias: int, ks: list[int], offsets: list[int]) -> list[Step]:
+    def steps(self, factor: Factor, bias: int, ks: list[int], offsets: list[int]) -> list[DotStep]:
         build, factors = self.build, self.factors
         stored_chunk = self.plan.stored_chunk if factor.array.per_weight else 4
         chunk = self.kernel.chunk if factor.array.per_weight else self.dot.depth
 
-        def step(first: int) -> Step:
+        def step(first: int) -> DotStep:
             @cache
             def operands(vector: int) -> Sequence[Value]:
                 if stored_chunk == 8:
@@ -84,11 +84,11 @@ class Lanes:
                 fours = [factors.operand(factor, bias, vector, ks[i : i + 4]) for i in range(first, first + chunk, 4)]
                 return fours if chunk == 4 else [build("zip_low", *fours), build("zip_high", *fours)]
 
-            return Step(operands, offsets[first], chunk)
+            return DotStep(operands, offsets[first], chunk)
 
         return [step(first) for first in range(0, len(ks), chunk)]
 
-    def sums(self, start: Registers, steps: list[Step], run: int, sign_trick: bool) -> Registers:
+    def sums(self, start: Registers, steps: list[DotStep], run: int, sign_trick: bool) -> Registers:
         """`start` plus the products, in 32 bits. A slot that `start` lacks counts as zero."""
         partial = steps[0].chunk > self.dot.depth
         sums = {} if partial else dict(start)
@@ -107,7 +107,7 @@ class Lanes:
         whole = {slot: self._add_pairs(sums[slot], sums[slot._replace(half=1)]) for slot in self.slots}
         return {slot: self.build("add", start[slot], value) if start else value for slot, value in whole.items()}
 
-    def narrow_sums(self, start: Registers, steps: list[Step], run: int, sign_trick: bool) -> Iterator[Registers]:
+    def narrow_sums(self, start: Registers, steps: list[DotStep], run: int, sign_trick: bool) -> Iterator[Registers]:
         """16-bit sums of `run` steps each. The first go on from `start`."""
         for first in range(0, len(steps), run):
             narrow = {} if first else dict(start)
@@ -120,10 +120,10 @@ class Lanes:
                     self.accumulate(narrow, slot, "narrow", self.dot.operation, operand, activations)
             yield narrow
 
-    def _operands(self, step: Step) -> Iterator[tuple[Slot, Value]]:
+    def _operands(self, step: DotStep) -> Iterator[tuple[Slot, Value]]:
         return ((slot, step.operands(slot.vector)[slot.half]) for slot in self._products if slot.half < step.chunk // 4)
 
-    def _activations(self, slot: Slot, step: Step) -> tuple[str, Value] | tuple[str, Value, int]:
+    def _activations(self, slot: Slot, step: DotStep) -> tuple[str, Value] | tuple[str, Value, int]:
         """The form of the instruction that takes the step's activations most cheaply, and its arguments."""
         offset = step.activations
         # A lone token fills every place of its group, so for it too a load gives the same bytes over again.

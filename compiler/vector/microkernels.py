@@ -20,11 +20,11 @@ from layoutc.compiler.ir.nodes import (
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.activations import CACHE_LINE
-from layoutc.compiler.vector.block import Block, lower_block
+from layoutc.compiler.vector.block import BlockGraph, lower_block
 from layoutc.compiler.vector.gather import tile_pointer
 from layoutc.compiler.vector.lanes import group_pointer
 from layoutc.compiler.vector.panel import FROM_PANEL, TO_PANEL, Panel, split
-from layoutc.compiler.vector.plan import Microkernel, Plan
+from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 from layoutc.compiler.vector.refusals import TooLarge
 
 GEMV_TURN = 128  # weights of a row in one turn of the loop, below which its overhead shows
@@ -37,8 +37,8 @@ Epilogue = Callable[[Address, Node], Node]  # from the place and the results of 
 
 @dataclass(frozen=True)
 class Lowered:
-    plan: Plan
-    streams: tuple[Block, ...]
+    plan: KernelPlan
+    streams: tuple[BlockGraph, ...]
     panel: Panel
 
     @property
@@ -46,7 +46,7 @@ class Lowered:
         return max(min(self.plan.schedule.panel_bytes, MOST_PANEL_BYTES) // self.panel.block_bytes, 1)
 
 
-def lower_plan(plan: Plan) -> Lowered:
+def lower_plan(plan: KernelPlan) -> Lowered:
     panel = split(lower_block(plan, plan.sweep), plan.isa.vector_bytes)
     if panel.block_bytes > MOST_PANEL_BYTES:
         raise TooLarge("its unpacked blocks would not fit a thread's stack")
@@ -61,7 +61,7 @@ class _Walk(NamedTuple):
     stride: int
 
 
-def stream(plan: Plan, kernel: Microkernel, block: Block) -> Function:
+def stream(plan: KernelPlan, kernel: Microkernel, block: BlockGraph) -> Function:
     """Takes the count of blocks, then a pointer for each tile, each group of tokens, and each token's results."""
     body, sequence, outputs = Body(), Sequencer(block.values), _output_pointers(kernel)
     tiles, groups = list(map(tile_pointer, plan.tiles(kernel))), list(map(group_pointer, plan.groups(kernel)))
@@ -75,7 +75,7 @@ def stream(plan: Plan, kernel: Microkernel, block: Block) -> Function:
     return Function(f"stream{kernel.tokens}", comment, parameters, body.statements, fills_registers=True)
 
 
-def fill_panel(plan: Plan, panel: Panel) -> Function:
+def fill_panel(plan: KernelPlan, panel: Panel) -> Function:
     """Takes the count of blocks, the panel, and a pointer for each tile."""
     body, tiles = Body(), list(map(tile_pointer, plan.tiles(plan.sweep)))
     walks = [*_walks(tiles, plan.layout.tile_bytes), *_walks([TO_PANEL], panel.block_bytes)]
@@ -85,7 +85,7 @@ def fill_panel(plan: Plan, panel: Panel) -> Function:
     return Function("fill_panel", comment, parameters, body.statements, fills_registers=True)
 
 
-def sweep_panel(plan: Plan, panel: Panel) -> Function:
+def sweep_panel(plan: KernelPlan, panel: Panel) -> Function:
     """Takes the count of blocks, the panel, the first group of tokens and the stride to the next, whether the results
     hold the sums of earlier blocks, and a pointer for each token's results."""
     body, block, outputs = Body(), panel.sweep, _output_pointers(plan.sweep)
@@ -117,11 +117,11 @@ def _over_blocks(
             loop.reduce(pointer, start, Address(pointer, stride))
 
 
-def _sums(block: Block, sequence: Sequencer) -> dict[Variable, Expression]:
+def _sums(block: BlockGraph, sequence: Sequencer) -> dict[Variable, Expression]:
     return {variable: sequence.expression(value) for variable, value in block.reductions.items()}
 
 
-def _store(body: Body, plan: Plan, block: Block, outputs: Sequence[Variable], epilogue: Epilogue) -> None:
+def _store(body: Body, plan: KernelPlan, block: BlockGraph, outputs: Sequence[Variable], epilogue: Epilogue) -> None:
     for (token, vector), rows in sorted(block.outputs.items()):
         place = Address(outputs[token], vector * plan.isa.vector_bytes)
         body.do("store", place, apply("as_ints", epilogue(place, rows)))
@@ -135,7 +135,7 @@ def _add_to(place: Address, rows: Node) -> Node:
     return apply("float_add", apply("as_floats", apply("load", place)), rows)
 
 
-def _with_prefetches(plan: Plan, kernel: Microkernel, statements: list[Statement]) -> Sequence[Statement]:
+def _with_prefetches(plan: KernelPlan, kernel: Microkernel, statements: list[Statement]) -> Sequence[Statement]:
     """Spreads one prefetch for each cache line of the block evenly through it."""
     if not plan.schedule.prefetch:
         return statements

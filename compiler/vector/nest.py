@@ -10,7 +10,7 @@ from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector import microkernels, quantiser
 from layoutc.compiler.vector.activations import CACHE_LINE
 from layoutc.compiler.vector.microkernels import Lowered
-from layoutc.compiler.vector.plan import Microkernel, Plan
+from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 
 SLAB_BYTES = 320 * 1024  # leaves room for weights and results in an L2 cache of 512 KiB
 FEWEST_SWEPT = 16  # tokens: filling a panel costs about as much as three, and pays for itself at about this many
@@ -30,10 +30,10 @@ class _Job(NamedTuple):
     def result(self, token: Index, row: Index) -> Address:
         return Address(self.results, apply("indexed", self.y_index, token) * self.results_stride + row * 4)
 
-    def tile(self, plan: Plan, row: Index, block: Index) -> Address:
+    def tile(self, plan: KernelPlan, row: Index, block: Index) -> Address:
         return Address(self.tiles, (row // plan.layout.rows * self.blocks + block) * plan.layout.tile_bytes)
 
-    def group(self, plan: Plan, token: Index, block: Index) -> Address:
+    def group(self, plan: KernelPlan, token: Index, block: Index) -> Address:
         start = token // plan.activations.group * self.groups_stride
         return Address(self.groups, start + block * plan.activations.block_bytes)
 
@@ -62,7 +62,7 @@ def whole_kernel(lowered: Lowered) -> Program:
     return Program(plan.isa, functions)
 
 
-def _matmul(plan: Plan, few_tokens: Function, many_tokens: Function) -> Function:
+def _matmul(plan: KernelPlan, few_tokens: Function, many_tokens: Function) -> Function:
     y, w, act = Variable("y", Type.FLOAT_OUTPUT), Variable("w", Type.ANY_INPUT), Variable("act", Type.ANY_INPUT)
     body, (y_stride, rows, tokens, k) = Body(), indices("y_stride rows tokens k")
     body.let(_JOB.results.name, apply("for_writing", y))
@@ -82,7 +82,7 @@ def _matmul(plan: Plan, few_tokens: Function, many_tokens: Function) -> Function
     return Function("matmul", comment, (y, y_stride, _JOB.y_index, w, act, rows, tokens, k), body.statements)
 
 
-def _few_tokens(plan: Plan, streams: Sequence[Function]) -> Function:
+def _few_tokens(plan: KernelPlan, streams: Sequence[Function]) -> Function:
     body, most = Body(), plan.streams[-1].tokens
     first_row, end_row, first_token, end_token = ranges = indices("first_row end_row first_token end_token")
     several_calls = below(most, end_token - first_token)
@@ -100,7 +100,9 @@ def _few_tokens(plan: Plan, streams: Sequence[Function]) -> Function:
     return Function("few_tokens", comment, (*_JOB, *ranges), body.statements)
 
 
-def _down_rows(body: Body, plan: Plan, kernel: Microkernel, function: Function, rows: _Span, tokens: _Span) -> None:
+def _down_rows(
+    body: Body, plan: KernelPlan, kernel: Microkernel, function: Function, rows: _Span, tokens: _Span
+) -> None:
     """Past the last row or token, the kernel repeats that one, and its results go to a spare buffer."""
     step, spare_bytes = plan.rows(kernel), plan.rows(kernel) * 4
     spare = body.buffer("spare", kernel.tokens * spare_bytes)
@@ -142,7 +144,7 @@ def _many_tokens(lowered: Lowered, fill: Function, sweep: Function) -> Function:
 
 def _sweep_slab(
     body: Body,
-    plan: Plan,
+    plan: KernelPlan,
     sweep: Function,
     panel: Variable,
     tiles: Sequence[Variable],

@@ -6,7 +6,7 @@ from layoutc.compiler.ir.graph import inputs
 from layoutc.compiler.ir.nodes import READS_TOKENS, READS_WEIGHTS, Address, Expression, Value, Variable
 from layoutc.compiler.ir.operations import OPERATIONS
 from layoutc.compiler.ir.types import Type
-from layoutc.compiler.vector.block import Block
+from layoutc.compiler.vector.block import BlockGraph
 
 TO_PANEL = Variable("panel", Type.OUTPUT, READS_WEIGHTS)
 FROM_PANEL = Variable("panel", Type.INPUT, READS_WEIGHTS)
@@ -15,18 +15,18 @@ FROM_PANEL = Variable("panel", Type.INPUT, READS_WEIGHTS)
 @dataclass(frozen=True)
 class Panel:
     fill: list[Value]  # ends in stores to the panel
-    sweep: Block  # loads from it, in the order of the addresses
+    sweep: BlockGraph  # loads from it, in the order of the addresses
     block_bytes: int
 
 
-def split(block: Block, vector_bytes: int) -> Panel:
+def split(block: BlockGraph, vector_bytes: int) -> Panel:
     token_work = [value for value in block.values if value.reads & READS_TOKENS]
     handed_over = dict.fromkeys(each for value in token_work for each in inputs(value) if each.reads == READS_WEIGHTS)
     offsets = {value: number * vector_bytes for number, value in enumerate(handed_over)}
     return Panel(_fill(block, offsets), _sweep(block, token_work, offsets), len(offsets) * vector_bytes)
 
 
-def _fill(block: Block, offsets: dict[Value, int]) -> list[Value]:
+def _fill(block: BlockGraph, offsets: dict[Value, int]) -> list[Value]:
     values = []
     for value in block.values:
         if value.reads == READS_WEIGHTS:
@@ -37,7 +37,7 @@ def _fill(block: Block, offsets: dict[Value, int]) -> list[Value]:
     return values
 
 
-def _sweep(block: Block, token_work: list[Value], offsets: dict[Value, int]) -> Block:
+def _sweep(block: BlockGraph, token_work: list[Value], offsets: dict[Value, int]) -> BlockGraph:
     copies: dict[Value, Value] = {}
     values = []
     for value in token_work:
@@ -49,7 +49,7 @@ def _sweep(block: Block, token_work: list[Value], offsets: dict[Value, int]) -> 
         arguments = (copies.get(each, each) if isinstance(each, Value) else each for each in value.arguments)
         copies[value] = replace(value, arguments=tuple(arguments))
         values.append(copies[value])
-    return Block(values, {variable: copies[value] for variable, value in block.reductions.items()}, block.outputs)
+    return BlockGraph(values, {variable: copies[value] for variable, value in block.reductions.items()}, block.outputs)
 
 
 def _on_weights(operation: str, phase: str, *arguments: Expression) -> Value:

@@ -78,7 +78,7 @@ class Microkernel:
 
 
 @dataclass(frozen=True)
-class Plan:
+class KernelPlan:
     layout: Layout
     isa: VectorIsa
     schedule: Schedule
@@ -99,7 +99,7 @@ class Plan:
         return range(-(-kernel.tokens // self.activations.group))
 
 
-def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
+def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> KernelPlan:
     _check_vectorisable(layout)
     scaled = digits_of(f for term in layout.format.terms if _operand(term) for f in _scales(term))
     chunks = (4,) if 2 in scaled else (4, 8)
@@ -130,7 +130,7 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> Plan:
     wanted = (term.sums if isinstance(term, SumTerm) else term.start for k in (sweep, *streams) for term in k.terms)
     repeats = isa.cheapest({False: {"broadcast4": 1}, True: {"load": 1 / 4, "repeat4": 1}})
     activations = Activations.holding(layout.format.block_size, group, PART if repeats else 4, filter(None, wanted))
-    return Plan(layout, isa, schedule, stored_chunk, shuffles > 0, repeats, activations, streams, sweep)
+    return KernelPlan(layout, isa, schedule, stored_chunk, shuffles > 0, repeats, activations, streams, sweep)
 
 
 def _round_up(count: int, step: int) -> int:

@@ -8,7 +8,7 @@ from layoutc.compiler.ir.operations import PART
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.activations import PLANE_SHIFT, Activations, Sums
 from layoutc.compiler.vector.digits import positions, without
-from layoutc.compiler.vector.plan import ACTIVATION_MAX, Plan
+from layoutc.compiler.vector.plan import ACTIVATION_MAX, KernelPlan
 
 NEGLIGIBLE = 2.0**-120  # a block of smaller magnitudes counts as zero, since 127 over its largest could overflow
 
@@ -29,7 +29,7 @@ def scale_offset(activations: Activations) -> Function:
     return Function("scale_offset", "Where a block's scale lies in them.", parameters, (), apply("to_size", offset))
 
 
-def quantize(plan: Plan) -> Function:
+def quantize(plan: KernelPlan) -> Function:
     act, x = Variable("act", Type.ANY_OUTPUT), Variable("x", Type.FLOAT_INPUT)
     x_index, (x_stride, tokens, k) = Variable("x_index", Type.INDICES), indices("x_stride tokens k")
     body, activations = Body(), plan.activations
@@ -49,7 +49,9 @@ def quantize(plan: Plan) -> Function:
     return Function("quantize", comment, (act, x, x_stride, x_index, tokens, k), body.statements)
 
 
-def _quantise_row(body: Body, plan: Plan, group: Variable, places: Sequence[Index], row: Variable, k: Index) -> None:
+def _quantise_row(
+    body: Body, plan: KernelPlan, group: Variable, places: Sequence[Index], row: Variable, k: Index
+) -> None:
     activations, block = plan.activations, Variable("block", Type.OUTPUT)
     with body.loop("done", 0, k, activations.block_size) as loop:
         loop.reduce(block, group, Address(block, activations.block_bytes))
@@ -66,13 +68,13 @@ def _quantise_row(body: Body, plan: Plan, group: Variable, places: Sequence[Inde
             body.do("write_float", Address(block, activations.offset(None) + 4 * place), scale)
 
 
-def _registers(plan: Plan, floats: Variable, k: Index) -> list[Value]:
+def _registers(plan: KernelPlan, floats: Variable, k: Index) -> list[Value]:
     """Of the sixteen activations from k on."""
     addresses = (Address(floats, 4 * k + offset) for offset in range(0, 4 * PART, plan.isa.vector_bytes))
     return [apply("as_floats", apply("load", address)) for address in addresses]
 
 
-def _magnitudes(body: Body, plan: Plan, floats: Variable) -> Variable:
+def _magnitudes(body: Body, plan: KernelPlan, floats: Variable) -> Variable:
     """A register that holds the block's greatest."""
 
     def greatest(registers: list[Value]) -> Value:
@@ -88,7 +90,7 @@ def _magnitudes(body: Body, plan: Plan, floats: Variable) -> Variable:
 
 
 def _round(
-    body: Body, plan: Plan, block: Variable, places: Sequence[Index], floats: Variable, factor: Variable
+    body: Body, plan: KernelPlan, block: Variable, places: Sequence[Index], floats: Variable, factor: Variable
 ) -> tuple[_Partial, _Partial]:
     """Stores the int8 values. Gives their partial sums, and those of the upper pair of every four."""
     activations = plan.activations

@@ -6,7 +6,7 @@ from layoutc.compiler.ir.operations import ORIGIN
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.activations import PLANE_SHIFT
 from layoutc.compiler.vector.digits import positions
-from layoutc.compiler.vector.lanes import Lanes, Registers, Step
+from layoutc.compiler.vector.lanes import DotStep, Lanes, Registers
 from layoutc.compiler.vector.plan import DotTerm, Summing, SumTerm
 
 
@@ -74,7 +74,7 @@ def _widened(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     return _converted(lanes, totals)
 
 
-def _inner_sums(lanes: Lanes, term: DotTerm, outer_k: int) -> Iterator[tuple[int, Registers, list[Step]]]:
+def _inner_sums(lanes: Lanes, term: DotTerm, outer_k: int) -> Iterator[tuple[int, Registers, list[DotStep]]]:
     """For each, in a phase of its own: its first k, what the quantiser stored for it to start from, and its steps."""
     activations = lanes.plan.activations
     for middle_k in positions(term.factoring.middle):

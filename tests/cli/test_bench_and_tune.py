@@ -7,7 +7,6 @@ import pytest
 from click.testing import CliRunner
 
 from layoutc.cli.tune import command
-from layoutc.compiler.schedule import Schedule
 from layoutc.hardware.cpu import host_architecture, host_target
 from layoutc.measure import tune
 from layoutc.rewriter.sample import write_sample
@@ -71,7 +70,7 @@ def test_tune_writes_the_winner_and_remembers_its_schedule(run_tune, tmp_path):
     winner = read_layout(tmp_path / "q8_0_tuned.layout")
     pasted = tomllib.loads(out[out.index("\n#") :])["neon-dotprod"]
     assert (winner.name, pasted["formats"]["Q8_0"]) == ("q8_0_r4c4", {"rows": 4, "chunk": 4})
-    assert schedules.schedule_for(winner, "neon-dotprod") == Schedule(**pasted["schedule"])
+    assert f"# {schedules.schedule_for(winner, 'neon-dotprod')!r}\n" in out and list(pasted) == ["formats"]
     assert "Forgot 1" in run_tune("--forget").stdout
 
 

@@ -43,6 +43,12 @@ def test_every_target_has_a_core(target):
     assert (core.target, cost.estimated) == (target, target in ("portable", "avx-vnni"))
 
 
+def test_avx_vnni_is_priced_as_avx2_until_it_is_timed():
+    layout = default_layout(formats()["Q4_K"], "avx-vnni")
+    ours, timed = (core_for_target(target).layout(layout) for target in ("avx-vnni", "avx2"))
+    assert (ours.gemv, ours.gemm) == (timed.gemv, timed.gemm)
+
+
 def test_an_unknown_core_lists_the_known_ones():
     with pytest.raises(LayoutcError, match="neoverse-n1"):
         core_named("pentium")

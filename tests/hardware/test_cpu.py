@@ -2,6 +2,8 @@
 
 import platform
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,12 +34,15 @@ int main(void) {
 """
 
 
-def test_python_and_the_bridge_find_the_same_targets():
-    """On x86 one reads the kernel's list, and the other asks CPUID."""
+def targets_of_the_bridge(*flags):
     detection = next(path for path in core_files() if path.name == "cpu.c")
     source = detection.read_text() + registry_text({name: [] for name in TARGET_NAMES}) + LIST_RUNNABLE
-    program = compile_c(source, compiler_named("host"), [f"-I{detection.parent}", f"-I{KERNEL_HEADER.parent}"], ".exe")
-    assert tuple(subprocess.check_output(program, text=True).split()) == cpu.runnable_targets()
+    flags = [*flags, f"-I{detection.parent}", f"-I{KERNEL_HEADER.parent}"]
+    return tuple(subprocess.check_output(compile_c(source, compiler_named("host"), flags, ".exe"), text=True).split())
+
+
+def test_python_and_the_bridge_find_the_same_targets():
+    assert targets_of_the_bridge() == cpu.runnable_targets()
     assert cpu.runnable_targets()[0] == cpu.host_target() and cpu.runnable_targets()[-1] == "portable"
 
 
@@ -62,19 +67,54 @@ def test_cpuid_bits_are_the_c_compilers():
     assert len(bits) == 8 and compile_c(source, compiler_named("clang", "x86_64"), ["-c"], ".o").exists()
 
 
+# CPUID's eax, ebx, ecx and edx, by leaf and subleaf, for a CPU with AVX2 and AVX-VNNI but no AVX-512.
+WITH_AVX_VNNI = {(1, 0): (0, 0, 0x7FFAFBFF, 0), (7, 0): (2, 0x239C27EB, 0x98C027BC, 0), (7, 1): (0x00400810, 0, 0, 0)}
+FAKE_CPUID_H = """
+#define bit_OSXSAVE (1 << 27)
+#define __get_cpuid(leaf, a, b, c, d) __get_cpuid_count(leaf, 0, a, b, c, d)
+static int __get_cpuid_count(unsigned leaf, unsigned subleaf, unsigned *a, unsigned *b, unsigned *c, unsigned *d) {
+    *a = *b = *c = *d = 0;
+    %s
+    return 1;
+}
+"""
+
+
+@pytest.mark.skipif("avx2" not in cpu.runnable_targets(), reason="the bridge asks the real system what it saves")
+def test_the_bridge_finds_avx_vnni(tmp_path):
+    answer = "if (leaf == {} && subleaf == {}) *a = {}, *b = {}, *c = {}, *d = {};"
+    answers = "".join(answer.format(*question, *words) for question, words in WITH_AVX_VNNI.items())
+    (tmp_path / "cpuid.h").write_text(FAKE_CPUID_H % answers)
+    assert targets_of_the_bridge(f"-I{tmp_path}") == ("avx-vnni", "avx2", "portable")
+
+
 @pytest.mark.parametrize(
-    ("flags", "targets"),
+    ("seen", "pages", "targets"),
     [
-        ("avx avx2 fma f16c avx_vnni", "avx-vnni avx2 portable"),
-        ("avx2 fma f16c avx512f avx512bw avx512vl avx512_vnni", "avx512-vnni avx2 portable"),
-        ("avx2 fma f16c avx512f avx512bw avx512vl", "avx2 portable"),
-        ("avx avx2 f16c", "portable"),
+        ("AVX2 FMA3 F16C", True, "avx-vnni avx2 portable"),
+        ("AVX2 FMA3 F16C", False, "avx2 portable"),
+        ("AVX2 FMA3 F16C AVX512F AVX512BW AVX512VL AVX512VNNI", False, "avx512-vnni avx2 portable"),
+        ("", True, "portable"),
     ],
 )
-def test_x86_cpus_as_linux_describes_them(monkeypatch, fresh_detection, flags, targets):
+def test_python_finds_avx_vnni_if_it_may_have_an_executable_page(monkeypatch, fresh_detection, seen, pages, targets):
+    def registers_for(leaf, subleaf):
+        if not pages:
+            raise PermissionError
+        return SimpleNamespace(**dict(zip(("eax", "ebx", "ecx", "edx"), WITH_AVX_VNNI[leaf, subleaf], strict=True)))
+
+    table = {name: name in seen.split() for name in cpu._seen_by_numpy()}
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(cpu, "_x86_flags", flags.split)
+    monkeypatch.setattr(cpu, "_seen_by_numpy", lambda: table)
+    monkeypatch.setattr("archspec.vendor.cpuid.cpuid.CPUID", lambda: SimpleNamespace(registers_for=registers_for))
     assert cpu.runnable_targets() == tuple(targets.split())
+
+
+@pytest.mark.qemu
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs this Python")
+def test_an_emulated_x86_core_is_not_taken_for_the_host():
+    script = "from layoutc.hardware import cpu; print(*cpu.runnable_targets())"
+    assert subprocess.check_output(["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", script]) == b"portable\n"
 
 
 def test_an_apple_m1_as_sysctl_describes_it(monkeypatch, fresh_detection):

@@ -14,8 +14,6 @@ from tests.support.harness import Machine
 from tests.support.kernel_checks import MANY, Case, layout_named
 from tests.support.strategies import SEEDS, last_layout, random_shorthand, random_wild_layout
 
-pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
-
 VECTOR_TARGETS = [name for name in TARGET_NAMES if target_named(name).isa]
 
 
@@ -42,17 +40,29 @@ def check_all_three(layout, target, **options):
 
 
 @pytest.mark.parametrize("target", VECTOR_TARGETS)
+def test_any_host_can_interpret_any_target(target):
+    layout = layout_named("Q5_1", target)
+    case = Case(layout, 3 * layout.rows, 64, MANY)
+    case.expect(interpreted(generate(layout, target).program, case, MANY)[1], target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", VECTOR_TARGETS)
 def test_every_default_kernel_is_well_formed(target):
     for source in source_layouts().values():
         check(generate(layout_named(source.format.name, target), target).program)
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", VECTOR_TARGETS)
 def test_a_panel_of_one_block(target):
     """So that later panels add to the results of earlier ones."""
     check_all_three(layout_named("Q4_1", target), target, schedule=Schedule(2, 1, 2, 1, 64))
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", VECTOR_TARGETS)
 @settings(max_examples=2, phases=[Phase.generate])
 @given(SEEDS)
@@ -61,6 +71,8 @@ def test_a_random_format(target, seed):
     check_all_three(last_layout(text), target)
 
 
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", ["neon-i8mm", "avx2"])
 @settings(max_examples=2, phases=[Phase.generate])
 @given(SEEDS)
