@@ -9,12 +9,10 @@ from layoutc.compiler.ir.checker import check
 from layoutc.compiler.ir.interpreter import run
 from layoutc.compiler.language.builtin import source_layouts
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets import TARGET_NAMES, target_named
+from layoutc.compiler.targets import target_named
 from tests.support.harness import Machine
-from tests.support.kernel_checks import MANY, Case, layout_named
+from tests.support.kernel_checks import MANY, VECTOR_TARGETS, Case, layout_named
 from tests.support.strategies import SEEDS, last_layout, random_shorthand, random_wild_layout
-
-VECTOR_TARGETS = [name for name in TARGET_NAMES if target_named(name).isa]
 
 
 def interpreted(program, case, tokens):

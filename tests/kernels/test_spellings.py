@@ -14,13 +14,13 @@ from layoutc.compiler.ir.interpreter import run
 from layoutc.compiler.ir.nodes import Address, Function, Program, Value, Variable, apply
 from layoutc.compiler.ir.operations import OPERATIONS, operations_of
 from layoutc.compiler.ir.types import Type
-from layoutc.compiler.targets import TARGET_NAMES, target_named
+from layoutc.compiler.targets import target_named
 from tests.support.harness import Way, compile_c
+from tests.support.kernel_checks import VECTOR_TARGETS
 from tests.support.strategies import SEEDS
 
 pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
 
-VECTOR_TARGETS = [name for name in TARGET_NAMES if target_named(name).isa]
 ROOM = 64  # for any argument or result
 OUT, IN = Variable("out", Type.OUTPUT), Variable("in", Type.INPUT)
 MAIN = """

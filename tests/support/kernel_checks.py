@@ -13,11 +13,13 @@ import numpy as np
 from layoutc.compiler import reference
 from layoutc.compiler.language import interleave
 from layoutc.compiler.language.builtin import source_layouts
+from layoutc.compiler.targets import TARGET_NAMES, target_named
 from layoutc.hardware.defaults import default_layout
 from layoutc.runtime.check import weight_limits, within_rounding
 from layoutc.runtime.sources import read_layout
 from tests.support.harness import Machine
 
+VECTOR_TARGETS = [name for name in TARGET_NAMES if target_named(name).isa]
 TOKEN_COUNTS = (*range(1, 10), 15, 17, 19, 33)
 MANY = 19  # tokens that take the path for many, and leave a remainder
 
