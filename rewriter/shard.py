@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from xxhash import xxh3_128
+
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
 from layoutc.rewriter.container import PREAMBLE, Header, Record, read_header, round_up
 from layoutc.rewriter.files import Input, cut_off, damaged, open_input
 from layoutc.rewriter.foreign import foreign_layout
 from layoutc.rewriter.identify import require_gguf, require_model
-from layoutc.rewriter.stamp import Fingerprints, Stamp, checksum_of, own_keys, read_stamp
+from layoutc.rewriter.stamp import Fingerprints, Stamp, own_keys, read_stamp
 from layoutc.rewriter.tensors import RECENT_TYPES, TYPES, Tensor
-
-_MOST_PADDING_AT_OPEN = 4 * limits.MIB
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,25 @@ def read_shard(file: Input) -> Shard:
 
 def _check_original_header(shard: Shard, stamp: Stamp, file: Input) -> None:
     """The first release checksummed the header only as it was in the original, and together with the padding."""
-    padding = shard.size - shard.header.end - sum(tensor.size for tensor in shard.tensors)
-    if padding <= _MOST_PADDING_AT_OPEN and checksum_of(_original_rest(shard, stamp, file)) != stamp.checksums.rest:
-        raise damaged(shard.path, "the header or padding does not match its checksum")
+    header, checksum = shard.header, xxh3_128()
+    for chunk in _original_header(shard, stamp, file):
+        checksum.update(chunk)
+    position = header.end
+    for record, tensor in zip(header.records, shard.tensors, strict=True):
+        for chunk in file.chunks(position, header.data_start + record.offset):
+            checksum.update(chunk)
+        position = header.data_start + record.offset + tensor.size
+    # A copy may have gained bytes at its end. So, like the bridge, try each place where the original could end.
+    for end in (position, min(round_up(position, header.alignment), shard.size), shard.size):
+        for chunk in file.chunks(position, end):
+            checksum.update(chunk)
+        if checksum.hexdigest() == stamp.checksums.rest:
+            return
+        position = end
+    raise damaged(shard.path, "the header or padding does not match its checksum")
 
 
-def _original_rest(shard: Shard, stamp: Stamp, file: Input) -> Iterator[bytes | bytearray]:
+def _original_header(shard: Shard, stamp: Stamp, file: Input) -> Iterator[bytes | bytearray]:
     header, own = shard.header, own_keys(shard.header)
     yield PREAMBLE.pack(b"GGUF", header.version, len(header.records), len(header.keys) - len(own))
     position = PREAMBLE.size
@@ -75,13 +88,7 @@ def _original_rest(shard: Shard, stamp: Stamp, file: Input) -> Iterator[bytes | 
         yield stamp.original_file_type.to_bytes(4, "little")
         position = key.end
     yield from file.chunks(position, header.keys[own[0]].start)
-    pairs = list(zip(header.records, shard.tensors, strict=True))
-    yield from (record.encode(tensor.type.id) for record, tensor in pairs)
-    position = header.end
-    for record, tensor in pairs:
-        yield from file.chunks(position, header.data_start + record.offset)
-        position = header.data_start + record.offset + tensor.size
-    yield from file.chunks(position, shard.size)
+    yield from (record.encode(tensor.type.id) for record, tensor in zip(header.records, shard.tensors, strict=True))
 
 
 def _resolve(header: Header, stamp: Stamp | None, record: Record) -> Tensor:

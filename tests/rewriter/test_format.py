@@ -14,7 +14,9 @@ from layoutc.compiler.canonical import canonical_text, digest
 from layoutc.compiler.language.builtin import source_layouts
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
+from layoutc.report import forecast
 from layoutc.rewriter import conversion, stamp
+from layoutc.rewriter.files import Input
 from layoutc.rewriter.model import open_model
 from layoutc.rewriter.tensors import TYPES
 from tests.support import llama
@@ -147,6 +149,56 @@ def test_a_flipped_type_id_is_noticed_from_the_header(tmp_path, write):
     patch(path, header.end - 12, struct.pack("<I", 1000000))
     with refused(tmp_path, "damaged", "the header"):
         rewriter.inspect(path)
+
+
+def test_a_large_last_tensor_that_shrinks_is_not_taken_for_padding(tmp_path):
+    tensors = [weight("attn_q"), Tensor("output.weight", "Q6_K", (4096, 8192))]
+    path = rewritten_by_first_release(write_gguf(tmp_path / "m.gguf", tensors, sparse=True))
+    header = open_model(path).shards[0].header
+    assert [record.type_id for record in header.records] == [1000000, 1000001]
+    patch(path, header.end - 12, struct.pack("<I", 1000000))
+    for call in (rewriter.inspect, lambda model: forecast(model, "rpi5")):
+        with refused(tmp_path, "damaged", "the header"):
+            call(path)
+
+
+@pytest.mark.parametrize("write", [rewritten, rewritten_by_first_release])
+@pytest.mark.parametrize("end_padding", [False, True])
+@pytest.mark.parametrize("gained", [1, 4096])
+def test_a_copy_that_gained_bytes_opens_but_is_not_taken_for_exact(tmp_path, write, end_padding, gained):
+    path = write(write_gguf(tmp_path / "m.gguf", end_padding=end_padding))
+    expected = rewriter.inspect(path)
+    patch(path, path.stat().st_size, bytes(gained))
+    assert rewriter.inspect(path) == expected
+    for call in (
+        lambda: rewriter.verify(path),
+        lambda: rewriter.restore(path, tmp_path / "back"),
+        lambda: rewriter.restore(path, replace=True),
+        lambda: rewrite(path, target="neon-i8mm"),
+    ):
+        with refused(tmp_path, "damaged", "the header or padding"):
+            call()
+
+
+@pytest.mark.parametrize("name", ["sample-0.1.0.layoutc.gguf", "0.1.0/ik_llama.gguf"])
+@pytest.mark.parametrize("gained", [4096, 5 << 20])
+def test_a_padded_copy_of_the_first_releases_own_file_is_still_checked(tmp_path, name, gained):
+    sound, path = ROOT / "tests/data" / name, tmp_path / "copy.gguf"
+    path.write_bytes(sound.read_bytes() + bytes(gained))
+    assert rewriter.inspect(path) == rewriter.inspect(sound)
+    patch(path, sound.read_bytes().index(b".weight"), b"_")
+    with refused(tmp_path, "damaged", "the header"):
+        rewriter.inspect(path)
+
+
+def test_opening_a_file_of_the_first_release_reads_neither_weights_nor_gained_bytes(tmp_path, monkeypatch):
+    tensors = [Tensor("output.weight", "Q6_K", (4096, 8192)), Tensor("norm", "F32", (3,))]
+    path = rewritten_by_first_release(write_gguf(tmp_path / "m.gguf", tensors, sparse=True))
+    patch(path, path.stat().st_size, bytes(3 << 20))
+    ranges, chunks = [], Input.chunks
+    monkeypatch.setattr(Input, "chunks", lambda file, *span: ranges.append(range(*span)) or chunks(file, *span))
+    header = open_model(path).shards[0].header
+    assert 0 < sum(map(len, ranges)) <= header.data_start + header.alignment
 
 
 @pytest.mark.parametrize("for_ik_llama", [False, True])
