@@ -1,6 +1,5 @@
 """The bridge's own C, and the generated table that tells it which targets and kernels it holds."""
 
-import hashlib
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,11 +17,6 @@ _FLAGS = ("-std=c11", "-O2", "-fPIC", "-fvisibility=hidden", "-shared", "-pthrea
 
 def core_files() -> list[Path]:
     return [*sorted(_FOLDER.glob("*.[ch]")), KERNEL_HEADER]
-
-
-def core_version() -> str:
-    texts = [path.read_bytes() for path in (*core_files(), _FOLDER / "exports.map", Path(__file__))]
-    return hashlib.sha256(b"\0".join(texts)).hexdigest()
 
 
 def wrapped_functions() -> list[str]:

@@ -29,7 +29,7 @@ def on_demand_bridge() -> tuple[Path, dict[str, str]]:
     compiler = find_compiler()
     symbols: dict[str, list[str]] = {target: [] for target in core.targets_of(host_architecture())}
     library = cached(
-        ("bridge", core.core_version(), core.registry_text(symbols), compiler.identity),
+        ("bridge", package_version(), core.registry_text(symbols), compiler.identity),
         ".dylib" if _MACOS else ".so",
         lambda path: core.link(compiler, path, symbols, ["-DLAYOUTC_ON_DEMAND"]),
     )

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import layoutc
 
-_SOURCE_SUFFIXES = (".py", ".h", ".c", ".toml", ".lark", ".layout")
+_SOURCE_SUFFIXES = (".py", ".h", ".c", ".map", ".toml", ".lark", ".layout")
 
 
 def preferred_cache_dir() -> Path:
@@ -71,7 +71,7 @@ def generator_version() -> str:
 
 @cache
 def package_version() -> str:
-    """Changes with any source file that a kernel may depend on, for an entry whose key cannot list them."""
+    """Changes with any source file that a kernel or the bridge may depend on, for a key that cannot list them."""
     return _version_of("grammars", "compiler", "hardware", "runtime", "bridge")
 
 

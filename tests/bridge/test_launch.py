@@ -18,6 +18,7 @@ from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture, host_target
 from layoutc.rewriter.model import open_model
 from layoutc.runtime import schedules
+from layoutc.runtime.cache import package_version
 from layoutc.runtime.toolchain import find_compiler
 from tests.support import llama
 from tests.support.bridge import assert_close, assert_says, driver, logits, mock, mock_library, run, said
@@ -107,6 +108,21 @@ def test_an_upgrade_of_any_part_gets_fresh_kernels(tmp_path, cli):
             (package / edited).write_text((package / edited).read_text() + "\n")
         folders.add(cli("run", "--", "printenv", "LAYOUTC_KERNELS").stdout)
     assert len(folders) == 1 + len(edits)
+
+
+@pytest.mark.parametrize(
+    "edited", ["bridge/c/damage.c", "bridge/c/bridge.h", "bridge/c/exports.map", "bridge/core.py", "compiler/kernel.h"]
+)
+def test_an_edit_to_any_source_of_the_bridge_gets_a_fresh_one(tmp_path, monkeypatch, edited):
+    package = shutil.copytree(INSTALLED, tmp_path / "layoutc", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setenv("LAYOUTC_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("layoutc.runtime.cache.folder_of", package.joinpath)
+    monkeypatch.setattr("layoutc.bridge.launch.package_version", package_version.__wrapped__)
+    monkeypatch.setattr("layoutc.bridge.core.link", lambda compiler, out, *_: out.touch())
+    before = on_demand_bridge()[0]
+    assert on_demand_bridge()[0] == before
+    (package / edited).write_text((package / edited).read_text() + "\n")
+    assert on_demand_bridge()[0] != before
 
 
 def flipped(data, places):
