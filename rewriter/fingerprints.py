@@ -1,4 +1,4 @@
-"""Tells whether shards are of one model, from a sample of each tensor. docs/file-format.md has the definition."""
+"""Samples of each tensor, which tell whether shards are of one model. docs/file-format.md has the definition."""
 
 from collections.abc import Iterator, Sequence
 
@@ -26,23 +26,6 @@ def shard_fingerprint(shard: Shard) -> str:
         # Another run's `--replace --shard` may have swapped the file by now, which keeps its fingerprint.
         current = shard if file.state == shard.header.state else read_shard(file)
         return checksum_of(_samples(current, file))
-
-
-def describe_mixture(shards: Sequence[Shard]) -> str | None:
-    """None if they are of one model, or if no shard has fingerprints to judge by."""
-    claims = {shard.path: shard.fingerprints.set for shard in shards if shard.fingerprints}
-    if not claims:
-        return None
-    witness, claim = next(iter(claims.items()))
-    if stranger := next((path for path in claims if claims[path] != claim), None):
-        cause = f"it and {stranger.name} are shards of different models"
-    elif fingerprints_of(shards)[0].set != claim:
-        suspects = [shard.path.name for shard in shards if not shard.fingerprints] or ["another shard"]
-        which = suspects[0] if len(suspects) == 1 else f"one of the {len(suspects)} shards from {suspects[0]} on"
-        cause = f"{which} is of a different model, or damaged"
-    else:
-        return None
-    return f"{witness}: this set's shards do not belong together: {cause}."
 
 
 def _samples(shard: Shard, file: Input) -> Iterator[bytes]:

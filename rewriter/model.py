@@ -12,7 +12,7 @@ from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
 from layoutc.rewriter.files import damaged
-from layoutc.rewriter.fingerprints import describe_mixture, fingerprints_of
+from layoutc.rewriter.fingerprints import fingerprints_of
 from layoutc.rewriter.names import ShardName
 from layoutc.rewriter.shard import Shard, open_shard
 from layoutc.rewriter.stamp import Fingerprints, own_keys
@@ -47,6 +47,7 @@ class Model:
 
     @cached_property
     def fingerprints(self) -> tuple[Fingerprints, ...]:
+        """Stored, or else sampled from the weights."""
         return fingerprints_of(self.shards)
 
     @property
@@ -56,6 +57,22 @@ class Model:
     @property
     def tied(self) -> bool:
         return is_tied(self.tensors)
+
+    def describe_mixture(self) -> str | None:
+        """None if the shards are of one model, or if none has fingerprints to judge by."""
+        claims = {shard.path: shard.fingerprints.set for shard in self.shards if shard.fingerprints}
+        if not claims:
+            return None
+        witness, claim = next(iter(claims.items()))
+        if stranger := next((path for path in claims if claims[path] != claim), None):
+            cause = f"it and {stranger.name} are shards of different models"
+        elif self.fingerprints[0].set != claim:
+            suspects = [shard.path.name for shard in self.shards if not shard.fingerprints] or ["another shard"]
+            which = suspects[0] if len(suspects) == 1 else f"one of the {len(suspects)} shards from {suspects[0]} on"
+            cause = f"{which} is of a different model, or damaged"
+        else:
+            return None
+        return f"{witness}: this set's shards do not belong together: {cause}."
 
 
 def distinct(layouts: Iterable[Layout | None]) -> tuple[Layout, ...]:
@@ -71,7 +88,7 @@ def is_tied(tensors: Iterable[Tensor]) -> bool:
 def open_model(paths: Paths) -> Model:
     """Takes a file, any shard of a set, several shards of one set, or a glob of them."""
     model = open_shards(paths)
-    if mixture := describe_mixture(model.shards):
+    if mixture := model.describe_mixture():
         raise LayoutcError(
             f"{mixture} Put the right shards in their place, or rewrite the whole original again with --force. "
             "`layoutc restore --shard I` still gives back any one of them."

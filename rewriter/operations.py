@@ -10,7 +10,6 @@ from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
 from layoutc.rewriter.cautions import nothing_to_interleave, plan_warnings, why_host_cannot_run
 from layoutc.rewriter.conversion import to_interleaved, to_standard
-from layoutc.rewriter.fingerprints import describe_mixture
 from layoutc.rewriter.foreign import describe_foreign
 from layoutc.rewriter.given import read_given_layouts
 from layoutc.rewriter.jobs import Progress
@@ -114,7 +113,7 @@ def restore(
     """Gives back the original of a rewritten model, or standard types for one that another program interleaved."""
     # After --replace, these shards are the only copy: a stranger among them must not lock the rest away.
     source = open_model(model) if shard is None else open_shards(model)
-    mixture = None if shard is None else describe_mixture(source.shards)
+    mixture = None if shard is None else source.describe_mixture()
     conversions = [to_standard(each) for each in source.shards]
     if not replace and all(conversion.changes_nothing for conversion in conversions):
         raise LayoutcError(f"{source.path}: this is a plain model, not a rewritten one: there is nothing to restore.")

@@ -256,6 +256,14 @@ def test_a_first_shard_with_new_metadata_still_belongs(base, tmp_path):
     assert rewrite(base, replace=True).written == (base[0],)
 
 
+def test_resuming_a_set_samples_each_plain_shard_once(base, monkeypatch):
+    rewrite(base, replace=True, shard=1)
+    sampled, real = [], fingerprints.open_input
+    monkeypatch.setattr(fingerprints, "open_input", lambda path: sampled.append(path) or real(path))
+    rewrite(base, replace=True)
+    assert sampled == list(base[1:])
+
+
 def test_another_run_may_replace_a_shard_that_is_being_sampled(base, tmp_path, monkeypatch):
     whole = rewrite(base, tmp_path / "whole.gguf").paths
     real = fingerprints.open_input
