@@ -12,7 +12,7 @@ python=${PYTHON:-python3} # only its pip is used
 if [ "$(uname -m)" = aarch64 ] || [ -e "$root/ready" ]; then exit 0; fi
 
 mkdir -p "$cache"
-scratch=$(mktemp -d -p "$cache")
+scratch=$(mktemp -d -p "$(realpath "$cache")")
 trap 'rm -rf "$scratch"' EXIT
 mkdir -p "$scratch"/{lists/partial,archives/partial,root/usr/lib}
 touch "$scratch/status"
@@ -20,8 +20,13 @@ apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::
   -o Dir::State::Lists="$scratch/lists" -o Dir::State::status="$scratch/status" -o Dir::Cache="$scratch"
   -o Dir::Cache::archives="$scratch/archives" -o Debug::NoLocking=1)
 download() {
+  local names
+  # Not `install --download-only`, which leaves the packages of a file: mirror where they are.
+  # shellcheck disable=SC2086
   "${apt[@]}" "$@" update &&
-    "${apt[@]}" "$@" install -y --download-only --no-install-recommends python3-minimal libpython3-stdlib libstdc++6
+    names=$("${apt[@]}" "$@" install --simulate --no-install-recommends python3-minimal libpython3-stdlib libstdc++6 |
+      awk '$1 == "Inst" { print $2 }') &&
+    (cd "$scratch/archives" && "${apt[@]}" "$@" download $names)
 }
 
 ubuntu=$(. /etc/os-release && echo "${UBUNTU_CODENAME:-}")

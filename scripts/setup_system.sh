@@ -10,10 +10,17 @@ packages() {
   echo "clang-$1 llvm-$1 lld-$1 libclang-rt-$1-dev libomp-$1-dev"
   [ "$(uname -m)" = aarch64 ] || echo gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross
 }
+finish() {
+  # Ubuntu 24.04 has SIMDe 0.7.2. Only some tests need a later one, so the setup goes on.
+  echo '#include <simde/x86/f16c.h>' | cc -E - >/dev/null 2>&1 ||
+    echo "warning: this system's SIMDe lacks x86/f16c.h, so the tests that emulate x86 targets will fail.
+Put the simde folder of release 0.7.4 or later in /usr/local/include." >&2
+  exit 0
+}
 versions=(22 21 20 19) # the recorded cycle counts come from the first
 for version in "${versions[@]}"; do
   # shellcheck disable=SC2046
-  dpkg -s $(packages "$version") >/dev/null 2>&1 && exit 0
+  dpkg -s $(packages "$version") >/dev/null 2>&1 && finish
 done
 
 as_root=(env DEBIAN_FRONTEND=noninteractive)
@@ -24,7 +31,8 @@ for version in "${versions[@]}"; do
   # shellcheck disable=SC2046
   if refusal=$(apt-get install --simulate -qq --no-install-recommends $(packages "$version") 2>&1); then
     # shellcheck disable=SC2046
-    exec "${as_root[@]}" apt-get install -y -qq --no-install-recommends $(packages "$version")
+    "${as_root[@]}" apt-get install -y -qq --no-install-recommends $(packages "$version")
+    finish
   fi
 done
 echo "$refusal
