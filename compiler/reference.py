@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutc.compiler.ir.memory import Bytes
 from layoutc.compiler.model import Array, Factor, Layout
 from layoutc.compiler.permutation import repack
 from layoutc.errors import LayoutcError
 
 __all__ = ["dequantize", "matmul", "pack", "quantize", "random_blocks", "unpack"]
-
-Bytes = NDArray[np.uint8]
 
 _SMALLEST_MAGNITUDE = 2.0**-120  # a little under it, 127 / magnitude overflows
 _EXPONENT_BIAS = 127

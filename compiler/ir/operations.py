@@ -221,6 +221,7 @@ _SIXTEEN_BYTES = (
     _declare("load16(p: input) bytes16", "sixteen bytes", _plain(_parts)),
     _declare("and16(a b: bytes16) bytes16", "a & b", _plain(operator.and_)),
     _declare("sum16(a: bytes16) index", "of its signed bytes", lambda _, a: int(a.view("i1").sum())),
+    _declare("sum32(a b: bytes16) index", "of their signed bytes", lambda _, *ab: int(np.hstack(ab).view("i1").sum())),
     _declare("store16(p: output, a: bytes16)", "sixteen bytes", _plain(Pointer.write), "memcpy(p, &a, 16)"),
     _declare(
         "store_half(p: output, a: bytes16, n: immediate)",

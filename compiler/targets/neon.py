@@ -86,6 +86,7 @@ _SPELLINGS = {
     "load16": "S8(vld1q_u8(p))",
     "and16": "vandq_s8(a, b)",
     "sum16": "(int64_t)vaddlvq_s8(a)",
+    "sum32": "(int64_t)vaddlvq_s8(a) + vaddlvq_s8(b)",
     "settle": "SETTLE(a)",
 }
 _WIDENING = {

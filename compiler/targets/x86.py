@@ -33,9 +33,9 @@ static inline float greatest_of_8(__m256i all) {
     four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
     return _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(four, _mm_shuffle_epi32(four, 0xb1))));
 }
-__attribute__((unused)) static inline int32_t sum_of_16(bytes16 q) {
-    const __m128i halves = _mm_sad_epu8(_mm_xor_si128(q, _mm_set1_epi8(-128)), _mm_setzero_si128());
-    return _mm_cvtsi128_si32(_mm_add_epi32(halves, _mm_shuffle_epi32(halves, 0x4e))) - 16 * 128;
+#define SUMS_OF_8(q) _mm_sad_epu8(_mm_xor_si128(q, _mm_set1_epi8(-128)), _mm_setzero_si128()) /* each of q + 128 */
+__attribute__((unused)) static inline int32_t sum_of_2(bytes16 two) {
+    return _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_shuffle_epi32(two, 0x4e)));
 }
 """
 _PRELUDE_256 = """\
@@ -96,7 +96,8 @@ _SPELLINGS = {
     "round": "$cvtps_epi32(a)",
     "load16": "LOAD16(p)",
     "and16": "_mm_and_si128(a, b)",
-    "sum16": "(int64_t)sum_of_16(a)",
+    "sum16": "(int64_t)(sum_of_2(SUMS_OF_8(a)) - 16 * 128)",
+    "sum32": "(int64_t)(sum_of_2(_mm_add_epi32(SUMS_OF_8(a), SUMS_OF_8(b))) - 32 * 128)",
     "settle": "SETTLE(a)",
 }
 _SPELLINGS_256 = {
@@ -190,6 +191,7 @@ AVX_VNNI = replace(
     name="avx-vnni",
     needs=_AVX_VNNI_NEEDS,
     flags=_flags(_AVX_VNNI_NEEDS),
+    schedule=replace(AVX2.schedule, gemv_vectors=4),  # two chains of VPDPBUSD would wait on its latency
     isa=replace(
         _AVX2_ISA,
         dots=(Dot("VPDPBUSD", "dot", "_mm256_dpbusd_avx_epi32(sum, w, x)", unsigned_weights=True),),

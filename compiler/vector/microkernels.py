@@ -91,6 +91,7 @@ def sweep_panel(plan: KernelPlan, panel: Panel) -> Function:
     body, block, outputs = Body(), panel.sweep, _output_pointers(plan.sweep)
     x, x_stride, add = Variable("x", Type.INPUT), Variable("x_stride", Type.INDEX), Variable("add", Type.FLAG)
     sequence, stride = Sequencer(block.values, rolled=plan.isa.slow_decoder), plan.activations.block_bytes
+    # Not folded for n = 0, or a sweep of one group would leave x_stride unused, and a C compiler would warn.
     groups = (_Walk(group_pointer(n), Address(x, apply("times", n, x_stride)), stride) for n in plan.groups(plan.sweep))
     _over_blocks(body, sequence.statements, [*groups, *_walks([FROM_PANEL], panel.block_bytes)], _sums(block, sequence))
     with body.when(add):

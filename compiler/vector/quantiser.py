@@ -1,6 +1,8 @@
 """The functions that write quantised activations, and say where they lie."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
 
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Value, Variable, apply, below, choose
@@ -13,7 +15,15 @@ from layoutc.compiler.vector.plan import ACTIVATION_MAX, KernelPlan
 NEGLIGIBLE = 2.0**-120  # a block of smaller magnitudes counts as zero, since 127 over its largest could overflow
 
 _NARROWING = {4: "bytes_of_four", 8: "bytes_of_two", 16: "bytes_of_one"}  # by the floats in a register
-_Partial = Mapping[int, Variable]  # sums of a few neighbouring activations, by the first one's k
+_Pieces = dict[int, Variable]  # sixteen int8 values each, by the first one's k
+
+
+class _Total(NamedTuple):
+    sums: Sums
+    outer_k: int
+    inner_k: int
+    every: Variable
+    upper: Index  # over the upper pair of every four, where the encoding needs it
 
 
 def act_size(activations: Activations) -> Function:
@@ -60,11 +70,17 @@ def _quantise_row(
         negligible = body.let("negligible", below(largest, NEGLIGIBLE))
         inverse = apply("float_over", float(ACTIVATION_MAX), largest)
         factor = body.let("factor", apply("splat_float", choose(negligible, 0.0, inverse)))
-        sums, upper_sums = _round(body, plan, block, places, floats, factor)
+        pieces: _Pieces = {}
+        totals: list[_Total] = []
+        for first in range(0, activations.block_size, PART):
+            rounded = (apply("round", apply("float_multiply", x, factor)) for x in _registers(plan, floats, first))
+            pieces[first] = body.let(f"values{first}", apply(_NARROWING[plan.isa.lanes], *rounded))
+            _write_values(body, activations, block, places, first, pieces[first])
+            totals += _finished_totals(body, activations, pieces)
         scale = choose(negligible, 0.0, apply("float_over", largest, float(ACTIVATION_MAX)))
         for place in places:
-            for each in activations.sums:
-                _write_sums(body, activations, each, block, place, sums, upper_sums)
+            for operation, offset, value in (write for each in totals for write in _writes(activations, each, place)):
+                body.do(operation, Address(block, offset), value)
             body.do("write_float", Address(block, activations.offset(None) + 4 * place), scale)
 
 
@@ -89,61 +105,55 @@ def _magnitudes(body: Body, plan: KernelPlan, floats: Variable) -> Variable:
     return most
 
 
-def _round(
-    body: Body, plan: KernelPlan, block: Variable, places: Sequence[Index], floats: Variable, factor: Variable
-) -> tuple[_Partial, _Partial]:
-    """Stores the int8 values. Gives their partial sums, and those of the upper pair of every four."""
-    activations = plan.activations
-    span = min([PART, *(1 << digit for each in activations.sums for digit in each.outer + each.inner)])
-    sums: dict[int, Variable] = {}
-    upper_sums: dict[int, Variable] = {}
-    for k in range(0, activations.block_size, PART):
-        rounded = (apply("round", apply("float_multiply", each, factor)) for each in _registers(plan, floats, k))
-        values = body.let(f"values{k}", apply(_NARROWING[plan.isa.lanes], *rounded))
-        if activations.group == 1:
-            body.do("store16", Address(block, k), values)
-        for place, half in ((place, half) for place in places for half in (0, 1) if activations.group > 1):
-            body.do("store_half", Address(block, activations.byte(k + 8 * half) + 8 * place), values, half)
-        for first in range(0, PART, span) if activations.sums else ():
-            wanted = range(first, first + span)
-            sums[k + first] = body.let(f"sum{k + first}", _sum_of(values, wanted))
-            if any(each.encoding == "pairs" for each in activations.sums):
-                upper_sums[k + first] = body.let(f"upper{k + first}", _sum_of(values, [i for i in wanted if i & 2]))
-    return sums, upper_sums
-
-
-def _sum_of(values: Variable, wanted: Sequence[int]) -> Value:
-    mask = bytes(0xFF * (i in wanted) for i in range(PART))
-    return apply("sum16", values if all(mask) else apply("and16", values, apply("load16", mask)))
-
-
-def _write_sums(
-    body: Body, activations: Activations, sums: Sums, block: Variable, place: Index, every: _Partial, upper: _Partial
+def _write_values(
+    body: Body, activations: Activations, block: Variable, places: Sequence[Index], k: int, values: Variable
 ) -> None:
-    summed = positions(without(range(activations.block_size.bit_length() - 1), sums.outer, sums.inner))
+    if activations.group == 1:
+        return body.do("store16", Address(block, k), values)
+    for place, half in product(places, (0, 1)):
+        body.do("store_half", Address(block, activations.byte(k + 8 * half) + 8 * place), values, half)
 
-    def write(operation: str, offset: Index, value: Expression) -> None:
-        body.do(operation, Address(block, offset), value)
 
-    def total_of(partial: _Partial, k: int) -> Index:
-        return sum(partial[k | each] for each in summed if k | each in partial)
+def _finished_totals(body: Body, activations: Activations, pieces: _Pieces) -> Iterator[_Total]:
+    """Those that end in the latest piece, so that no piece stays in a register for longer than it must."""
+    for number, sums in enumerate(activations.sums):
+        summed = positions(without(range(activations.block_size.bit_length() - 1), sums.outer, sums.inner))
+        for outer_k, inner_k in product(positions(sums.outer), positions(sums.inner)):
+            ks = [outer_k | inner_k | each for each in summed]
+            if ks[-1] // PART * PART == max(pieces):
+                every, upper = body.let(f"sum{number}_{ks[0]}", _sum_of(pieces, ks)), [k for k in ks if k & 2]
+                pair = body.let(f"upper{number}_{ks[0]}", _sum_of(pieces, upper)) if sums.encoding == "pairs" else 0
+                yield _Total(sums, outer_k, inner_k, every, pair)
 
-    for outer_k in positions(sums.outer):
-        for index, inner_k in enumerate(positions(sums.inner)):
-            number, total = sums.number(outer_k, inner_k), total_of(every, outer_k | inner_k)
-            word = activations.word(sums, number) + 4 * place
-            match sums.encoding:
-                case "words":
-                    write("write32", word, total * int(sums.multiplier) + sums.addend)
-                case "floats":
-                    write("write_float", word, apply("float_times", float(sums.multiplier), apply("to_float", total)))
-                case "pairs":
-                    upper_total = total_of(upper, outer_k | inner_k)
-                    write("write16", word, (total - upper_total) * int(sums.multiplier))
-                    write("write16", word + 2, upper_total * int(sums.multiplier))
-                case "shorts":
-                    write("write16", activations.offset(sums) + 2 * number, total)
-                case "planes":
-                    for low, operation in enumerate(("high_bits", "low_bits")):
-                        offset = activations.offset(sums) + activations.byte(sums.plane(outer_k, bool(low)) + index)
-                        write("write8", offset + 8 * place, apply(operation, total, PLANE_SHIFT))
+
+def _sum_of(pieces: _Pieces, ks: Sequence[int]) -> Index:
+    masks = {first: bytes(0xFF * (first + i in ks) for i in range(PART)) for first in pieces}
+    parts = [
+        pieces[first] if all(mask) else apply("and16", pieces[first], apply("load16", mask))
+        for first, mask in masks.items()
+        if any(mask)
+    ]
+    if len(parts) == 1:
+        return apply("sum16", *parts)
+    return sum(apply("sum32", *parts[i : i + 2]) for i in range(0, len(parts), 2))
+
+
+def _writes(activations: Activations, each: _Total, place: Index) -> Iterator[tuple[str, Index, Expression]]:
+    """An operation, an offset in the block, and a value."""
+    sums, outer_k, inner_k, total, upper = each
+    number = sums.number(outer_k, inner_k)
+    word = activations.word(sums, number) + 4 * place
+    match sums.encoding:
+        case "words":
+            yield "write32", word, total * int(sums.multiplier) + sums.addend
+        case "floats":
+            yield "write_float", word, apply("float_times", float(sums.multiplier), apply("to_float", total))
+        case "pairs":
+            yield "write16", word, (total - upper) * int(sums.multiplier)
+            yield "write16", word + 2, upper * int(sums.multiplier)
+        case "shorts":
+            yield "write16", activations.offset(sums) + 2 * number, total
+        case "planes":
+            for low, operation in enumerate(("high_bits", "low_bits")):
+                byte = activations.byte(sums.plane(outer_k, bool(low)) + positions(sums.inner).index(inner_k))
+                yield "write8", activations.offset(sums) + byte + 8 * place, apply(operation, total, PLANE_SHIFT)
