@@ -87,8 +87,10 @@ class Core:
 @functools.cache
 def operations_per_multiply_add(layout: "Layout", target: str) -> dict[str, float]:
     from layoutc.compiler.generate import generate
+    from layoutc.compiler.vector.describe import MULTIPLY_ADDS
 
-    return {kernel: sum(counts.values()) / 256 for kernel, counts in generate(layout, target).operations.items()}
+    operations = generate(layout, target).operations
+    return {kernel: sum(counts.values()) / MULTIPLY_ADDS for kernel, counts in operations.items()}
 
 
 def core_named(name: str, target: str | None = None) -> Core:

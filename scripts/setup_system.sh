@@ -13,7 +13,7 @@ packages() {
 finish() {
   # Ubuntu 24.04 has SIMDe 0.7.2. Only some tests need a later one, so the setup goes on.
   echo '#include <simde/x86/f16c.h>' | cc -E - >/dev/null 2>&1 ||
-    echo "warning: this system's SIMDe lacks x86/f16c.h, so the tests that emulate x86 targets will fail.
+    echo "warning: this system's SIMDe lacks x86/f16c.h, so the tests that emulate x86 targets will be skipped.
 Put the simde folder of release 0.7.4 or later in /usr/local/include." >&2
   exit 0
 }

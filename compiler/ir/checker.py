@@ -67,6 +67,8 @@ class _Checker:
 
     def _loop(self, loop: Loop, scope: _Scope) -> None:
         self._expect([Type.INDEX] * 3, [loop.start, loop.stop, loop.step], scope, loop.counter.name)
+        if isinstance(loop.step, int):
+            self._require(loop.step > 0 or loop.step == -1, f"{loop.counter.name} steps by {loop.step}")
         for each in loop.reductions:
             self._expect([each.variable.type], [each.initial], scope, each.variable.name)
             self._define(each.variable, scope)

@@ -25,6 +25,7 @@ class Graph:
         if (value := self._shared.get(key)) is None:
             if len(self._values) == self._room:
                 raise GraphFull
+            assert operation in self._operations, f"the target lacks {operation}"
             reads = READS_NOTHING
             for argument in arguments:
                 reads |= getattr(argument, "reads", READS_NOTHING)

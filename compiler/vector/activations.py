@@ -13,7 +13,7 @@ PLANE_SHIFT = 7  # a sum is 128 * high + low, and both fit a signed byte
 
 @dataclass(frozen=True)
 class Sums:
-    """Sums of a block's activations, one for each position of `outer` and, within it, of `inner`.
+    """Sums of a block's activations, one for each position of `outer` and, within it, of `middle`.
 
     words: int32, times `multiplier`, plus `addend`. floats: f32, times `multiplier`. shorts: int16.
     pairs: two int16, times `multiplier`: over the lower pair of every four activations, and over the upper.
@@ -22,20 +22,20 @@ class Sums:
 
     encoding: Literal["words", "pairs", "floats", "shorts", "planes"]
     outer: Digits
-    inner: Digits
+    middle: Digits
     multiplier: float = 1
     addend: int = 0
 
     @property
     def size(self) -> int:
-        return (4 if self.encoding in ("words", "pairs", "floats") else 2) << len(self.outer + self.inner)
+        return (4 if self.encoding in ("words", "pairs", "floats") else 2) << len(self.outer + self.middle)
 
-    def number(self, outer_k: int, inner_k: int) -> int:
-        return positions(self.outer).index(outer_k) << len(self.inner) | positions(self.inner).index(inner_k)
+    def number(self, outer_k: int, middle_k: int) -> int:
+        return positions(self.outer).index(outer_k) << len(self.middle) | positions(self.middle).index(middle_k)
 
     def plane(self, outer_k: int, low: bool) -> int:
         """The index of a plane's first byte."""
-        return 2 * self.number(outer_k, 0) + (low << len(self.inner))
+        return 2 * self.number(outer_k, 0) + (low << len(self.middle))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _ENCODINGS = {"words": "int32", "pairs": "two int16", "floats": "f32", "shorts":
 def plan_text(lowered: Lowered) -> str:
     plan = lowered.plan
     sums = ", ".join(
-        f"{_counted(1 << len(s.outer + s.inner), 'sum')} as {_ENCODINGS[s.encoding]}" for s in plan.activations.sums
+        f"{_counted(1 << len(s.outer + s.middle), 'sum')} as {_ENCODINGS[s.encoding]}" for s in plan.activations.sums
     )
     counts = ", ".join(str(kernel.tokens) for kernel in plan.streams[1:])
     grouping = "token by token" if plan.activations.group == 1 else f"{plan.activations.group} tokens interleaved"

@@ -262,7 +262,7 @@ class _TermPlanner:
         """A panel can hold the differences of scales for nothing, which spares clearing the sums."""
         if self.dot.first or not self.unpacked:
             return Summing.SCALED
-        return self.isa.cheapest({Summing.SCALED: {"zero": 1}, Summing.RUNNING: {}})
+        return self.isa.cheapest({Summing.SCALED: {"zero": 1}, Summing.RUNNING: {"subtract": 0}})
 
     def _sum_term(self, term: Term) -> SumTerm:
         options: dict[SumTerm, Mapping[str, float]] = {}  # with what each costs for one sum

@@ -21,7 +21,7 @@ _Pieces = dict[int, Variable]  # sixteen int8 values each, by the first one's k
 class _Total(NamedTuple):
     sums: Sums
     outer_k: int
-    inner_k: int
+    middle_k: int
     every: Variable
     upper: Index  # over the upper pair of every four, where the encoding needs it
 
@@ -117,13 +117,13 @@ def _write_values(
 def _finished_totals(body: Body, activations: Activations, pieces: _Pieces) -> Iterator[_Total]:
     """Those that end in the latest piece, so that no piece stays in a register for longer than it must."""
     for number, sums in enumerate(activations.sums):
-        summed = positions(without(range(activations.block_size.bit_length() - 1), sums.outer, sums.inner))
-        for outer_k, inner_k in product(positions(sums.outer), positions(sums.inner)):
-            ks = [outer_k | inner_k | each for each in summed]
+        summed = positions(without(range(activations.block_size.bit_length() - 1), sums.outer, sums.middle))
+        for outer_k, middle_k in product(positions(sums.outer), positions(sums.middle)):
+            ks = [outer_k | middle_k | each for each in summed]
             if ks[-1] // PART * PART == max(pieces):
                 every, upper = body.let(f"sum{number}_{ks[0]}", _sum_of(pieces, ks)), [k for k in ks if k & 2]
                 pair = body.let(f"upper{number}_{ks[0]}", _sum_of(pieces, upper)) if sums.encoding == "pairs" else 0
-                yield _Total(sums, outer_k, inner_k, every, pair)
+                yield _Total(sums, outer_k, middle_k, every, pair)
 
 
 def _sum_of(pieces: _Pieces, ks: Sequence[int]) -> Index:
@@ -140,8 +140,8 @@ def _sum_of(pieces: _Pieces, ks: Sequence[int]) -> Index:
 
 def _writes(activations: Activations, each: _Total, place: Index) -> Iterator[tuple[str, Index, Expression]]:
     """An operation, an offset in the block, and a value."""
-    sums, outer_k, inner_k, total, upper = each
-    number = sums.number(outer_k, inner_k)
+    sums, outer_k, middle_k, total, upper = each
+    number = sums.number(outer_k, middle_k)
     word = activations.word(sums, number) + 4 * place
     match sums.encoding:
         case "words":
@@ -155,5 +155,5 @@ def _writes(activations: Activations, each: _Total, place: Index) -> Iterator[tu
             yield "write16", activations.offset(sums) + 2 * number, total
         case "planes":
             for low, operation in enumerate(("high_bits", "low_bits")):
-                byte = activations.byte(sums.plane(outer_k, bool(low)) + positions(sums.inner).index(inner_k))
+                byte = activations.byte(sums.plane(outer_k, bool(low)) + positions(sums.middle).index(middle_k))
                 yield "write8", activations.offset(sums) + byte + 8 * place, apply(operation, total, PLANE_SHIFT)

@@ -54,6 +54,11 @@ def use_after_its_loop(body):
     body.do("write8", Y, counter)
 
 
+def count_down_in_twos(body):
+    with body.each("i", N, 0, -2):
+        pass
+
+
 MALFORMED = {
     "store takes": lambda body: body.do("store", Y, apply("zero_floats")),
     r"not \(INPUT, INTS\)": lambda body: body.do("store", X, ZERO),
@@ -63,6 +68,7 @@ MALFORMED = {
     "a statement": lambda body: body.do("zero"),
     "defined twice": lambda body: body.let("n", 1),
     "no INDEX called i": use_after_its_loop,
+    "steps by -2": count_down_in_twos,
     "does not come before": lambda body: body.call(Function("g", "", (), ())),
 }
 

@@ -61,6 +61,24 @@ def test_a_panel_of_one_block(target):
 
 @pytest.mark.qemu
 @pytest.mark.toolchains
+@pytest.mark.parametrize(("format", "target"), [("Q4_K", "neon-dotprod"), ("Q6_K", "avx2")])
+def test_integer_scales(format, target):
+    check_all_three(layout_named(format, target), target)
+
+
+@pytest.mark.parametrize("target", ["neon-dotprod", "avx2"])
+def test_tokens_may_be_gathered_and_scattered(target):
+    layout = layout_named("Q4_1", target)
+    program, case = generate(layout, target, Schedule(1, 1, 2, 1, 0)).program, Case(layout, layout.rows, 64, MANY)
+    order = np.random.default_rng(0).permutation(MANY)
+    act, y = np.zeros(run(program, "act_size", MANY, case.k), np.uint8), np.zeros((MANY, case.rows), np.float32)
+    run(program, "quantize", act, case.x, case.k, order, MANY, case.k)
+    run(program, "matmul", y, case.rows, order, case.packed, act, case.rows, MANY, case.k)
+    case.expect(y, target)
+
+
+@pytest.mark.qemu
+@pytest.mark.toolchains
 @pytest.mark.parametrize("target", VECTOR_TARGETS)
 @settings(max_examples=2, phases=[Phase.generate])
 @given(SEEDS)
