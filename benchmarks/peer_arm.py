@@ -12,7 +12,9 @@ from pathlib import Path
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from benchmarks.peer_files import source_dir
+from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.measure import cycles, cycles_kernel
+from layoutc.measure.attention import Shape
 from layoutc.measure.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, Work, arm_compiler
 from layoutc.runtime.cache import cached
 
@@ -41,6 +43,8 @@ _TINYBLAS = {
 }
 _ARCHITECTURE = {"neon": "armv8-a", "neon-dotprod": "armv8.2-a+dotprod+fp16", "neon-i8mm": "armv8.6-a+i8mm+fp16"}
 _HARNESS = Path(__file__).with_suffix(".c")
+# The objects mention much of ggml that these kernels never reach.
+_UNREACHED = ("-Wl,--gc-sections", "-Wl,--unresolved-symbols=ignore-all")
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,22 @@ def peer_cycles(type_name: str, target: str, repacked: bool, cores: Sequence[str
     gemv, gemm = best(GEMV, 1), best(GEMM, period)
     quantize = dict.fromkeys(cores, 0.0) if type_name in FLOAT_TYPES else best(QUANTIZE, 4)
     return {core: PeerCycles(gemv[core], gemm[core], quantize[core]) for core in cores}
+
+
+def peer_attention(types: CacheTypes, shape: Shape, target: str, core: str) -> int:
+    """Cycles, with the better of clang and gcc."""
+    names = ("ggml.c", "ggml-quants.c", "ggml-cpu/ggml-cpu.c", "ggml-cpu/quants.c")
+    kernels = ("ggml-cpu/ops.cpp", "ggml-cpu/vec.cpp", "ggml-cpu/arch/arm/quants.c")
+    defines = [f"-D{side}=GGML_TYPE_{name.upper()}" for side, name in zip(("KEY", "VALUE"), types, strict=True)]
+    pool = [f"-Wl,--wrap=ggml_{name}" for name in ("barrier", "threadpool_chunk_set", "threadpool_chunk_add")]
+
+    def run(family: str) -> int:
+        objects = [_object(name, target, family) for name in (*names, *kernels)]
+        flags = [*_flags(target), *defines, *pool, *_UNREACHED]
+        program = cycles_kernel.link(arm_compiler(family), _HARNESS.with_name("peer_attention.c"), objects, flags)
+        return cycles.model(program, shape.arguments, [core]).cycles[core]
+
+    return min(map(run, FAMILIES))
 
 
 def _spelt(type_name: str) -> str:
@@ -105,9 +125,7 @@ def _program(type_name: str, target: str, repacked: bool, family: str) -> Path:
     if not repacked and type_name in _TINYBLAS[target]:
         objects.append(_object("ggml-cpu/llamafile/sgemm.cpp", target, family))
     defines = [f"-D{name}={value}" for name, value in _defines(type_name, target, repacked).items()]
-    # The objects mention much of ggml that these kernels never reach.
-    unreached = ["-Wl,--gc-sections", "-Wl,--unresolved-symbols=ignore-all"]
-    return cycles_kernel.link(arm_compiler(family), _HARNESS, objects, [*_flags(target), *defines, *unreached])
+    return cycles_kernel.link(arm_compiler(family), _HARNESS, objects, [*_flags(target), *defines, *_UNREACHED])
 
 
 @functools.cache

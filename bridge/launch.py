@@ -27,11 +27,11 @@ def on_demand_bridge() -> tuple[Path, dict[str, str]]:
         raise LayoutcError("the llama.cpp bridge cannot work on Windows. Use WSL, or the original model.")
     require_64_bits()
     compiler = find_compiler()
-    symbols: dict[str, list[str]] = {target: [] for target in core.targets_of(host_architecture())}
+    registry = core.registry_text(dict.fromkeys(core.targets_of(host_architecture()), ()))
     library = cached(
-        ("bridge", package_version(), core.registry_text(symbols), compiler.identity),
+        ("bridge", package_version(), registry, compiler.identity),
         ".dylib" if _MACOS else ".so",
-        lambda path: core.link(compiler, path, symbols, ["-DLAYOUTC_ON_DEMAND"]),
+        lambda path: core.link(compiler, path, registry, ["-DLAYOUTC_ON_DEMAND"]),
     )
     # The C knows a kernel by digest and target alone, so all else that shapes one is in its folder's name.
     inputs = (package_version(), schedules.fingerprint(), compiler.identity, host_architecture())

@@ -4,17 +4,20 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from string import Template
 from typing import TypeVar
 
 from layoutc.bridge import core
 from layoutc.bridge.systems import tools_for
+from layoutc.compiler.attention.cache_types import COMMON_CACHES, CacheTypes
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture, require_64_bits
+from layoutc.runtime.attention import AttentionObject
 from layoutc.runtime.building import kernel_object, kernel_text
 from layoutc.runtime.threads import in_parallel
 from layoutc.runtime.toolchain import Compiler
@@ -38,8 +41,22 @@ class KernelObject:
     def symbol(self) -> str:
         return f"{self.prefix}{self.layout.name}_kernel"
 
+    @property
+    def architecture(self) -> str | None:
+        return target_named(self.target).architecture
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return target_named(self.target).flags
+
+    def source(self) -> str:
+        return f"#define LAYOUTC_PREFIX {self.prefix}\n{kernel_text(self.layout, self.target).source}"
+
     def compile(self, compiler: Compiler) -> Path:
         return kernel_object(self.layout, self.target, compiler, self.prefix)
+
+
+_Object = KernelObject | AttentionObject
 
 
 @dataclass(frozen=True)
@@ -55,35 +72,40 @@ def build_library(
     out: Path,
     progress: Progress | None = None,
     system: str | None = None,
+    caches: Iterable[CacheTypes] = COMMON_CACHES,
 ) -> Built:
-    """Every layout for every target, in one library. By default its name says for which system: see `tools_for`."""
+    """Every layout and cache for every target. By default the library's name says for which system: see `tools_for`."""
     architecture = _one_architecture(targets)
     tools = tools_for(system, architecture, out)
-    kernels = _kernels(layouts, targets)
+    kernels, registry = _contents(layouts, caches, targets)
     with tempfile.TemporaryDirectory(prefix=".layoutc-", dir=out.parent) as scratch:
         objects = _in_parallel(lambda kernel: kernel.compile(tools.compiler), kernels, progress)
         fresh = Path(scratch, "bridge.dylib" if tools.system == "macos" else "bridge.so")
         flags = {"android": ["-llog"], "macos": ["-Wl,-install_name,@rpath/liblayoutc.dylib"]}.get(tools.system, [])
-        core.link(tools.linker, fresh, _symbols(kernels, targets), [*objects, *flags])
+        core.link(tools.linker, fresh, registry, [*objects, *flags])
         fresh.replace(out)  # never written in place: a running program may have the old one mapped
     return Built(tools.system, architecture, tools.old_system)
 
 
 def write_source(
-    layouts: Iterable[Layout], targets: Sequence[str], folder: Path, progress: Progress | None = None
+    layouts: Iterable[Layout],
+    targets: Sequence[str],
+    folder: Path,
+    progress: Progress | None = None,
+    caches: Iterable[CacheTypes] = COMMON_CACHES,
 ) -> None:
     """The same as C, with a CMake file that builds those targets that suit the architecture in hand."""
-    kernels = _kernels(layouts, targets)
-    texts = _in_parallel(lambda kernel: kernel_text(kernel.layout, kernel.target).source, kernels, progress)
+    kernels, registry = _contents(layouts, caches, targets)
+    texts = _in_parallel(lambda kernel: kernel.source(), kernels, progress)
     (folder / "kernels").mkdir(parents=True, exist_ok=True)
     for path in core.core_files():
         shutil.copyfile(path, folder / path.name)
-    (folder / "registry.c").write_text(core.registry_text(_symbols(kernels, targets)))
+    (folder / "registry.c").write_text(registry)
     calls = []
     for kernel, text in zip(kernels, texts, strict=True):
-        target, name = target_named(kernel.target), f"kernels/{kernel.symbol}.c"
-        (folder / name).write_text(f"#define LAYOUTC_PREFIX {kernel.prefix}\n{text}")
-        calls.append(f"_layoutc_kernel({' '.join([name, target.architecture or 'any', *target.flags])})")
+        name = f"kernels/{kernel.symbol}.c"
+        (folder / name).write_text(text)
+        calls.append(f"_layoutc_kernel({' '.join([name, kernel.architecture or 'any', *kernel.flags])})")
     cmake = Template(Path(__file__).with_name(CMAKE_FILE).read_text()).safe_substitute(
         generated_core=" ".join(path.name for path in core.core_files() if path.suffix == ".c"),
         generated_functions="\n  ".join(core.wrapped_functions()),
@@ -92,17 +114,20 @@ def write_source(
     (folder / CMAKE_FILE).write_text(cmake)
 
 
-def _kernels(layouts: Iterable[Layout], targets: Sequence[str]) -> list[KernelObject]:
+def _contents(
+    layouts: Iterable[Layout], caches: Iterable[CacheTypes], targets: Sequence[str]
+) -> tuple[list[_Object], str]:
+    """With the registry that lists them."""
     distinct = {digest(layout): layout for layout in layouts}
-    return [KernelObject(layout, target) for target in dict.fromkeys(targets) for layout in distinct.values()]
-
-
-def _symbols(kernels: Sequence[KernelObject], targets: Sequence[str]) -> dict[str, list[str]]:
-    return {target: [kernel.symbol for kernel in kernels if kernel.target == target] for target in targets}
+    kernels = [KernelObject(layout, target) for target in dict.fromkeys(targets) for layout in distinct.values()]
+    symbols = {target: [kernel.symbol for kernel in kernels if kernel.target == target] for target in targets}
+    pairs = product(caches, (target_named(target).attention.name for target in targets))
+    attentions = [AttentionObject(*pair) for pair in dict.fromkeys(pairs)]
+    return [*kernels, *attentions], core.registry_text(symbols, attentions)
 
 
 def _in_parallel(
-    make: Callable[[KernelObject], _Result], kernels: Sequence[KernelObject], progress: Progress | None
+    make: Callable[[_Object], _Result], kernels: Sequence[_Object], progress: Progress | None
 ) -> list[_Result]:
     results = []
     for result in in_parallel(make, kernels):

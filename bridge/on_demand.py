@@ -1,6 +1,7 @@
-"""Builds one kernel for a bridge that lacks it. c/on_demand.c starts this, with the layout's text as its input.
+"""Builds one kernel for a bridge that lacks it. c/on_demand.c starts this, with a layout's text as its input.
 
-python -m layoutc.bridge.on_demand DIGEST TARGET LIBRARY
+python -m layoutc.bridge.on_demand layout DIGEST TARGET LIBRARY
+python -m layoutc.bridge.on_demand attention KEY_TYPE+VALUE_TYPE TARGET LIBRARY
 """
 
 import sys
@@ -9,12 +10,13 @@ from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
-from layoutc.bridge.core import KERNEL_HEADER
 from layoutc.bridge.library import KernelObject
+from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.language import parse_standalone
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
+from layoutc.runtime.attention import AttentionObject
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.toolchain import find_compiler
 
@@ -28,16 +30,14 @@ def _layout_with(wanted: str, text: bytes) -> Layout:
     raise LayoutcError("a layout in the model does not match its digest, so the file is damaged.")
 
 
-def _build(kernel: KernelObject, library: Path) -> None:
+def _build(kernel: KernelObject | AttentionObject, library: Path) -> None:
     compiler = find_compiler()
     library.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="building-", dir=library.parent) as scratch:
         entry, fresh = Path(scratch, "entry.c"), Path(scratch, library.name)
-        entry.write_text(
-            f"extern const struct layoutc_kernel {kernel.symbol};\n"
-            f"const struct layoutc_kernel *const layoutc_kernel_entry = &{kernel.symbol};\n"
-        )
-        compiler.run([*C_FLAGS, "-shared", "-include", KERNEL_HEADER, entry, kernel.compile(compiler), "-o", fresh])
+        declaration = f"extern const struct anything {kernel.symbol};"
+        entry.write_text(f"{declaration}\nconst void *const layoutc_kernel_entry = &{kernel.symbol};\n")
+        compiler.run([*C_FLAGS, "-shared", entry, kernel.compile(compiler), "-o", fresh])
         code = fresh.read_bytes()
         fresh.write_bytes(code + xxh3_128_hexdigest(code).encode())  # loaders ignore it; c/on_demand.c checks it
         fresh.replace(library)
@@ -47,13 +47,23 @@ def _say(message: object) -> None:
     sys.stderr.write("layoutc: " + "\n".join(map(printable, str(message).split("\n"))) + "\n")
 
 
-def main(wanted: str, target: str, library: str) -> int:
+def _build_layout(wanted: str, target: str, library: Path) -> None:
+    layout = _layout_with(wanted, sys.stdin.buffer.read(_MOST_TEXT))
+    _say(f"compiling {layout.name} for {target}, once")
+    _build(KernelObject(layout, target), library)
+    for warning in kernel_text(layout, target).warnings:
+        _say(f"warning: {warning}")
+
+
+def _build_attention(names: str, target: str, library: Path) -> None:
+    types = CacheTypes(*names.split("+"))
+    _say(f"compiling {types} attention for {target}, once")
+    _build(AttentionObject(types, target), library)
+
+
+def main(kind: str, name: str, target: str, library: str) -> int:
     try:
-        layout = _layout_with(wanted, sys.stdin.buffer.read(_MOST_TEXT))
-        _say(f"compiling {layout.name} for {target}, once")
-        _build(KernelObject(layout, target), Path(library))
-        for warning in kernel_text(layout, target).warnings:
-            _say(f"warning: {warning}")
+        {"layout": _build_layout, "attention": _build_attention}[kind](name, target, Path(library))
     except (LayoutcError, OSError) as error:
         _say(error)
         return 1

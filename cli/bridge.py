@@ -14,6 +14,7 @@ from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:
     from layoutc.bridge.library import Progress
+    from layoutc.compiler.attention.cache_types import CacheTypes
     from layoutc.compiler.model import Layout
 
 _AS_NEW = {
@@ -32,15 +33,24 @@ _PLACES = {
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option("--device", metavar="NAME", help="Build for this device (see `layoutc devices`).")
 @click.option("--target", "targets", multiple=True, type=click.Choice(TARGET_NAMES), help="Build for this target too.")
+@click.option(
+    "--cache-type", "cache_types", multiple=True, metavar="K[/V]", help="Hold attention for this KV cache too."
+)
 @click.option("-o", "--output", metavar="LIB", type=click.Path(path_type=Path), help="The library to write.")
 @click.option("--source", metavar="DIR", type=click.Path(path_type=Path), help="Write C and a CMake file instead.")
 def command(
-    models: tuple[str, ...], device: str | None, targets: tuple[str, ...], output: Path | None, source: Path | None
+    models: tuple[str, ...],
+    device: str | None,
+    targets: tuple[str, ...],
+    cache_types: tuple[str, ...],
+    output: Path | None,
+    source: Path | None,
 ) -> None:
     """Build the llama.cpp bridge ahead of time, for a machine with no Python and no compiler.
 
     It holds every target's default layouts, and those of the models named, and picks the best of its targets when it
-    runs. By default those are all of this machine's architecture, or with --source all that there are.
+    runs. By default those are all of this machine's architecture, or with --source all that there are. It holds
+    attention for KV caches of f16, q8_0, q8_0/f16 and q4_0.
 
     \b
     Examples:
@@ -52,21 +62,24 @@ def command(
     if (output is None) == (source is None):
         raise click.UsageError("give either -o LIB or --source DIR.")
     from layoutc.bridge.core import targets_of
+    from layoutc.compiler.attention.cache_types import COMMON_CACHES, parse_cache_types
     from layoutc.hardware.cpu import host_architecture
     from layoutc.hardware.devices import device_named, stated_system
 
     chosen = list(dict.fromkeys([*([device_named(device).target] if device else []), *targets]))
+    caches = [*COMMON_CACHES, *map(parse_cache_types, cache_types)]
     if output is not None:
         _check_output(output)
         _build(
             _layouts(models),
+            caches,
             chosen or targets_of(host_architecture()),
             output,
             stated_system(device) if device else None,
         )
     elif source is not None:
         _check_folder(source)
-        _write(_layouts(models), chosen or list(TARGET_NAMES), source)
+        _write(_layouts(models), caches, chosen or list(TARGET_NAMES), source)
 
 
 def _layouts(models: tuple[str, ...]) -> list["Layout"]:
@@ -98,11 +111,13 @@ def _check_folder(folder: Path) -> None:
         raise LayoutcError(f"{folder} is not an empty folder, nor one that --source wrote. Give it one of its own.")
 
 
-def _build(layouts: list["Layout"], targets: list[str], output: Path, system: str | None) -> None:
+def _build(
+    layouts: list["Layout"], caches: list["CacheTypes"], targets: list[str], output: Path, system: str | None
+) -> None:
     from layoutc.bridge.library import build_library
     from layoutc.bridge.systems import OLD_GLIBC, OLD_MACOS
 
-    built = build_library(layouts, targets, output, _progress(), system)
+    built = build_library(layouts, targets, output, _progress(), system, caches)
     oldest = {"linux": f"glibc {OLD_GLIBC}", "macos": f"macOS {OLD_MACOS}"}
     needs = f"{oldest[built.system]} or later" if built.old_system else _AS_NEW[built.system]
     say(f"Wrote {output}: {', '.join(targets)} kernels, for {built.architecture} with {needs}.")
@@ -112,10 +127,10 @@ def _build(layouts: list["Layout"], targets: list[str], output: Path, system: st
         say("layoutc: for a device with an older glibc, install the [zig] extra and leave CC unset", err=True)
 
 
-def _write(layouts: list["Layout"], targets: list[str], folder: Path) -> None:
+def _write(layouts: list["Layout"], caches: list["CacheTypes"], targets: list[str], folder: Path) -> None:
     from layoutc.bridge.library import CMAKE_FILE, write_source
 
-    write_source(layouts, targets, folder, _progress())
+    write_source(layouts, targets, folder, _progress(), caches)
     say(f"Wrote {folder}: {', '.join(targets)} kernels. After add_subdirectory(llama.cpp), add to your CMakeLists.txt:")
     say(f'  include("{folder.absolute() / CMAKE_FILE}")\n  layoutc_bridge(llama)')
 

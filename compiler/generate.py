@@ -65,6 +65,7 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None)
     }
     source = Template(_text("source.c")).substitute(
         fields,
+        pragmas=_text("pragmas.h"),
         abi=_text("kernel.h"),
         prelude=specific.prelude,
         code="\n".join([scalar.HELPERS, scalar.emit_repack(layout), scalar.emit_dequantize(layout), specific.code]),

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Kind = Literal["u", "i", "f16", "f32", "e8m0"]
+Kind = Literal["u", "i", "f16", "bf16", "f32", "e8m0"]
 
 
 @dataclass(frozen=True)

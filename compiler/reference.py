@@ -109,6 +109,8 @@ def _factor_values(factor: Factor, patterns: NDArray[np.uint32]) -> NDArray[Any]
     array = factor.array
     if array.kind == "e8m0":
         return np.exp2(patterns.astype(np.float64) - _EXPONENT_BIAS)
+    if array.kind == "bf16":
+        return (patterns << 16).view("f4")
     if array.is_float:
         return patterns.astype(f"u{array.bits // 8}").view(f"f{array.bits // 8}")
     values = np.arange(1 << array.bits) if factor.table is None else np.array(factor.table)
@@ -139,5 +141,6 @@ def _random_scales(array: Array, shape: tuple[int, ...], rng: "np.random.Generat
     if array.kind == "e8m0":
         return exponents + _EXPONENT_BIAS
     values = rng.choice((-1.0, 1.0), shape) * np.exp2(exponents) * (1 if exact else rng.uniform(1, 2, shape))
-    patterns: NDArray[Any] = values.astype(f"f{array.bits // 8}").view(f"u{array.bits // 8}")
+    size = 2 if array.kind == "f16" else 4
+    patterns: NDArray[Any] = values.astype(f"f{size}").view(f"u{size}") >> 8 * size - array.bits
     return patterns

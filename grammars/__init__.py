@@ -17,7 +17,7 @@ def grammar_text() -> str:
 
 
 @cache
-def builtin_texts(folder: Literal["formats", "layouts"]) -> Mapping[str, str]:
+def builtin_texts(folder: Literal["formats", "floats", "layouts"]) -> Mapping[str, str]:
     """The text of each file, by the name of the format or layout that it declares."""
     return {path.stem: path.read_text("utf-8") for path in sorted((_FOLDER / folder).glob(f"*{SUFFIX}"))}
 

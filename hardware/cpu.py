@@ -2,13 +2,14 @@
 
 import ctypes
 import importlib
+import mmap
 import platform
 import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from layoutc.compiler.targets import TARGET_NAMES, target_named
+from layoutc.compiler.targets import ATTENTION_TARGETS, TARGET_NAMES, target_named
 from layoutc.compiler.targets.target import ArmFeature, X86Feature
 from layoutc.errors import LayoutcError
 
@@ -55,7 +56,9 @@ def _cpuid_has(feature: X86Feature) -> bool:
     """This takes an executable page. Where that is forbidden, the next best target serves."""
     from archspec.vendor.cpuid.cpuid import CPUID
 
+    access = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
     with suppress(OSError):
+        mmap.mmap(-1, 1, mmap.MAP_PRIVATE, access).close()  # CPUID() would fail noisily
         registers = CPUID().registers_for(feature.leaf, feature.subleaf)  # type: ignore[no-untyped-call]
         return bool(getattr(registers, feature.register) >> feature.bit & 1)
     return False
@@ -72,6 +75,12 @@ def why_not_runnable(target_name: str) -> str | None:
         return f"it is {target.architecture} code and this CPU is {host_architecture()}"
     missing = target.features - host_features()
     return f"this CPU lacks {', '.join(sorted(missing))}" if missing else None
+
+
+def runnable_attention_targets() -> tuple[str, ...]:
+    """Best first."""
+    features = host_features()
+    return tuple(name for name, each in ATTENTION_TARGETS.items() if all(need.name in features for need in each.needs))
 
 
 def host_target() -> str:

@@ -17,7 +17,7 @@ from layoutc.runtime.toolchain import Compiler, NoCompilerError, working_compile
 
 FAMILIES = ("clang", "gcc")
 _HERE = Path(__file__).parent
-_HEADERS = (_HERE / "cycles.h", folder_of("compiler") / "kernel.h")
+_HEADERS = (*sorted(_HERE.glob("cycles*.h")), folder_of("compiler") / "kernel.h")
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def repack_library(layout: Layout, compiler: Compiler) -> Path:
         includes = (f"#include <{name}.h>" for name in ("stddef", "stdint", "string"))
         return "\n".join([*includes, scalar.HELPERS, scalar.emit_repack(layout), *doors, ""])
 
-    return _compiled(("repack", digest(layout), generator_version()), source, compiler, ["-shared"], ".so")
+    return compiled(("repack", digest(layout), generator_version()), source, compiler, ["-shared"], ".so")
 
 
 def _key(layout: Layout, target: str, schedule: Schedule) -> tuple[object, ...]:
@@ -73,10 +73,10 @@ def _kernel_file(
     flags = [*target_named(target).flags, *flags]
     chosen = schedule or schedule_for(layout, target)
     key = _key(layout, target, chosen)
-    return _compiled(key, lambda: kernel_text(layout, target, chosen).source, compiler, flags, suffix)
+    return compiled(key, lambda: kernel_text(layout, target, chosen).source, compiler, flags, suffix)
 
 
-def _compiled(
+def compiled(
     key: tuple[object, ...], source: Callable[[], str], compiler: Compiler, flags: list[str], suffix: str
 ) -> Path:
     def build(path: Path) -> None:

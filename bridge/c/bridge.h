@@ -4,6 +4,7 @@
 
    compute.c   readies a whole graph just before it is computed                         (inputs.c)
    observer.c  shows a program that watches the graph the stock ops
+   attending.c takes over its flash attention                                           (flash.c, cache_types.c)
    guard.c     refuses every use of an interleaved tensor in a graph but ours
    nodes.c     turns its matmuls and look-ups into custom graph nodes
    dense.c     and experts.c compute them                                               (meeting.c, work.c)
@@ -13,17 +14,20 @@
    tensors.c   the mark, and what may be done to a marked tensor outside a graph
    probe.c     checks the real ggml                                                     (symbols.c finds it)
 
-   Nothing runs at load time, and until a rewritten file is opened every wrapper only forwards its call. */
+   Nothing runs at load time, and until a rewritten file is opened every wrapper only forwards its call, unless
+   LAYOUTC_ATTENTION is always. */
 #ifndef LAYOUTC_BRIDGE_H
 #define LAYOUTC_BRIDGE_H
 
 #include <stdatomic.h>
 
+#include "attention.h"
 #include "ggml_abi.h"
 #include "header.h"
 #include "kernel.h"
 
 typedef const struct layoutc_kernel kernel;
+typedef const struct layoutc_attention attention;
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -42,12 +46,15 @@ WRAPPED_FUNCTIONS(DECLARE_WRAPPER)
 
 /* message.c: one line on stderr. */
 void lc_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void lc_say_once(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void lc_explain(const char *format, ...) __attribute__((format(printf, 1, 2))); /* once, under LAYOUTC_VERBOSE */
 _Noreturn void lc_stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* symbols.c */
 struct lc_ggml {
 #define DECLARE_POINTER(result, name, parameters) result(*name) parameters;
     CALLED_FUNCTIONS(DECLARE_POINTER)
+    OPTIONAL_FUNCTIONS(DECLARE_POINTER)
     WRAPPED_FUNCTIONS(DECLARE_POINTER)
 };
 const struct lc_ggml *lc_ggml(void);
@@ -87,19 +94,29 @@ bool lc_cpu_has(const struct lc_feature *feature);
 struct lc_target {
     const char *name;
     const struct lc_feature *features;
+    const char *attention; /* which may need fewer */
+    const struct lc_feature *attention_features;
 };
 extern const struct lc_target lc_targets[]; /* best first */
 extern kernel *const lc_kernels[];
+extern attention *const lc_attentions[];
+extern const char *const lc_cache_types[]; /* all that attention can be generated for */
 
 /* kernels.c: fills in a kernel for each layout that the file uses, or says why not. */
 bool lc_find_kernels(const struct lc_header *header, FILE *file, const char *path, kernel **found);
 void lc_announce_kernels(void);
+const char *lc_attention_target(void); /* NULL if none fits */
+
+/* cache_types.c: NULL if there is none, which it explains. */
+attention *lc_find_attention(int key_type, int value_type);
 
 /* on_demand.c: fills the gaps in `found`, and tells whether it could try. */
 bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *target, kernel **found);
+bool lc_build_attention(const char *target, const char *key, const char *value, attention **found);
 
 /* guard.c: false, with a message, if this scheduler must not be given these nodes. */
 bool lc_admit(scheduler *sched, graph *nodes);
+backend *lc_other_than_cpu(scheduler *sched);
 
 /* tensors.c */
 extern atomic_bool lc_active; /* has any tensor been marked? */

@@ -12,8 +12,8 @@
 #error "rewritten models need a 64-bit system: leave the layoutc bridge out of 32-bit builds"
 #endif
 
-enum { OP_NONE = 0, ALL_THREADS = -1, MAX_SOURCES = 10 };
-enum { TYPE_F32 = 0, TYPE_I32 = 26 };
+enum { OP_NONE = 0, ALL_THREADS = -1, MAX_PARAMS = 16, MAX_SOURCES = 10 };
+enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_I32 = 26 };
 enum { STATUS_FAILED = -1, STATUS_NO_MEMORY = -2 };
 enum { DEVICE_CPU = 0, DEVICE_CPU_HELPER = 3 /* such as BLAS */ };
 
@@ -31,7 +31,7 @@ typedef struct ggml_tensor {
     int64_t ne[4]; /* sizes, row length first */
     size_t nb[4];  /* strides in bytes */
     int op;
-    int32_t op_params[16];
+    int32_t op_params[MAX_PARAMS];
     int32_t flags;
     struct ggml_tensor *src[MAX_SOURCES];
     struct ggml_tensor *view_src;
@@ -89,6 +89,15 @@ typedef bool (*observer_function)(tensor *node, bool ask, void *userdata);
     X(size_t, gguf_get_tensor_offset, (const gguf *, int64_t))                                                        \
     X(size_t, gguf_get_tensor_size, (const gguf *, int64_t))                                                          \
     X(void, gguf_free, (gguf *))
+
+/* Those that it calls if they are there. */
+#define OPTIONAL_FUNCTIONS(X)                                                                                         \
+    X(tensor *, ggml_flash_attn_ext, (context *, tensor *, tensor *, tensor *, tensor *, float, float, float))        \
+    X(tensor *, ggml_flash_attn_ext_rows,                                                                             \
+      (context *, tensor *, tensor *, tensor *, tensor *, tensor *, float, float, float))                             \
+    X(void, ggml_flash_attn_ext_add_sinks, (tensor *, tensor *))                                                      \
+    X(void, ggml_flash_attn_ext_set_n_kv_max, (tensor *, int32_t))                                                    \
+    X(int, ggml_flash_attn_ext_get_prec, (const tensor *))
 
 /* Those that it stands in front of; `layoutc bridge --source` reads this list. No ggml has them all. */
 #define WRAPPED_FUNCTIONS(X)                                                                                          \

@@ -48,7 +48,7 @@ void WRAPPER(ggml_graph_add_node)(graph *nodes, tensor *node) {
 
 /* With a GPU at hand llama.cpp copies weights outside any graph, and an RPC server would be sent our functions. */
 
-static backend *other_than_cpu(scheduler *sched) {
+backend *lc_other_than_cpu(scheduler *sched) {
     for (int i = 0; i < REAL(ggml_backend_sched_get_n_backends)(sched); i++) {
         backend *candidate = REAL(ggml_backend_sched_get_backend)(sched, i);
         int type = REAL(ggml_backend_dev_type)(REAL(ggml_backend_get_device)(candidate));
@@ -59,7 +59,7 @@ static backend *other_than_cpu(scheduler *sched) {
 
 bool lc_admit(scheduler *sched, graph *nodes) {
     int count = node_count(nodes);
-    backend *unfit = count ? other_than_cpu(sched) : NULL;
+    backend *unfit = count ? lc_other_than_cpu(sched) : NULL;
     for (int n = 0; unfit && n < count; n++) {
         const tensor *weights = lc_interleaved(REAL(ggml_graph_nodes)(nodes)[n]->src[0]);
         if (!weights) continue;

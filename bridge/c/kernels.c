@@ -5,8 +5,7 @@
 
 #include "bridge.h"
 
-static const char *missing_feature(const struct lc_target *target) {
-    const struct lc_feature *feature = target->features;
+static const char *missing_feature(const struct lc_feature *feature) {
     while (feature->name && lc_cpu_has(feature)) feature++;
     return feature->name;
 }
@@ -16,20 +15,32 @@ static void append(char *list, size_t capacity, const char *name) {
     snprintf(list + used, capacity - used, "%s%s", used ? ", " : "", name);
 }
 
+static const char *forced_target(void) {
+    const char *name = getenv("LAYOUTC_TARGET");
+    return name && name[0] ? name : NULL;
+}
+
+const char *lc_attention_target(void) {
+    const char *forced = forced_target();
+    const struct lc_target *target = lc_targets;
+    while (target->name && ((forced && strcmp(forced, target->name)) || missing_feature(target->attention_features)))
+        target++;
+    return target->attention;
+}
+
 static const char *choose_target(const char *path, const char *tensor_name) {
-    const char *forced = getenv("LAYOUTC_TARGET");
-    if (forced && !forced[0]) forced = NULL;
+    const char *forced = forced_target();
     const struct lc_target *unfit = NULL;
     char held[256] = "";
     for (const struct lc_target *target = lc_targets; target->name; target++) {
         append(held, sizeof held, target->name);
         if (forced && strcmp(forced, target->name)) continue;
-        if (!missing_feature(target)) return target->name;
+        if (!missing_feature(target->features)) return target->name;
         unfit = target;
     }
     if (unfit)
         lc_say("%s: tensor '%s' cannot run on %s kernels, as this CPU lacks %s; %s", path, tensor_name, unfit->name,
-               missing_feature(unfit),
+               missing_feature(unfit->features),
                forced ? "unset LAYOUTC_TARGET" : "build the library again with `layoutc bridge`, for this device");
     else
         lc_say("%s: tensor '%s' has no kernels for LAYOUTC_TARGET=%s; unset it, or choose from %s", path, tensor_name,

@@ -15,10 +15,14 @@ static void relax(void) {
 }
 
 /* ggml runs a node on all its threads at once, so they can wait for each other. They may outnumber the cores. */
-static void meet(struct lc_input *input, int threads) {
-    if (atomic_fetch_add_explicit(&input->arrived, 1, memory_order_acq_rel) == threads - 1)
-        atomic_store_explicit(&input->ready, true, memory_order_release);
-    for (int spins = 0; !atomic_load_explicit(&input->ready, memory_order_acquire);)
+void lc_meet(void *place, int threads) {
+    struct lc_barrier *barrier = place;
+    unsigned before = atomic_load_explicit(&barrier->meetings, memory_order_relaxed);
+    if (atomic_fetch_add_explicit(&barrier->arrived, 1, memory_order_acq_rel) == threads - 1) {
+        atomic_store_explicit(&barrier->arrived, 0, memory_order_relaxed);
+        atomic_store_explicit(&barrier->meetings, before + 1, memory_order_release);
+    }
+    for (int spins = 0; atomic_load_explicit(&barrier->meetings, memory_order_acquire) == before;)
         if (spins < SPINS_BEFORE_YIELD) spins++, relax();
         else sched_yield();
 }
@@ -37,9 +41,9 @@ char *lc_take_input(const tensor *node, size_t size, lc_fill fill, int thread, i
         fill(own, node, 0, 1);
         return own;
     }
-    if (!atomic_load_explicit(&input->ready, memory_order_acquire)) {
+    if (!atomic_load_explicit(&input->filled.meetings, memory_order_acquire)) {
         fill(input->memory, node, thread, threads);
-        meet(input, threads);
+        lc_meet(&input->filled, threads);
     }
     return input->memory;
 }

@@ -1,8 +1,15 @@
-/* A node's threads quantise its input together, in the memory that inputs.c lends it. */
+/* A node's threads can wait for each other. So they quantise its input together, in the memory that inputs.c lends it. */
 #ifndef LAYOUTC_MEETING_H
 #define LAYOUTC_MEETING_H
 
 #include "params.h"
+
+/* It starts as zeros, and serves any number of times. */
+struct lc_barrier {
+    atomic_int arrived;
+    atomic_uint meetings;
+};
+void lc_meet(void *barrier, int threads);
 
 struct lc_input {
     const tensor *reader; /* the first */
@@ -10,8 +17,7 @@ struct lc_input {
     size_t size;
     int slot;
     char *memory; /* NULL if it cannot be shared */
-    atomic_int arrived;
-    atomic_bool ready;
+    struct lc_barrier filled;
 };
 
 static inline struct lc_input *lc_input_of(const tensor *node) {

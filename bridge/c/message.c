@@ -1,5 +1,7 @@
 /* Everything that the bridge says. Names come from strangers' files, so control codes are spelt out. */
+#include <pthread.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #ifdef __ANDROID__
@@ -38,6 +40,39 @@ void lc_say(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     emit(format, arguments);
+    va_end(arguments);
+}
+
+static void emit_once(const char *format, va_list arguments) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct line {
+        struct line *next;
+        char text[MAX_MESSAGE];
+    } *said;
+    struct line fresh, *line;
+    vsnprintf(fresh.text, sizeof fresh.text, format, arguments);
+    pthread_mutex_lock(&lock);
+    for (line = fresh.next = said; line && strcmp(line->text, fresh.text);) line = line->next;
+    if (!line && (line = malloc(sizeof fresh))) {
+        said = memcpy(line, &fresh, sizeof fresh);
+        lc_say("%s", fresh.text);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void lc_say_once(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    emit_once(format, arguments);
+    va_end(arguments);
+}
+
+void lc_explain(const char *format, ...) {
+    const char *verbose = getenv("LAYOUTC_VERBOSE");
+    if (!verbose || !verbose[0] || !strcmp(verbose, "0")) return;
+    va_list arguments;
+    va_start(arguments, format);
+    emit_once(format, arguments);
     va_end(arguments);
 }
 

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "attending.h"
 #include "nodes.h"
 
 struct observer {
@@ -11,15 +12,20 @@ struct observer {
     struct observer *next;
 };
 
-static bool observe(tensor *node, bool ask, void *userdata) {
-    const struct observer *observer = userdata;
+static bool make_stock_product(tensor *node) {
     enum lc_role role = lc_role_of(node);
-    if (role == FOREIGN) return observer->function(node, ask, observer->userdata);
-
+    if (role == FOREIGN) return false;
     const struct lc_probe *ops = lc_probe();
-    tensor ours = *node;
     node->op = role == MULTIPLIES ? ops->matmul_op : role == MULTIPLIES_EXPERTS ? ops->experts_op : ops->rows_op;
     memset(node->op_params, 0, sizeof node->op_params);
+    return true;
+}
+
+static bool observe(tensor *node, bool ask, void *userdata) {
+    const struct observer *observer = userdata;
+    const tensor ours = *node;
+    if (!make_stock_product(node) && !lc_make_stock_attention(node))
+        return observer->function(node, ask, observer->userdata);
     bool answer = observer->function(node, ask, observer->userdata);
     node->op = ours.op;
     memcpy(node->op_params, ours.op_params, sizeof node->op_params);
@@ -43,6 +49,7 @@ static struct observer *remember(observer_function function, void *userdata) {
 }
 
 void WRAPPER(ggml_backend_sched_set_eval_callback)(scheduler *sched, observer_function function, void *userdata) {
-    if (function && lc_active) REAL(ggml_backend_sched_set_eval_callback)(sched, observe, remember(function, userdata));
+    if (function && lc_takes_part())
+        REAL(ggml_backend_sched_set_eval_callback)(sched, observe, remember(function, userdata));
     else REAL(ggml_backend_sched_set_eval_callback)(sched, function, userdata);
 }

@@ -1,5 +1,5 @@
 /* Under `layoutc run`, kernels are small libraries in the folder LAYOUTC_KERNELS. The interpreter LAYOUTC_PYTHON
-   builds the missing ones, side by side. It gets the layout's text on its input, and checks it against the digest. */
+   builds the missing ones, side by side. It gets a layout's text on its input, and checks it against the digest. */
 #define _GNU_SOURCE
 #include "bridge.h"
 
@@ -19,8 +19,11 @@ extern char **environ;
 
 enum { MAX_PATH = 4096, MAX_BUILDERS = 4, MAX_LIBRARY = 1 << 28 };
 
-static void library_path(char *path, const struct lc_layout *layout, const char *target) {
-    snprintf(path, MAX_PATH, "%s/%s-%s.so", getenv("LAYOUTC_KERNELS"), layout->digest, target);
+static bool can_build(void) { return getenv("LAYOUTC_KERNELS") && getenv("LAYOUTC_PYTHON"); }
+
+/* `name` is a layout's digest, or two cache types. */
+static void library_path(char *path, const char *name, const char *target) {
+    snprintf(path, MAX_PATH, "%s/%s-%s.so", getenv("LAYOUTC_KERNELS"), name, target);
 }
 
 /* The builder ends a library with the checksum of the rest. The loader would run a damaged one, or crash on it. */
@@ -37,16 +40,31 @@ static bool is_intact(const char *path) {
     return intact;
 }
 
-static kernel *load(const struct lc_layout *layout, const char *target) {
+/* What the library's one entry points to, or NULL. A library that is used is never closed: marks point into it. */
+static const void *open_library(const char *name, const char *target, void **library) {
     char path[MAX_PATH];
-    library_path(path, layout, target);
-    if (!is_intact(path)) return NULL;
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL); /* never closed: marks point into it */
-    kernel *const *entry = library ? dlsym(library, "layoutc_kernel_entry") : NULL;
+    library_path(path, name, target);
+    *library = is_intact(path) ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;
+    const void *const *entry = *library ? dlsym(*library, "layoutc_kernel_entry") : NULL;
     dlerror();
-    kernel *code = entry ? *entry : NULL;
+    return entry ? *entry : NULL;
+}
+
+static kernel *load(const struct lc_layout *layout, const char *target) {
+    void *library;
+    kernel *code = open_library(layout->digest, target, &library);
     if (code && code->abi == LAYOUTC_KERNEL_ABI && !strcmp(code->digest, layout->digest) &&
         !strcmp(code->target, target))
+        return code;
+    if (library) dlclose(library);
+    return NULL;
+}
+
+static attention *load_attention(const char *name, const char *target, const char *key, const char *value) {
+    void *library;
+    attention *code = open_library(name, target, &library);
+    if (code && code->abi == LAYOUTC_ATTENTION_ABI && !strcmp(code->target, target) && !strcmp(code->key.name, key) &&
+        !strcmp(code->value.name, value))
         return code;
     if (library) dlclose(library);
     return NULL;
@@ -61,13 +79,12 @@ static FILE *extract_text(const struct lc_layout *layout, FILE *file) {
     return text;
 }
 
-/* Returns the builder's process id, or 0. */
-static pid_t start_builder(const struct lc_layout *layout, FILE *file, const char *target) {
+/* Closes `text`, and returns the builder's process id, or 0. */
+static pid_t start_builder(const char *kind, const char *name, const char *target, FILE *text) {
     char path[MAX_PATH];
-    library_path(path, layout, target);
+    library_path(path, name, target);
     const char *python = getenv("LAYOUTC_PYTHON");
-    const char *command[] = {python, "-P", "-m", BUILDER, layout->digest, target, path, NULL};
-    FILE *text = extract_text(layout, file);
+    const char *command[] = {python, "-P", "-m", BUILDER, kind, name, target, path, NULL};
     posix_spawn_file_actions_t actions;
     pid_t builder = 0;
     int error = text ? posix_spawn_file_actions_init(&actions) : errno;
@@ -89,14 +106,14 @@ static void wait_for(pid_t *builder) {
 }
 
 bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *target, kernel **found) {
-    if (!getenv("LAYOUTC_KERNELS") || !getenv("LAYOUTC_PYTHON")) return false;
+    if (!can_build()) return false;
     pid_t builders[MAX_BUILDERS] = {0};
     for (int i = 0, started = 0; i < header->layout_count; i++) {
         const struct lc_layout *layout = &header->layouts[i];
         if (!layout->user || found[i] || (found[i] = load(layout, target))) continue;
         pid_t *builder = &builders[started++ % MAX_BUILDERS];
         wait_for(builder);
-        *builder = start_builder(layout, file, target);
+        *builder = start_builder("layout", layout->digest, target, extract_text(layout, file));
     }
     for (int i = 0; i < MAX_BUILDERS; i++) wait_for(&builders[i]);
     for (int i = 0; i < header->layout_count; i++)
@@ -104,7 +121,23 @@ bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *ta
     return true;
 }
 
+bool lc_build_attention(const char *target, const char *key, const char *value, attention **found) {
+    if (!can_build()) return false;
+    char name[64];
+    snprintf(name, sizeof name, "%s+%s", key, value);
+    if ((*found = load_attention(name, target, key, value))) return true;
+    pid_t builder = start_builder("attention", name, target, fopen("/dev/null", "rbe"));
+    wait_for(&builder);
+    *found = load_attention(name, target, key, value);
+    return true;
+}
+
 #else
+
+bool lc_build_attention(const char *target, const char *key, const char *value, attention **found) {
+    (void)target, (void)key, (void)value, (void)found;
+    return false;
+}
 
 bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *target, kernel **found) {
     (void)header, (void)file, (void)target, (void)found;

@@ -10,7 +10,10 @@
 struct node_params {
     node_function function;
     int threads;
-    kernel *code;
+    union {
+        kernel *code;
+        const struct lc_swap *swap; /* of attention */
+    };
 };
 enum { OUR_PARAMS = 8, INPUT = OUR_PARAMS /* a pointer */, TICKET = 15 };
 

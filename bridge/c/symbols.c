@@ -19,7 +19,9 @@ void lc_missing(const char *name) {
 
 #define DECLARE_CALLED(result, name, parameters) CALLED_LINKAGE result name parameters;
 #define DECLARE_ORIGINAL(result, name, parameters) __attribute__((weak)) result ORIGINAL(name) parameters;
+#define DECLARE_OPTIONAL(result, name, parameters) __attribute__((weak)) result name parameters;
 CALLED_FUNCTIONS(DECLARE_CALLED)
+OPTIONAL_FUNCTIONS(DECLARE_OPTIONAL)
 WRAPPED_FUNCTIONS(DECLARE_ORIGINAL)
 __attribute__((weak)) bool ggml_is_numa(void);
 
@@ -32,7 +34,8 @@ __attribute__((used, section("__DATA,__interpose"))) static const void *const in
 const struct lc_ggml *lc_ggml(void) {
 #define POINT_TO_CALLED(result, name, parameters) name,
 #define POINT_TO_ORIGINAL(result, name, parameters) ORIGINAL(name),
-    static const struct lc_ggml linked = {CALLED_FUNCTIONS(POINT_TO_CALLED) WRAPPED_FUNCTIONS(POINT_TO_ORIGINAL)};
+    static const struct lc_ggml linked = {CALLED_FUNCTIONS(POINT_TO_CALLED) OPTIONAL_FUNCTIONS(POINT_TO_CALLED)
+                                              WRAPPED_FUNCTIONS(POINT_TO_ORIGINAL)};
     return &linked;
 }
 
@@ -121,6 +124,7 @@ static void resolve(void) {
     if (!library) return;
 #define RESOLVE(result, name, parameters) real.name = (result(*) parameters)dlsym(library, #name);
     CALLED_FUNCTIONS(RESOLVE)
+    OPTIONAL_FUNCTIONS(RESOLVE)
     WRAPPED_FUNCTIONS(RESOLVE)
     dlerror();
 }

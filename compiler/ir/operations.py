@@ -97,6 +97,7 @@ def _short_dot(a: Any, b: Any) -> Any:
 
 
 def _fused(total: Any, a: Any, b: Any) -> Any:
+    """It rounds twice, so about one result in 2^29 differs from the instruction's in its last bit."""
     return (total + a.astype("f8") * b).astype("f4")
 
 
@@ -106,6 +107,14 @@ def _narrowed(*registers: Any) -> Any:
 
 def _wrapped(dtype: str, pointer: Pointer, value: int) -> None:
     pointer.write(np.array(value).astype(dtype))
+
+
+def _number(dtype: str, pointer: Pointer) -> Any:
+    return pointer.read(np.dtype(dtype).itemsize).view(dtype)[0]
+
+
+def _everywhere(dtype: str) -> _Meaning:
+    return lambda size, p: np.full(size // 4, _number(dtype, p), "f4")
 
 
 def _nothing(*_: object) -> None:
@@ -124,8 +133,16 @@ _SOURCES = (
     _declare(
         "load_halves(p: input) floats", "one f16 a lane", lambda size, p: p.read(size // 2).view("f2").astype("f4")
     ),
+    _declare(
+        "load_bfloats(p: input) floats",
+        "one bf16 a lane",
+        lambda size, p: (p.read(size // 2).view("u2").astype("u4") << 16).view("f4"),
+    ),
     _declare("broadcast4(p: input) ints", "four bytes, repeated", lambda size, p: _repeated(size, p.read(4))),
     _declare("broadcast8(p: input) ints", "eight bytes, repeated", lambda size, p: _repeated(size, p.read(8))),
+    _declare("broadcast16(p: input) ints", "sixteen bytes, repeated", lambda size, p: _repeated(size, p.read(PART))),
+    _declare("broadcast_float(p: input) floats", "an f32 in every lane", _everywhere("f4")),
+    _declare("broadcast_half(p: input) floats", "an f16 in every lane", _everywhere("f2")),
     _declare("store(p: output, a: ints)", "a register of bytes", _plain(Pointer.write)),
 )
 _BITS = (
@@ -210,6 +227,20 @@ _FLOATS = (
         "sum - a * b, rounded once",
         lambda _, total, a, b: _fused(total, -a, b),
     ),
+    _declare(
+        "float_multiply_add_lane(sum a b: floats, n: immediate) floats",
+        "sum + a * lane n of b, rounded once",
+        lambda _, total, a, b, n: _fused(total, a, b[n]),
+    ),
+    _declare("float_divide(a b: floats) floats", "a / b", _plain(operator.truediv)),
+    _declare("float_max(a b: floats) floats", "the greater; a NaN in b wins, and one in a may", _plain(np.maximum)),
+    _declare(
+        "float_fold(a b: floats) floats",
+        "a0+a1 a2+a3 ... b0+b1 b2+b3 ..., across the whole register",
+        lambda _, a, b: np.hstack([a, b]).reshape(-1, 2).sum(axis=1),
+    ),
+    _declare("exchange(a: floats, n: immediate) floats", "lane i ^ n", lambda _, a, n: a[np.arange(len(a)) ^ n]),
+    _declare("first_float(a: floats) float", "its first lane", lambda _, a: a[0]),
     _declare("magnitude(a: floats) floats", "|a|", _plain(np.abs)),
     _declare("greater_magnitude(a b: floats) floats", "of two magnitudes; a NaN wins", _plain(np.maximum)),
     _declare("greatest_magnitude(a: floats) float", "of all its magnitudes; a NaN wins", _plain(np.max)),
@@ -241,6 +272,7 @@ _SCALARS = (
     _declare("both(a b: flag) flag", "a and b", _plain(operator.and_), "&&", 2),
     _declare("float_times(a b: float) float", "a * b", _plain(operator.mul), "*", 7),
     _declare("float_over(a b: float) float", "a / b", _plain(operator.truediv), "/", 7),
+    _declare("float_plus(a b: float) float", "a + b", _plain(operator.add), "+", 6),
     _declare("float_below(a b: float) flag", "a < b", _plain(operator.lt), "<", 4),
     _declare("least(a b: index) index", "the lesser", _plain(min), "(a) < (b) ? (a) : (b)"),
     # In 32 bits, a C compiler does several of these at once.
@@ -274,6 +306,10 @@ _MEMORY = (
         lambda _, table, i: i if table is None else int((table + 8 * i).read(8).view("i8")[0]),
         "table ? table[i] : (i)",
     ),
+    _declare("read16(p: input) index", "unsigned", lambda _, p: int(_number("u2", p)), "(int64_t)get16(p)"),
+    _declare("read64(p: input) index", "signed", lambda _, p: int(_number("i8", p)), "(int64_t)get64(p)"),
+    _declare("read_half(p: input) float", "an f16", lambda _, p: _number("f2", p).astype("f4"), "f16_value(get16(p))"),
+    _declare("read_float(p: input) float", "an f32", lambda _, p: _number("f4", p), "f32_value(get32(p))"),
     *(
         _declare(
             f"write{bits}(p: output, a: index)",

@@ -101,6 +101,9 @@ class _Checker:
             self._sources[name] = None
             self._sources[name] = self._build(declaration, format, rows)
             return self._sources[name]
+        if floats := next((array for array in format.arrays if array.is_float and array.per_weight), None):
+            cause = f"{floats.name} is {floats.kind} and depends on k0, so {name} cannot be interleaved"
+            raise Mistake(name, f"{cause}; weights are uN or iN, and floats are for scales")
         layout = self._build(declaration, format, rows)
         source = self._source(name, format)
         return replace(layout, source=source) if layout and source else None

@@ -10,7 +10,7 @@ from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, power_of
 from layoutc.compiler.language.formula import Expander
 from layoutc.compiler.model import Array, Format, Kind
 
-_FLOAT_BITS = {"f16": 16, "f32": 32, "e8m0": 8}
+_FLOAT_BITS = {"f16": 16, "bf16": 16, "f32": 32, "e8m0": 8}
 _RESERVED = ("format", "layout")
 
 
@@ -71,8 +71,6 @@ def _only_formula(declaration: syntax.FormatDeclaration) -> syntax.Formula:
 def _arrays(member: syntax.Arrays, axes: digits.Axes) -> dict[str, Array]:
     kind, bits = _element_type(member.type)
     places = tuple(sorted(digit.place for digit in digits.resolve(member.digits or (), axes)))
-    if kind in _FLOAT_BITS and 0 in places:
-        raise Mistake(member.type, f"{kind} is for scales, which cannot depend on k0; weights are uN or iN")
     return {str(name): Array(str(name), kind, bits, places) for name in member.names}
 
 

@@ -23,6 +23,8 @@ HELPERS = f"""\
 {_ACCESSORS}
 SCALAR_INLINE float f32_value(uint32_t bits) {{ float v; memcpy(&v, &bits, sizeof v); return v; }}
 
+SCALAR_INLINE float bf16_value(uint16_t bits) {{ return f32_value((uint32_t)bits << 16); }}
+
 SCALAR_INLINE double e8m0_value(uint8_t bits) {{
     uint64_t wide = (uint64_t)(bits + 1023 - 127) << 52;
     double v;

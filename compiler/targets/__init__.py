@@ -1,17 +1,17 @@
 """One record for each instruction set."""
 
-from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets.neon import NEON, NEON_DOTPROD, NEON_I8MM
-from layoutc.compiler.targets.target import Target
+from layoutc.compiler.targets.portable import PORTABLE
+from layoutc.compiler.targets.target import AttentionTarget, Target
 from layoutc.compiler.targets.x86 import AVX2, AVX512_VNNI, AVX_VNNI
 from layoutc.errors import LayoutcError
 
-__all__ = ["TARGET_NAMES", "Target", "target_named"]
+__all__ = ["ATTENTION_TARGETS", "TARGET_NAMES", "AttentionTarget", "Target", "target_named"]
 
-_PORTABLE = Target("portable", None, (), (), rows=4, schedule=Schedule(1, 1, 1, 0, 0), core="cortex-a72", isa=None)
-_TARGETS = {each.name: each for each in (NEON_I8MM, NEON_DOTPROD, NEON, AVX512_VNNI, AVX_VNNI, AVX2, _PORTABLE)}
+_TARGETS = {each.name: each for each in (NEON_I8MM, NEON_DOTPROD, NEON, AVX512_VNNI, AVX_VNNI, AVX2, PORTABLE)}
 
 TARGET_NAMES = tuple(_TARGETS)  # the best first
+ATTENTION_TARGETS = {each.attention.name: each.attention for each in _TARGETS.values()}
 
 
 def target_named(name: str) -> Target:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets.target import ArmFeature, Dot, Target, VectorIsa
+from layoutc.compiler.targets.target import ArmFeature, AttentionTarget, Dot, Target, VectorIsa, exchange_spelling
 
 _PRELUDE = """\
 #include <arm_neon.h>
@@ -44,6 +44,9 @@ _SPELLINGS = {
     "splat_float": "vdupq_n_f32(number)",
     "load": "(ints)vld1q_u8(p)",
     "load_halves": "vcvt_f32_f16((float16x4_t)vld1_u8(p))",
+    "load_bfloats": "(floats)vshll_n_u16((uint16x4_t)vld1_u8(p), 16)",
+    "broadcast_float": "vdupq_n_f32(f32_value((uint32_t)get32(p)))",
+    "broadcast_half": "vcvt_f32_f16((float16x4_t)vdup_n_u16((uint16_t)get16(p)))",
     "repeat4": "vdupq_laneq_s32(a, n)",
     "repeat8": "(ints)vdupq_laneq_s64((int64x2_t)(a), n)",
     "store": "vst1q_u8(p, U8(a))",
@@ -78,6 +81,12 @@ _SPELLINGS = {
     "float_multiply": "vmulq_f32(a, b)",
     "float_multiply_add": "vfmaq_f32(sum, a, b)",
     "float_multiply_subtract": "vfmsq_f32(sum, a, b)",
+    "float_multiply_add_lane": "vfmaq_laneq_f32(sum, a, b, n)",
+    "float_divide": "vdivq_f32(a, b)",
+    "float_max": "vmaxq_f32(a, b)",
+    "float_fold": "vpaddq_f32(a, b)",
+    "exchange": exchange_spelling(4),
+    "first_float": "vgetq_lane_f32(a, 0)",
     "magnitude": "vabsq_f32(a)",
     "greater_magnitude": "vmaxq_f32(a, b)",
     "greatest_magnitude": "vmaxvq_f32(a)",
@@ -119,6 +128,7 @@ _SMMLA = Dot(
 
 _ARMV8 = VectorIsa(
     vector_bytes=16,
+    registers=32,
     dots=(_SMLAL,),
     accumulators=4,
     stream_tokens=(1, 2),
@@ -137,16 +147,18 @@ _DOTPROD = replace(
 )
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
+_NEEDS, _FLAGS = (ArmFeature("neon", _AT_HWCAP, 1, "hw.optional.neon"),), ("-march=armv8-a",)
 
 NEON = Target(
     name="neon",
     architecture="aarch64",
-    needs=(ArmFeature("neon", _AT_HWCAP, 1, "hw.optional.neon"),),
-    flags=("-march=armv8-a",),
+    needs=_NEEDS,
+    flags=_FLAGS,
     rows=8,
     schedule=Schedule(2, 2, 2, 24576, 2048),
     core="cortex-a72",
     isa=_ARMV8,
+    attention=AttentionTarget("neon", "aarch64", _NEEDS, _FLAGS, _ARMV8, scalars=4, vectors=4),
 )
 NEON_DOTPROD = replace(
     NEON,

@@ -74,6 +74,7 @@ class Dot:
 @dataclass(frozen=True, eq=False)
 class VectorIsa:
     vector_bytes: int
+    registers: int
     dots: tuple[Dot, ...]
     accumulators: int  # how many sums to keep in registers beside operands and totals
     stream_tokens: tuple[int, ...]  # token counts that get a kernel which unpacks in registers
@@ -113,6 +114,28 @@ class VectorIsa:
         return max(dot.depth for dot in self.dots)
 
 
+def exchange_spelling(lanes: int) -> str:
+    return f"__builtin_shufflevector(a, a, {', '.join(f'{lane} ^ n' for lane in range(lanes))})"
+
+
+def fold_spelling(lanes: int) -> str:
+    halves = (", ".join(map(str, range(first, 2 * lanes, 2))) for first in (0, 1))
+    return " + ".join(f"__builtin_shufflevector(a, b, {half})" for half in halves)
+
+
+@dataclass(frozen=True)
+class AttentionTarget:
+    """Attention multiplies floats, so it needs no dot instruction: targets that differ only in theirs share one."""
+
+    name: str
+    architecture: str | None
+    needs: tuple[X86Feature | ArmFeature, ...]
+    flags: tuple[str, ...]
+    isa: VectorIsa
+    scalars: int  # a product of matrices keeps scalars x vectors sums in registers
+    vectors: int
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -123,6 +146,7 @@ class Target:
     schedule: Schedule
     core: str  # whose costs stand for a CPU of which only the target is known
     isa: VectorIsa | None
+    attention: AttentionTarget
 
     @property
     def features(self) -> frozenset[str]:

@@ -3,7 +3,15 @@
 from dataclasses import replace
 
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets.target import Dot, Target, VectorIsa, X86Feature
+from layoutc.compiler.targets.target import (
+    AttentionTarget,
+    Dot,
+    Target,
+    VectorIsa,
+    X86Feature,
+    exchange_spelling,
+    fold_spelling,
+)
 
 # The two widths spell most things alike: `$` stands for the prefix, and `@` for the width.
 _PRELUDE = """\
@@ -28,7 +36,7 @@ typedef __m128i bytes16;
 #define JOIN16(p, q) _mm256_inserti128_si256(_mm256_castsi128_si256(LOAD16(p)), LOAD16(q), 1)
 
 /* Magnitudes are compared as integers, so that a NaN wins. */
-static inline float greatest_of_8(__m256i all) {
+__attribute__((unused)) static inline float greatest_of_8(__m256i all) {
     __m128i four = _mm_max_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
     four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
     return _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(four, _mm_shuffle_epi32(four, 0xb1))));
@@ -39,7 +47,7 @@ __attribute__((unused)) static inline int32_t sum_of_2(bytes16 two) {
 }
 """
 _PRELUDE_256 = """\
-static inline bytes16 bytes_of_two(ints a, ints b) {
+__attribute__((unused)) static inline bytes16 bytes_of_two(ints a, ints b) {
     const ints shorts = _mm256_packs_epi32(a, b);
     const bytes16 q = _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
     return _mm_shuffle_epi32(q, 0xd8);
@@ -51,7 +59,7 @@ __attribute__((unused)) static inline ints in_order(ints sum) {
 }
 """
 _PRELUDE_512 = """\
-static inline float greatest_of_16(ints all) {
+__attribute__((unused)) static inline float greatest_of_16(ints all) {
     return greatest_of_8(_mm256_max_epi32(_mm512_castsi512_si256(all), _mm512_extracti64x4_epi64(all, 1)));
 }
 """
@@ -64,6 +72,7 @@ _SPELLINGS = {
     "load": "$loadu_si@((const ints *)(p))",
     "broadcast4": "$set1_epi32((int32_t)get32(p))",
     "broadcast8": "$set1_epi64x((int64_t)get64(p))",
+    "broadcast_float": "$set1_ps(f32_value((uint32_t)get32(p)))",
     "store": "$storeu_si@((ints *)(p), a)",
     "as_floats": "$castsi@_ps(a)",
     "as_ints": "$castps_si@(a)",
@@ -88,7 +97,11 @@ _SPELLINGS = {
     "short_dot": "$madd_epi16(a, b)",
     "to_floats": "$cvtepi32_ps(a)",
     "float_add": "$add_ps(a, b)",
+    "float_subtract": "$sub_ps(a, b)",
     "float_multiply": "$mul_ps(a, b)",
+    "float_divide": "$div_ps(a, b)",
+    "float_max": "$max_ps(a, b)",
+    "first_float": "(a)[0]",
     "float_multiply_add": "$fmadd_ps(a, b, sum)",
     "float_multiply_subtract": "$fnmadd_ps(a, b, sum)",
     "magnitude": "$castsi@_ps($and_si@($castps_si@(a), $set1_epi32(0x7fffffff)))",
@@ -103,6 +116,11 @@ _SPELLINGS = {
 _SPELLINGS_256 = {
     "load_two": "JOIN16(p, q)",
     "load_halves": "$cvtph_ps(LOAD16(p))",
+    "load_bfloats": "$castsi@_ps($slli_epi32($cvtepu16_epi32(LOAD16(p)), 16))",
+    "broadcast16": "$broadcastsi128_si@(LOAD16(p))",
+    "broadcast_half": "$cvtph_ps(_mm_set1_epi16((short)get16(p)))",
+    "exchange": exchange_spelling(8),
+    "float_fold": "$castpd_ps($permute4x64_pd($castps_pd($hadd_ps(a, b)), 0xd8))",
     "halves_to_floats": "$cvtph_ps($castsi@_si128($permute4x64_epi64($packus_epi32(a, a), 0x08)))",
     "greatest_magnitude": "greatest_of_8($castps_si@(a))",
     "bytes_of_two": "bytes_of_two(a, b)",
@@ -111,6 +129,11 @@ _SPELLINGS_512 = {
     "broadcast8": "$set1_epi64((int64_t)get64(p))",
     "load_four": "$inserti64x4($castsi256_si@(JOIN16(p, q)), JOIN16(r, s), 1)",
     "load_halves": "$cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))",
+    "load_bfloats": "$castsi@_ps($slli_epi32($cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(p))), 16))",
+    "broadcast16": "$broadcast_i32x4(LOAD16(p))",
+    "broadcast_half": "$cvtph_ps(_mm256_set1_epi16((short)get16(p)))",
+    "exchange": exchange_spelling(16),
+    "float_fold": fold_spelling(16),
     "halves_to_floats": "$cvtph_ps($cvtepi32_epi16(a))",
     "greatest_magnitude": "greatest_of_16($castps_si@(a))",
     "bytes_of_one": "$cvtsepi32_epi8(a)",
@@ -152,8 +175,8 @@ _AVX512_NEEDS = (
     X86Feature("avx512f", "AVX512F", 7, 0, "ebx", 16, _ZMM_STATE),
     X86Feature("avx512bw", "AVX512BW", 7, 0, "ebx", 30, _ZMM_STATE),
     X86Feature("avx512vl", "AVX512VL", 7, 0, "ebx", 31, _ZMM_STATE),
-    X86Feature("avx512vnni", "AVX512VNNI", 7, 0, "ecx", 11, _ZMM_STATE),
 )
+_AVX512_VNNI_NEEDS = (*_AVX512_NEEDS, X86Feature("avx512vnni", "AVX512VNNI", 7, 0, "ecx", 11, _ZMM_STATE))
 
 _VPMADDUBSW = Dot(
     "VPMADDUBSW",
@@ -166,6 +189,7 @@ _VPMADDUBSW = Dot(
 )
 _AVX2_ISA = VectorIsa(
     vector_bytes=32,
+    registers=16,
     dots=(_VPMADDUBSW,),
     accumulators=4,
     stream_tokens=(1, 2, 3, 4),
@@ -173,6 +197,18 @@ _AVX2_ISA = VectorIsa(
     slow_decoder=True,
     prelude=_at_width(256, _PRELUDE) + _PRELUDE_256,
     others=_spell(256, _SPELLINGS_256 | _WIDENING),
+    costs=_COSTS,
+)
+_AVX512_ISA = VectorIsa(
+    vector_bytes=64,
+    registers=32,
+    dots=(Dot("VPDPBUSD", "dot", "_mm512_dpbusd_epi32(sum, w, x)", unsigned_weights=True),),
+    accumulators=8,
+    stream_tokens=(1, 2, 4, 8),
+    integer_scales=False,
+    slow_decoder=True,
+    prelude=_at_width(512, _PRELUDE) + _PRELUDE_512,
+    others=_spell(512, _SPELLINGS_512),
     costs=_COSTS,
 )
 
@@ -185,6 +221,7 @@ AVX2 = Target(
     schedule=Schedule(2, 2, 3, 24576, 4096),
     core="x86-avx2",
     isa=_AVX2_ISA,
+    attention=AttentionTarget("avx2", "x86_64", _AVX2_NEEDS, _flags(_AVX2_NEEDS), _AVX2_ISA, scalars=4, vectors=3),
 )
 AVX_VNNI = replace(
     AVX2,
@@ -202,20 +239,13 @@ AVX_VNNI = replace(
 AVX512_VNNI = Target(
     name="avx512-vnni",
     architecture="x86_64",
-    needs=_AVX512_NEEDS,
-    flags=_flags(_AVX512_NEEDS),
+    needs=_AVX512_VNNI_NEEDS,
+    flags=_flags(_AVX512_VNNI_NEEDS),
     rows=16,
     schedule=Schedule(4, 2, 4, 40960, 8192),
     core="x86-avx512-vnni",
-    isa=VectorIsa(
-        vector_bytes=64,
-        dots=(Dot("VPDPBUSD", "dot", "_mm512_dpbusd_epi32(sum, w, x)", unsigned_weights=True),),
-        accumulators=8,
-        stream_tokens=(1, 2, 4, 8),
-        integer_scales=False,
-        slow_decoder=True,
-        prelude=_at_width(512, _PRELUDE) + _PRELUDE_512,
-        others=_spell(512, _SPELLINGS_512),
-        costs=_COSTS,
+    isa=_AVX512_ISA,
+    attention=AttentionTarget(
+        "avx512", "x86_64", _AVX512_NEEDS, _flags(_AVX512_NEEDS), _AVX512_ISA, scalars=8, vectors=3
     ),
 )

@@ -37,12 +37,12 @@ class Factors(Gatherer):
 
     def operand(self, factor: Factor, bias: int, vector: int, ks: Sequence[int]) -> Value:
         """Lane r holds the bytes of `factor - bias` for row r at four values of k."""
-        return self._bytes(factor, bias, [Element(row, k) for row in self._rows(vector) for k in ks])
+        return self.bytes_of(factor, bias, [Element(row, k) for row in self._rows(vector) for k in ks])
 
     def operand_halves(self, factor: Factor, bias: int, vector: int, ks: Sequence[int]) -> list[Value]:
         """Two rows at eight values of k in each part: rows 0 and 1 of every four, then rows 2 and 3."""
         return [
-            self._bytes(factor, bias, [Element(row, k) for row in self._rows(vector) if row & 2 == half for k in ks])
+            self.bytes_of(factor, bias, [Element(row, k) for row in self._rows(vector) if row & 2 == half for k in ks])
             for half in (0, 2)
         ]
 
@@ -78,7 +78,7 @@ class Factors(Gatherer):
     def _rows(self, vector: int) -> range:
         return range(vector * self.isa.lanes, (vector + 1) * self.isa.lanes)
 
-    def _bytes(self, factor: Factor, bias: int, elements: Sequence[Element]) -> Value:
+    def bytes_of(self, factor: Factor, bias: int, elements: Sequence[Element]) -> Value:
         if factor.table is not None:
             return self._look_up(
                 [entry + factor.offset - bias for entry in factor.table], self.bits(factor.array, elements)
@@ -116,6 +116,8 @@ class Factors(Gatherer):
         words = self.bits(array, lanes)
         if array.kind == "f32":
             return build("as_floats", words)
+        if array.kind == "bf16":
+            return build("as_floats", build("shift_left32", words, 16))
         if is_power(factor):
             whole = build("as_floats", build("max", build("shift_left32", words, 23), build("splat", SMALLEST_POWER)))
             half = build("as_ints", build("float_multiply", whole, build("splat_float", 0.5)))

@@ -23,16 +23,16 @@ class Element(NamedTuple):
     byte: int = 0
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     tile: int
     offset: int
 
 
-class _Field(NamedTuple):
+class Field(NamedTuple):
     """Bits that one fetch and one shift bring into place."""
 
     shift: int  # to the right
-    places: dict[int, _Place]  # by byte of the register
+    places: dict[int, Place]  # by byte of the register
     masks: list[int]
 
 
@@ -41,13 +41,13 @@ class Gatherer:
 
     def __init__(self, build: Graph, layout: Layout, isa: VectorIsa) -> None:
         self.build, self.layout, self.isa = build, layout, isa
-        self._shifted_bits = isa.cheapest({8: {"shift_right8": 1}, 16: {"shift_right16": 1, "and": 1}})
+        self.shifted_bits = isa.cheapest({8: {"shift_right8": 1}, 16: {"shift_right16": 1, "and": 1}})
         self._stacks = isa.cheapest({True: {"insert_right8": 1}, False: {"and": 1, "or": 1}})
 
     def bits(self, array: Array, elements: Sequence[Element | None], flip: int = 0) -> Value:
         """One byte for each element (0 for None), xor `flip`."""
         fields, flips = _fields(self.layout, array, tuple(elements))
-        value = self._inserted(fields) or reduce(lambda a, b: self.build("or", a, b), map(self._masked, fields))
+        value = self.combined(fields)
         flips = [stored ^ flip if element else 0 for stored, element in zip(flips, elements, strict=True)]
         return self.build("xor", value, self.build.constant(flips)) if any(flips) else value
 
@@ -59,17 +59,20 @@ class Gatherer:
         words = [Element(row, k, byte) if byte < 2 else None for row in rows for byte in range(4)]
         return self.build("halves_to_floats", self.bits(array, words))
 
-    def _masked(self, field: _Field) -> Value:
-        value, shuffled = self._fetch(field.places)
+    def combined(self, fields: Sequence[Field]) -> Value:
+        return self._inserted(fields) or reduce(lambda a, b: self.build("or", a, b), map(self._masked, fields))
+
+    def _masked(self, field: Field) -> Value:
+        value, shuffled = self.fetch(field.places)
         dirty = [0xFF if lane in field.places or not shuffled else 0 for lane in range(len(field.masks))]
         if field.shift:
             direction = "right" if field.shift > 0 else "left"
-            value = self.build(f"shift_{direction}{self._shifted_bits}", value, abs(field.shift))
+            value = self.build(f"shift_{direction}{self.shifted_bits}", value, abs(field.shift))
             # A wider shift brings in a neighbour's bits.
-            dirty = [byte << 8 >> 8 + field.shift & 0xFF if self._shifted_bits == 8 else 0xFF for byte in dirty]
+            dirty = [byte << 8 >> 8 + field.shift & 0xFF if self.shifted_bits == 8 else 0xFF for byte in dirty]
         return value if dirty == field.masks else self.build("and", value, self.build.constant(field.masks))
 
-    def _inserted(self, fields: list[_Field]) -> Value | None:
+    def _inserted(self, fields: Sequence[Field]) -> Value | None:
         """Stacks the fields at the top of each byte, which needs no masks, if every lane is split alike."""
         if len(fields) < 2 or not self._stacks or any(len(set(f.masks)) > 1 for f in fields):
             return None
@@ -79,14 +82,14 @@ class Gatherer:
             return None
         stack = None
         for field, top in zip(fields, tops, strict=True):
-            value, _ = self._fetch(field.places)
+            value, _ = self.fetch(field.places)
             if gap := 8 - top - field.shift:
                 value = self.build("shift_left8", value, gap)
             stack = value if stack is None else self.build("insert_right8", stack, value, tops[0] - top)
         assert stack is not None
         return self.build("shift_right8", stack, 8 - tops[0]) if tops[0] < 8 else stack
 
-    def _fetch(self, places: dict[int, _Place]) -> tuple[Value, bool]:
+    def fetch(self, places: dict[int, Place]) -> tuple[Value, bool]:
         """The bytes at `places`, and whether it took a shuffle, which also clears the other bytes."""
         parts = [
             {lane - first: place for lane, place in places.items() if first <= lane < first + PART}
@@ -95,28 +98,28 @@ class Gatherer:
         last = self.layout.tile_bytes - PART
         starts = [_starts(part) for part in parts]
         if all(len(found) == 1 and 0 <= min(found).offset <= last for found in starts):
-            return self._load([min(found) for found in starts]), False
+            return self.load([min(found) for found in starts]), False
         shuffles = []
         while any(parts):
             lowest = [min((part or places).values()) for part in parts]
-            windows = [_Place(tile, min(offset, last)) for tile, offset in lowest]
+            windows = [Place(tile, min(offset, last)) for tile, offset in lowest]
             index = [ZERO] * self.isa.vector_bytes
             for number, (part, window) in enumerate(zip(parts, windows, strict=True)):
                 for lane, place in list(part.items()):
                     if place.tile == window.tile and place.offset < window.offset + PART:
                         index[number * PART + lane] = part.pop(lane).offset - window.offset
-            shuffles.append(self.build("shuffle", self._load(windows), self.build.constant(index)))
+            shuffles.append(self.build("shuffle", self.load(windows), self.build.constant(index)))
         return reduce(lambda a, b: self.build("or", a, b), shuffles), True
 
-    def _load(self, windows: list[_Place]) -> Value:
+    def load(self, windows: list[Place]) -> Value:
         if len(_starts({number * PART: window for number, window in enumerate(windows)})) == 1:
             return self.build("load", _address(windows[0]))
         return self.build("load_two" if len(windows) == 2 else "load_four", *map(_address, windows))
 
 
 @lru_cache(maxsize=2048)  # every microkernel of a layout asks for the same ones
-def _fields(layout: Layout, array: Array, elements: tuple[Element | None, ...]) -> tuple[list[_Field], list[int]]:
-    by_shift: dict[int, list[_Field]] = defaultdict(list)
+def _fields(layout: Layout, array: Array, elements: tuple[Element | None, ...]) -> tuple[list[Field], list[int]]:
+    by_shift: dict[int, list[Field]] = defaultdict(list)
     flips = [0] * len(elements)
     for lane, element in enumerate(elements):
         if element is None:
@@ -125,24 +128,24 @@ def _fields(layout: Layout, array: Array, elements: tuple[Element | None, ...]) 
         wanted = row, element.k, slice(8 * element.byte, 8 * element.byte + 8)
         inverted = layout.inverted[array.name][wanted].tolist()
         for bit, address in enumerate(layout.address[array.name][wanted].tolist()):
-            place, shift = _Place(tile, address // 8), address % 8 - bit
+            place, shift = Place(tile, address // 8), address % 8 - bit
             field = next((f for f in by_shift[shift] if f.places.get(lane, place) == place), None)
             if field is None:
-                by_shift[shift].append(field := _Field(shift, {}, [0] * len(elements)))
+                by_shift[shift].append(field := Field(shift, {}, [0] * len(elements)))
             field.places[lane] = place
             field.masks[lane] |= 1 << bit
             flips[lane] |= inverted[bit] << bit
     return [field for fields in by_shift.values() for field in fields], flips
 
 
-def _starts(places: dict[int, _Place]) -> set[_Place]:
+def _starts(places: dict[int, Place]) -> set[Place]:
     """Where a plain load would have to start to bring each byte to its lane."""
-    return {_Place(place.tile, place.offset - lane) for lane, place in places.items()}
+    return {Place(place.tile, place.offset - lane) for lane, place in places.items()}
 
 
 def tile_pointer(tile: int) -> Variable:
     return Variable(f"w{tile}", Type.INPUT, READS_WEIGHTS)
 
 
-def _address(place: _Place) -> Address:
+def _address(place: Place) -> Address:
     return Address(tile_pointer(place.tile), place.offset)

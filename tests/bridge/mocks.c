@@ -47,6 +47,11 @@ int statvfs64(const char *path, struct statvfs64 *status) {
     if (strstr(path, "/mounted")) status->f_flag |= ST_NOEXEC;
     return failed;
 }
+#elif defined(OTHER_ATTENTION) /* the probe does not find its scale again */
+void *ggml_flash_attn_ext(void *ctx, void *q, void *k, void *v, void *mask, float scale, float bias, float cap) {
+    __typeof__(ggml_flash_attn_ext) *real = dlsym(RTLD_NEXT, "ggml_flash_attn_ext");
+    return real(ctx, q, k, v, mask, scale == 2 ? 0.5f : scale, bias, cap);
+}
 #elif defined(NUMA)
 _Bool ggml_is_numa(void) { return 1; }
 #elif defined(LARGER_TENSOR)

@@ -11,6 +11,7 @@ from layoutc import rewriter
 from layoutc.bridge import core
 from layoutc.bridge.library import build_library, write_source
 from layoutc.bridge.systems import OLD_GLIBC
+from layoutc.compiler.attention.cache_types import COMMON_CACHES
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
@@ -49,6 +50,7 @@ def test_each_arm_core_gets_its_best_kernels(tmp_path, moe, arm, target):
     ours, result = logits(tmp_path, *on_board(QEMU_CPUS[target], *arm), bridged=False)
     assert_close(ours, logits(tmp_path, driver(), moe.plain, bridged=False)[0])
     assert_says(result, f"using {target} kernels")
+    assert_says(result, "using neon attention")
 
 
 @pytest.mark.qemu
@@ -228,7 +230,7 @@ set_target_properties(driver PROPERTIES LINKER_LANGUAGE CXX)
 def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
     """CMake's kernels are in no cache, so only one of the two builds has vector code."""
     foreign = "avx2" if host_target().startswith("neon") else "neon"
-    write_source(open_model(sample.rewritten).layouts, [target, foreign], tmp_path / "bridge")
+    write_source(open_model(sample.rewritten).layouts, [target, foreign], tmp_path / "bridge", caches=COMMON_CACHES[:1])
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
     shutil.copy(HERE / "driver.c", tmp_path)
     settings = {"NATIVE": llama.build_dir("native"), "SOURCE": llama.SOURCE, "BUILD_SHARED_LIBS": shared}
@@ -241,7 +243,7 @@ def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
     assert ("libllama" in run("ldd", program, bridged=False).stdout) == (shared == "ON")
     linked, result = logits(tmp_path, program, sample.rewritten, bridged=False)
     preloaded, _ = logits(tmp_path, driver(), sample.rewritten, env={"LAYOUTC_TARGET": target})
-    assert (linked == preloaded).all() and len(said(result)) == 1
+    assert (linked == preloaded).all() and [line.split()[3] for line in said(result)] == ["kernels", "attention"]
     saving = run(program, sample.rewritten, tmp_path / "out", bridged=False, env={"DRIVER_SAVE": 1}, ok=False)
     assert_says(saving, "is interleaved")
 
@@ -250,8 +252,8 @@ def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
 @pytest.mark.parametrize("mode", ["-DLAYOUTC_ON_DEMAND", "-DLAYOUTC_WRAP"])
 @pytest.mark.parametrize("family", ["gcc", "clang"])
 def test_the_c_has_no_warnings(tmp_path, family, mode):
-    symbols = dict.fromkeys(TARGET_NAMES, ())
-    core.link(compiler_named(family), tmp_path / "lib.so", symbols, [*STRICT, "-Wshadow", "-O0", mode])
+    registry = core.registry_text(dict.fromkeys(TARGET_NAMES, ()))
+    core.link(compiler_named(family), tmp_path / "lib.so", registry, [*STRICT, "-Wshadow", "-O0", mode])
     assert (tmp_path / "lib.so").exists()
 
 
@@ -259,5 +261,5 @@ def test_the_c_has_no_warnings(tmp_path, family, mode):
 def test_the_c_builds_for_macos(tmp_path):
     """It has never run there, but it must not rot."""
     zig = Compiler((compiler_named("zig").command[0], "cc", "-target", "aarch64-macos"))
-    core.link(zig, tmp_path / "lib.dylib", {"neon": ()}, ["-DLAYOUTC_ON_DEMAND"])
+    core.link(zig, tmp_path / "lib.dylib", core.registry_text({"neon": ()}), ["-DLAYOUTC_ON_DEMAND"])
     assert b"__interpose" in Path(tmp_path, "lib.dylib").read_bytes()

@@ -15,7 +15,7 @@ from layoutc import rewriter
 from layoutc.rewriter.model import open_model
 from layoutc.rewriter.roles import Role, role_of
 from tests.support import llama
-from tests.support.bridge import assert_says, driver, logits, run, token_errors, write_adapter
+from tests.support.bridge import assert_says, driver, logits, run, said, token_errors, write_adapter
 from tests.support.rewriting import patch, stored_bytes
 
 pytestmark = pytest.mark.llama
@@ -87,6 +87,14 @@ def test_the_graph_and_the_logits_are_stock_llama_cpps(tmp_path, model, setting)
 
     unquantised, _ = logits(tmp_path, program, model.floats, env=env | {"DRIVER_CACHE": F16}, bridged=False)
     assert agree(ours, theirs, unquantised, env)
+
+
+def test_our_attention_gives_the_logits_of_llama_cpps_without_flash_attention(tmp_path, model):
+    theirs, _ = logits(tmp_path, driver(), model.floats, env=USUAL | {"DRIVER_FLASH": 0}, bridged=False)
+    env = USUAL | {"DRIVER_FLASH": 1, "LAYOUTC_ATTENTION": "always", "LAYOUTC_VERBOSE": 1}
+    ours, result = logits(tmp_path, driver(), model.floats, env=env)
+    assert np.linalg.norm(ours - theirs) < 0.002 * np.linalg.norm(theirs)
+    assert [line.split()[1] for line in said(result)] == ["using"] * ("FLASH_ATTN_EXT" in result.stdout)
 
 
 @pytest.mark.parametrize("model", SAMPLE[:1], indirect=True)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from xxhash import xxh3_128_hexdigest
 
-from layoutc.bridge.core import KERNEL_HEADER, core_files
+from layoutc.bridge.core import core_files, include_flags
 from layoutc.rewriter.model import open_model
 from tests.support import llama
 from tests.support.bridge import RELEASE_FILE, assert_says, run, said
@@ -34,7 +34,7 @@ def opened(*paths, build="native"):
 @pytest.mark.toolchains
 def test_the_checksum_is_xxh3_at_every_length():
     source = next(path for path in core_files() if path.name == "checksum.c")
-    flags = ["-shared", "-fPIC", "-O2", f"-I{source.parent}", f"-I{KERNEL_HEADER.parent}"]
+    flags = ["-shared", "-fPIC", "-O2", *include_flags()]
     matches = ctypes.CDLL(compile_c(source.read_text(), compiler_named("gcc"), flags, ".so")).lc_checksum_matches
     matches.argtypes, matches.restype = (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t), ctypes.c_bool
     data = np.random.default_rng(0).bytes(1 << 20)

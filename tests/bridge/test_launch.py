@@ -12,7 +12,7 @@ import pytest
 
 from layoutc import rewriter
 from layoutc.bridge import diagnose
-from layoutc.bridge.core import KERNEL_HEADER, core_files
+from layoutc.bridge.core import core_files, include_flags
 from layoutc.bridge.launch import on_demand_bridge
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture, host_target
@@ -59,7 +59,7 @@ def test_programs_without_ggml_are_untouched():
 @pytest.mark.toolchains
 def test_the_bridges_files_call_each_other_in_no_circle():
     sources = [path for path in core_files() if path.suffix == ".c"]
-    flags = ["-c", "-DLAYOUTC_ON_DEMAND", f"-I{sources[0].parent}", f"-I{KERNEL_HEADER.parent}"]
+    flags = ["-c", "-DLAYOUTC_ON_DEMAND", *include_flags()]
     objects = {path.name: compile_c(path.read_text(), find_compiler(), flags, ".o") for path in sources}
 
     def symbols(file, kind):
@@ -82,8 +82,9 @@ def test_only_the_first_use_compiles_and_only_what_the_model_needs(tmp_path, sam
     )
     assert_close(first, logits(tmp_path, driver(), sample.plain)[0])
     assert (first == second).all()
-    assert cold.stderr.count("layoutc: compiling") == 1 and "layoutc: compiling" not in warm.stderr
-    assert said(warm) == [f"layoutc: using {host_target()} kernels for mine_q4_k_x8"]
+    assert cold.stderr.count("layoutc: compiling") == 2 and "layoutc: compiling" not in warm.stderr
+    kernels, attention = said(warm)
+    assert kernels == f"layoutc: using {host_target()} kernels for mine_q4_k_x8" and "attention for f16" in attention
     imported = {line.split("|")[-1].strip() for line in warm.stderr.splitlines() if line.startswith("import time")}
     assert "click" in imported and not imported & {"numpy", "lark", "gguf", "rich", "cffi"}
 

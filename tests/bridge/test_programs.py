@@ -29,8 +29,8 @@ def complete(build, model, *options, prompt="The capital of France is", **more):
 def test_completion(build, smollm2):
     result = complete(build, smollm2.rewritten)
     assert "Paris" in result.stdout
-    (line,) = said(result)
-    assert line.startswith(f"layoutc: using {host_target()} kernels for ")
+    kernels, attention = said(result)
+    assert kernels.startswith(f"layoutc: using {host_target()} kernels for ") and "attention for f16" in attention
 
 
 @pytest.mark.models
@@ -121,7 +121,7 @@ def test_shard_sets_run_whole_or_half_rewritten(tmp_path, build, moe):
     plain = sorted(tmp_path.glob("plain-*.gguf"))
     shards = rewriter.rewrite(plain[0], tmp_path / "set.gguf").paths
     whole, result = logits(tmp_path, driver(build), shards[0])
-    assert len(shards) == 3 and len(said(result)) == 1
+    assert len(shards) == 3 and len(said(result)) == 2
     assert (whole == logits(tmp_path, driver(build), moe.rewritten)[0]).all()
     for number in (0, 2):
         shutil.copyfile(plain[number], shards[number])

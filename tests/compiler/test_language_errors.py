@@ -55,12 +55,16 @@ def test_mistakes_in_a_layout(items, message):
     assert_only_error(f"layout x of Q4_0 rows 4 {{ d: [r] d; qs: {items}; }}", message)
 
 
+def test_float_weights_cannot_be_interleaved():
+    text = "format F[32] { f32 x [k]; value = x; } layout f of F { a: [k] x; } layout g of §F rows 4 { a: [r k] x; }"
+    assert_only_error(text, "x is f32 and depends on k0")
+
+
 @pytest.mark.parametrize(
     ("members", "message"),
     [
         ("§f61 e; value = d*e*q;", "f61 is not a type; did you mean f16?"),
         ("§u17 e; value = q;", "1 to 16 bits"),
-        ("§f32 e [k]; value = q;", "cannot depend on k0"),
         ("u8 §d; value = q;", "d is declared twice"),
         ("u8 §layout; value = q;", "is a keyword"),
         ("u8 s [§r]; value = q;", "r is not a digit"),

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from layoutc.bridge.core import KERNEL_HEADER, core_files, registry_text
+from layoutc.bridge.core import core_files, include_flags, registry_text
 from layoutc.compiler.targets import TARGET_NAMES, target_named
 from layoutc.compiler.targets.target import X86Feature
 from layoutc.hardware import cpu
@@ -37,7 +37,7 @@ int main(void) {
 def targets_of_the_bridge(*flags):
     detection = next(path for path in core_files() if path.name == "cpu.c")
     source = detection.read_text() + registry_text({name: [] for name in TARGET_NAMES}) + LIST_RUNNABLE
-    flags = [*flags, f"-I{detection.parent}", f"-I{KERNEL_HEADER.parent}"]
+    flags = [*flags, *include_flags()]
     return tuple(subprocess.check_output(compile_c(source, compiler_named("host"), flags, ".exe"), text=True).split())
 
 
@@ -64,7 +64,7 @@ def test_emulated_arm_cores(core, targets):
 def test_cpuid_bits_are_the_c_compilers():
     bits = [(each.name.upper(), each.bit) for each in sorted(FEATURES, key=str) if isinstance(each, X86Feature)]
     source = "#include <cpuid.h>\n" + "".join(f'_Static_assert(bit_{name} == 1u << {bit}, "");\n' for name, bit in bits)
-    assert len(bits) == 8 and compile_c(source, compiler_named("clang", "x86_64"), ["-c"], ".o").exists()
+    assert bits and compile_c(source, compiler_named("clang", "x86_64"), ["-c"], ".o").exists()
 
 
 # CPUID's eax, ebx, ecx and edx, by leaf and subleaf, for a CPU with AVX2 and AVX-VNNI but no AVX-512.
@@ -99,14 +99,19 @@ def test_the_bridge_finds_avx_vnni(tmp_path):
 )
 def test_python_finds_avx_vnni_if_it_may_have_an_executable_page(monkeypatch, fresh_detection, seen, pages, targets):
     def registers_for(leaf, subleaf):
-        if not pages:
-            raise PermissionError
         return SimpleNamespace(**dict(zip(("eax", "ebx", "ecx", "edx"), WITH_AVX_VNNI[leaf, subleaf], strict=True)))
+
+    def forbidden(*_):
+        raise PermissionError
 
     table = {name: name in seen.split() for name in cpu._seen_by_numpy()}
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(cpu, "_seen_by_numpy", lambda: table)
-    monkeypatch.setattr("archspec.vendor.cpuid.cpuid.CPUID", lambda: SimpleNamespace(registers_for=registers_for))
+    if pages:
+        monkeypatch.setattr("archspec.vendor.cpuid.cpuid.CPUID", lambda: SimpleNamespace(registers_for=registers_for))
+    else:  # a half-made CPUID would complain as it is collected
+        monkeypatch.setattr("archspec.vendor.cpuid.cpuid.CPUID", pytest.fail)
+        monkeypatch.setattr("mmap.mmap", forbidden)
     assert cpu.runnable_targets() == tuple(targets.split())
 
 

@@ -14,7 +14,7 @@ from layoutc.compiler.ir.interpreter import run
 from layoutc.compiler.ir.nodes import Address, Function, Program, Value, Variable, apply
 from layoutc.compiler.ir.operations import OPERATIONS, operations_of
 from layoutc.compiler.ir.types import Type
-from layoutc.compiler.targets import target_named
+from layoutc.compiler.targets import TARGET_NAMES, target_named
 from tests.support.harness import Way, compile_c
 from tests.support.kernel_checks import VECTOR_TARGETS
 from tests.support.strategies import SEEDS
@@ -63,6 +63,7 @@ CONDITIONS = {
     ("narrow_dot", "w"): narrow_weights,
     ("narrow_dot_add", "w"): narrow_weights,
     "load_halves": finite_halves,
+    "broadcast_half": finite_halves,
     "halves_to_floats": lambda rng: finite_halves(rng).view("u4") & 0xFFFF,
     "greater_magnitude": magnitudes,
     "greatest_magnitude": magnitudes,
@@ -73,7 +74,7 @@ CONDITIONS = {
 def immediates(name):
     if name.startswith(("shift", "insert")):
         return 1, (32 if name.endswith("32") else 16 if name.endswith("16") else 8) - 1
-    return {"splat": (0x80FF017F,), "repeat8": (0, 1)}.get(name, (0, 1, 2, 3))
+    return {"splat": (0x80FF017F,), "repeat8": (0, 1), "exchange": (1, 2)}.get(name, (0, 1, 2, 3))
 
 
 class Trial:
@@ -130,9 +131,10 @@ class Trial:
 
 
 @pytest.mark.parametrize("compiler", ["clang", "gcc"])
-@pytest.mark.parametrize("target", VECTOR_TARGETS)
+@pytest.mark.parametrize("target", TARGET_NAMES)
 def test_every_spelling_has_its_operations_meaning(target, compiler):
-    trial, way = Trial(target_named(target).isa), Way(target, compiler)
+    record = target_named(target)
+    trial, way = Trial(record.isa or record.attention.isa), Way(target, compiler)
     check(trial.program)
     source = trial.source
 

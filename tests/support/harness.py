@@ -15,16 +15,18 @@ import subprocess
 import sys
 import tempfile
 from collections import namedtuple
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from layoutc.compiler.targets import target_named
-from layoutc.hardware.cpu import host_architecture, runnable_targets
+from layoutc.compiler.targets import ATTENTION_TARGETS, target_named
+from layoutc.hardware.cpu import host_architecture, runnable_attention_targets, runnable_targets
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.cache import cached
-from layoutc.runtime.toolchain import find_compiler, find_program, working_compilers
+from layoutc.runtime.toolchain import CompileError, find_compiler, find_program, working_compilers
 from tests.support.folders import DEV_CACHE, INSTALLED, ROOT
 from tests.support.needs import require
 
@@ -108,16 +110,28 @@ def compile_c(source, compiler, flags, suffix):
     return cached(("test", source, compiler.identity, tuple(map(str, flags))), suffix, build)
 
 
+@cache
+def _has_simde():
+    """Ubuntu 24.04's is too old."""
+    with suppress(CompileError):
+        return bool(compiler_named("clang").run(["-M", "-xc", "-include", "simde/x86/f16c.h", os.devnull]))
+    return False
+
+
 class Way:
     """How this host builds and runs a target's C. `cpu` forces qemu with that core, and `simde` forces SIMDe."""
 
-    def __init__(self, target, compiler="clang", *, flags=(), cpu=None, simde=False):
-        self._foreign = target not in runnable_targets()
+    def __init__(self, target, compiler="clang", *, flags=(), cpu=None, simde=False, attention=False):
+        runnable = runnable_attention_targets() if attention else runnable_targets()
+        self._foreign = target not in runnable
         cpu = cpu or (QEMU_CPUS.get(target) if self._foreign else None)
         encoding = "avx512-vnni" if target == "avx-vnni" and self._foreign else target
-        self._simde = simde or (encoding not in runnable_targets() and not cpu)
+        self._simde = simde or (encoding not in runnable and not cpu)
+        if self._simde and not _has_simde():
+            pytest.skip("emulating x86 takes SIMDe 0.7.4 or later: put its simde folder in /usr/local/include")
+        record = ATTENTION_TARGETS[target] if attention else target_named(encoding)
         self.compiler = compiler_named("clang" if self._simde else compiler, "aarch64" if cpu else None)
-        self.flags = SIMDE if self._simde else (*STRICT, *target_named(encoding).flags, *flags)
+        self.flags = SIMDE if self._simde else (*STRICT, *record.flags, *flags)
         self.emulator = emulator(cpu) if cpu else []
 
     def source(self, text):

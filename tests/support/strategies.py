@@ -105,7 +105,7 @@ class _FormatMaker:
 
     def _term(self, *factors):
         rng = self.rng
-        kind, bits = rng.choice([("f16", 16)] * 3 + [("f32", 32), ("e8m0", 8)])
+        kind, bits = rng.choice([("f16", 16)] * 3 + [("bf16", 16), ("f32", 32), ("e8m0", 8)])
         factors = [*factors, self._array(kind, bits, self._scale_digits() if rng.random() < 0.2 else ())]
         if rng.random() < 0.6:
             factors.append(self._integer(rng.randint(2, 7 if self.tame else 9), self._scale_digits()))

@@ -1,0 +1,59 @@
+"""The types that a KV cache may have: every built-in format with blocks of 32. Importing this loads no numpy."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from layoutc.errors import LayoutcError
+from layoutc.grammars import SUFFIX, builtin_texts
+
+if TYPE_CHECKING:
+    from layoutc.compiler.model import Layout
+
+PIECE = 32  # the values of a cell that a kernel decodes at once
+
+
+class CacheTypes(NamedTuple):
+    key: str
+    value: str
+
+    def __str__(self) -> str:
+        return self.key if self.key == self.value else f"{self.key}/{self.value}"
+
+
+# A library that is built ahead of time always holds these.
+COMMON_CACHES = tuple(
+    CacheTypes(*pair) for pair in (("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "f16"), ("q4_0", "q4_0"))
+)
+
+
+def parse_cache_types(text: str) -> CacheTypes:
+    """`KEY/VALUE`, or one name for both."""
+    key, slash, value = text.lower().partition("/")
+    types = CacheTypes(key, value if slash else key)
+    for name in types:
+        if name not in _texts():
+            raise LayoutcError(f"there is no cache type {name!r}; choose from {', '.join(_texts())}")
+    return types
+
+
+def cache_type_names() -> tuple[str, ...]:
+    return tuple(_texts())
+
+
+@cache
+def cache_layout(name: str) -> "Layout":
+    from layoutc.compiler.language.declarations import check_text
+
+    (layout,) = check_text(_texts()[name], name + SUFFIX, None)
+    return layout
+
+
+@cache
+def _texts() -> Mapping[str, str]:
+    """Power-of-two scales span more than the kernels' floats do."""
+    texts = {**builtin_texts("floats"), **builtin_texts("formats")}
+    return {
+        name.lower(): text for name, text in texts.items() if re.search(rf"{name}\[{PIECE}\](?!.*e8m0)", text, re.S)
+    }

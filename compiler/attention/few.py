@@ -1,0 +1,100 @@
+"""The two products for a few queries. Lanes hold neighbouring values of a cell, which is decoded in registers."""
+
+from collections.abc import Sequence
+from itertools import product
+
+from layoutc.compiler.attention.cache_types import PIECE
+from layoutc.compiler.attention.cells import Cells, piece_offset
+from layoutc.compiler.attention.floats import floats_at, store
+from layoutc.compiler.attention.plan import KEY, LINE, VALUE, AttentionPlan, Kernel, listed
+from layoutc.compiler.attention.softmax import CELLS, GROUP, SCORES
+from layoutc.compiler.attention.sums import Turn, accumulator, pointer
+from layoutc.compiler.ir.body import Body, indices
+from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Variable, apply
+from layoutc.compiler.ir.types import Type
+from layoutc.compiler.model import Layout
+from layoutc.compiler.vector.gather import tile_pointer
+
+_ROWS = Variable("rows", Type.INPUT)
+
+
+def score(plan: AttentionPlan, kernel: Kernel) -> Function:
+    isa, body = plan.target.isa, Body()
+    count, size = indices("count size")
+    sums = {(c, r): accumulator(f"score_c{c}_r{r}") for c, r in product(range(kernel.cells), range(kernel.rows))}
+    with body.each("cell", 0, count, kernel.cells) as first:
+        keys = [
+            body.let(f"key{cell}", Address(_ROWS, listed(CELLS, first + cell, KEY))) for cell in range(kernel.cells)
+        ]
+        with body.loop("slot", 0, size, PIECE, unroll=1) as loop:
+            offset = body.let("offset", piece_offset(plan.key, loop.counter, size))
+            for cell, key in enumerate(keys):
+                body.let(tile_pointer(cell).name, Address(key, offset))
+                _prefetch(body, kernel, plan.key, first + cell, KEY, offset)
+            queries = pointer(body, "query", Address(GROUP, loop.counter * (4 * kernel.rows) + kernel.queries_offset))
+            turn = Turn(isa, f"a piece of {kernel.cells} cells")
+            cells = Cells(turn.build, plan.key, isa)
+            for vector, ((cell, row), total) in product(range(PIECE // isa.lanes), sums.items()):
+                key_floats = cells.floats(cell, vector)
+                query = floats_at(turn.build, Address(queries, 4 * PIECE * row + vector * isa.vector_bytes))
+                turn.add(total, query, key_floats)
+            turn.end(body, loop)
+        folded = _folded(list(sums.values()), isa.lanes)
+        for number, value in enumerate(folded):
+            store(body, Address(SCORES, (first // kernel.cells * len(folded) + number) * isa.vector_bytes), value)
+    if (spread := isa.lanes // len(sums)) > 1:  # each sum still lies in that many lanes
+        with body.each("at", 0, count * (4 * kernel.rows), isa.vector_bytes) as at:
+            parts = (Address(SCORES, at * spread + part * isa.vector_bytes) for part in range(spread))
+            store(body, Address(SCORES, at), *_folded([floats_at(apply, part) for part in parts], spread))
+    parameters = SCORES, GROUP, _ROWS, CELLS, count, size
+    comment = "Each query times each key."
+    return Function(f"score_{kernel.name}", comment, parameters, body.statements, fills_registers=True)
+
+
+def _folded(registers: Sequence[Expression], lanes: int) -> Sequence[Expression]:
+    """Sums `lanes` neighbouring lanes into one, or as many as leave one register."""
+    if lanes == 1 or len(registers) == 1:
+        return registers
+    return _folded([apply("float_fold", *registers[i : i + 2]) for i in range(0, len(registers), 2)], lanes // 2)
+
+
+def _prefetch(body: Body, kernel: Kernel, layout: Layout, cell: Index, field: int, offset: Index) -> None:
+    for line in range(0, layout.format.block_bytes, LINE):
+        body.do("prefetch_far", _ROWS, listed(CELLS, cell + kernel.tile, field) + offset + line)
+
+
+def weigh(plan: AttentionPlan, kernel: Kernel) -> Function:
+    isa, body, outputs = plan.target.isa, Body(), Variable("outputs", Type.OUTPUT)
+    count, size = indices("count size")
+    vectors = range(PIECE // isa.lanes)
+    together = isa.registers // 2 // kernel.rows
+    with body.each("slot", 0, size, PIECE) as slot:
+        offset = body.let("offset", piece_offset(plan.value, slot, size))
+        out = body.let("out", Address(outputs, slot * (4 * kernel.rows)))
+        for first in vectors[::together]:
+            _weigh_vectors(body, plan, kernel, vectors[first : first + together], out, offset, count)
+    parameters = outputs, SCORES, GROUP, _ROWS, CELLS, count, size
+    comment = "Adds each power times its value."
+    return Function(f"weigh_{kernel.name}", comment, parameters, body.statements, fills_registers=True)
+
+
+def _weigh_vectors(
+    body: Body, plan: AttentionPlan, kernel: Kernel, vectors: range, out: Variable, offset: Index, count: Index
+) -> None:
+    isa = plan.target.isa
+    sums = {(v, r): accumulator(f"out_v{v}_r{r}") for v, r in product(vectors, range(kernel.rows))}
+    homes = {total: Address(out, 4 * PIECE * row + vector * isa.vector_bytes) for (vector, row), total in sums.items()}
+    keeps = {total: apply("broadcast_float", Address(kernel.keeps(GROUP), 4 * row)) for (_, row), total in sums.items()}
+    kept = {total: apply("float_multiply", floats_at(apply, home), keeps[total]) for total, home in homes.items()}
+    with body.loop("cell", 0, count, unroll=2) as loop:
+        body.let(tile_pointer(0).name, Address(Address(_ROWS, offset), listed(CELLS, loop.counter, VALUE)))
+        if vectors[0] == 0:
+            _prefetch(body, kernel, plan.value, loop.counter, VALUE, offset)
+        powers = pointer(body, "power", Address(SCORES, loop.counter * (4 * kernel.rows)))
+        turn = Turn(isa, f"{len(vectors) * isa.lanes} values of a cell")
+        cells = Cells(turn.build, plan.value, isa)
+        for (vector, row), total in sums.items():
+            turn.add_scaled(total, cells.floats(0, vector), Address(powers, 4 * row), kernel.rows % isa.lanes == 0)
+        turn.end(body, loop, kept)
+    for total, home in homes.items():
+        store(body, home, total)

@@ -1,0 +1,68 @@
+"""Each kernel's loops over tiles, heads and groups, and the whole program."""
+
+from layoutc.compiler.attention import few, many, softmax
+from layoutc.compiler.attention.cache_types import PIECE
+from layoutc.compiler.attention.plan import CELL_BYTES, HIDDEN, KEY, VALUE, AttentionPlan, Kernel, padded
+from layoutc.compiler.attention.softmax import CAP, CELLS, MASK
+from layoutc.compiler.ir.body import Body, indices
+from layoutc.compiler.ir.checker import check
+from layoutc.compiler.ir.nodes import Address, Function, Index, Program, Variable, below, choose, least
+from layoutc.compiler.ir.types import Type
+
+
+def whole_attention(plan: AttentionPlan) -> Program:
+    isa = plan.target.isa
+    shared = softmax.scalar_power(isa), softmax.cap_scores(isa), softmax.mask_scores()
+    functions = list(shared)
+    for kernel in plan.kernels:
+        products = many if kernel.many else few
+        steps = [products.score(plan, kernel), softmax.soften(kernel, isa), products.weigh(plan, kernel)]
+        if kernel.many:
+            steps.append(many.unpack(plan, kernel, "keys", plan.key, KEY))
+            steps.append(many.unpack(plan, kernel, "values", plan.value, VALUE))
+        functions += [*steps, _attend(kernel, *shared[1:], *steps)]
+    program = Program(isa, tuple(functions))
+    check(program)
+    return program
+
+
+def _attend(
+    kernel: Kernel, cap: Function, mask: Function, score: Function, soften: Function, weigh: Function, *unpack: Function
+) -> Function:
+    state, scores = Variable("state", Type.OUTPUT), softmax.SCORES
+    sizes = indices("heads key_stride value_stride groups group_bytes key_size value_size count plain")
+    heads, key_stride, value_stride, groups, group_bytes, key_size, value_size, count, plain = sizes
+    body, row_bytes = Body(), 4 * kernel.rows
+    panels = Address(scores, kernel.scores_bytes)
+    value_panel = Address(panels, many.panel_bytes(kernel, key_size))
+    with body.each("first", 0, count, kernel.tile) as first:
+        tile = body.let("tile", Address(CELLS, first * CELL_BYTES))
+        real = body.let("real", least(count - first, kernel.tile))
+        scored = body.let("scored", padded(real, kernel.step))
+        with body.each("head", 0, heads) as head:
+            keys = body.let("head_keys", Address(many.KEYS, head * key_stride))
+            values = body.let("head_values", Address(many.VALUES, head * value_stride))
+            if kernel.many:
+                body.call(unpack[0], panels, keys, tile, scored, key_size)
+                body.call(unpack[1], value_panel, values, tile, real, value_size)
+            with body.each("number", 0, groups) as number:
+                group = body.let("group", Address(state, (head * groups + number) * group_bytes))
+                outputs = Address(group, padded(key_size, PIECE) * row_bytes + kernel.queries_offset)
+                if kernel.many:
+                    body.call(score, scores, group, panels, scored, key_size, tile, keys, values)
+                else:
+                    body.call(score, scores, group, keys, tile, scored, key_size)
+                # The cap comes first: it would make a hidden cell's score finite.
+                with body.when(below(0.0, CAP)):
+                    body.call(cap, scores, scored * row_bytes, CAP)
+                with body.when(below(plain, first + real)):
+                    biased: Index = choose(below(plain, first), 0, plain - first)
+                    body.call(mask, scores, Address(group, kernel.rows_offset), kernel.rows, MASK, tile, biased, real)
+                with body.each("at", real * row_bytes, scored * row_bytes, 4) as at:
+                    body.do("write_float", Address(scores, at), HIDDEN)
+                body.call(soften, scores, group, scored * row_bytes)
+                cells = (value_panel,) if kernel.many else (values, tile)
+                body.call(weigh, outputs, scores, group, *cells, real, value_size)
+    comment = f"Shows `count` cells to groups of {kernel.rows}. The mask is all zeros for the first `plain` of them."
+    parameters = state, scores, many.KEYS, many.VALUES, CELLS, MASK, CAP, *sizes
+    return Function(f"attend_{kernel.name}", comment, parameters, body.statements)

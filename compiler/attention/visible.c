@@ -1,0 +1,82 @@
+/* Which cells a job is shown. It goes by the mask alone, so windows, holes and other sequences need no cases. */
+
+enum { MINUS_INFINITY = 0xfc00 }; /* as an f16 */
+
+static int64_t offset_of(const struct layoutc_rows *rows, int64_t row, int64_t head, int64_t stream) {
+    return row * rows->stride + head * rows->head_stride + stream * rows->stream_stride;
+}
+
+static int64_t mask_offset(problem *p, int64_t token, int64_t head, int64_t stream) {
+    return offset_of(&p->mask, token, head % p->mask_heads, stream % p->mask_streams);
+}
+
+static const uint16_t *mask_row(problem *p, int64_t token, int64_t head, int64_t stream) {
+    return (const uint16_t *)((const char *)p->mask.data + mask_offset(p, token, head, stream));
+}
+
+/* Tokens of one sequence see nearly the same cells, and share the reading. Those of different ones would waste it. */
+static bool tokens_go_together(problem *p) {
+    enum { PAIRS = 8, COLUMNS = 128 };
+    int64_t both = 0, either = 0;
+    for (int64_t token = 1; p->mask.data && token < p->tokens; token += ceil_div(p->tokens, PAIRS)) {
+        const uint16_t *a = mask_row(p, token - 1, 0, 0), *b = mask_row(p, token, 0, 0);
+        /* An odd step, since sequences that decode side by side take cells in turn. */
+        for (int64_t column = 0; column < p->cells; column += p->cells / COLUMNS | 1) {
+            both += a[column] != MINUS_INFINITY && b[column] != MINUS_INFINITY;
+            either += a[column] != MINUS_INFINITY || b[column] != MINUS_INFINITY;
+        }
+    }
+    return 2 * both >= either;
+}
+
+/* For each column, whether any of the job's rows sees it, and whether any has a mask but 0 for it. */
+static void summarise(problem *p, const struct job *job, uint16_t *restrict seen, uint16_t *restrict biased) {
+    const int64_t sharing = p->heads / p->cache_heads, cells = p->cells;
+    memset(seen, !p->mask.data, (size_t)cells * sizeof *seen);
+    memset(biased, 0, (size_t)cells * sizeof *biased);
+    const uint16_t *previous = NULL;
+    for (int64_t head = 0; p->mask.data && head < (p->mask_heads > 1 ? job->heads : 1); head++)
+        for (int64_t row = job->first_row; row < job->first_row + job->rows; row++) {
+            const uint16_t *mask = mask_row(p, row / sharing, (job->first_head + head) * sharing + row % sharing, job->stream);
+            if (mask == previous) continue;
+            previous = mask;
+            for (int64_t column = 0; column < cells; column++) {
+                seen[column] |= mask[column] ^ MINUS_INFINITY;
+                biased[column] |= mask[column];
+            }
+        }
+}
+
+struct listing {
+    int64_t count, plain; /* the first `plain` cells need no mask */
+};
+
+/* Repeats the last cell for two tiles, so that padding and prefetching stay among cells that may be read. */
+static struct listing list_cells(problem *p, const struct division *d, const struct job *job, struct cell *cells,
+                                 uint16_t *summary) {
+    const uint16_t *seen = summary, *biased = summary + p->cells;
+    summarise(p, job, summary, summary + p->cells);
+    int64_t first = 0, end = p->cells;
+    while (first < end && !seen[first]) first++;
+    while (first < end && !seen[end - 1]) end--;
+    const int64_t share = round_up(ceil_div(end - first, d->splits), d->kernel->tile);
+    first += job->split * share;
+    end = LEAST(end, first + share);
+
+    const char *rows = p->cell_rows.data;
+    const int32_t *row_of = rows ? (const int32_t *)(rows + job->stream * p->cell_rows.stream_stride) : NULL;
+    const int64_t key_stride = p->keys.stride, value_stride = p->values.stride;
+    int64_t count = 0, plain = 0;
+    for (int64_t column = first; column < end; column++) {
+        const int64_t row = row_of ? row_of[column] : column;
+        if (!seen[column] || row < 0) continue;
+        int64_t place = count++;
+        if (!biased[column]) {
+            if (plain < place) cells[place] = cells[plain];
+            place = plain++;
+        }
+        cells[place] = (struct cell){row * key_stride, row * value_stride, column * (int64_t)sizeof(uint16_t)};
+    }
+    for (int64_t extra = 0; count && extra < 2 * d->kernel->tile; extra++) cells[count + extra] = cells[count - 1];
+    return (struct listing){count, plain};
+}

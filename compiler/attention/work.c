@@ -1,0 +1,151 @@
+/* A job: its queries go into the kernel's order, and its results come out again. Scores count in powers of two. */
+
+#define LOG2_E 1.44269504f
+#define NO_SCORE -1e30f /* above a hidden cell's, which therefore has no weight even if no other is seen */
+
+static float alibi_slope(problem *p, int64_t head) {
+    if (p->max_bias == 0) return 1;
+    const int64_t regular = INT64_C(1) << (63 - __builtin_clzll((uint64_t)p->heads));
+    const float steps = head < regular ? (float)(head + 1) : (float)(head - regular) + 0.5f;
+    return power_of_two(-p->max_bias * steps / (float)regular);
+}
+
+/* Where the piece from `slot` on starts in a head. The last may overlap the one before. */
+static int64_t piece_start(int64_t slot, int64_t size) { return LEAST(slot, size - PIECE); }
+
+static void stage_row(problem *p, const struct kernel *kernel, char *group, int64_t row, const float *query) {
+    const float scale = p->cap > 0 ? 2 * LOG2_E * p->scale / p->cap : LOG2_E * p->scale;
+    const int64_t step = kernel->run == 1 ? kernel->rows : 1;
+    for (int64_t slot = 0; slot < p->key_size; slot += PIECE) {
+        float *to = (float *)(group + kernel->queries_offset) + slot * kernel->rows + row * kernel->run;
+        const int64_t start = piece_start(slot, p->key_size);
+        for (int64_t i = slot - start; i < PIECE; i++) to[i * step] = query[start + i] * scale; /* the overlap stays 0 */
+    }
+}
+
+static void take_row(problem *p, const struct kernel *kernel, const char *group, int64_t row, float *partial) {
+    const float *tops = (const float *)group, *sums = tops + kernel->width;
+    const float *outputs = (const float *)(group + kernel->queries_offset) + round_up(p->key_size, PIECE) * kernel->rows;
+    const int64_t step = kernel->run == 1 ? kernel->rows : 1;
+    partial[0] = tops[row];
+    partial[1] = 0;
+    for (int64_t lane = row; lane < kernel->width; lane += kernel->rows) partial[1] += sums[lane];
+    for (int64_t slot = 0; slot < p->value_size; slot += PIECE) {
+        const float *from = outputs + slot * kernel->rows + row * kernel->run;
+        float *to = partial + 2 + piece_start(slot, p->value_size);
+        for (int64_t i = 0; i < PIECE; i++) to[i] = from[i * step];
+    }
+}
+
+/* One row of the result, from that of each split. The sink joins here, so that it counts once. */
+static void merge(problem *p, int64_t row, const float *partials, int64_t splits) {
+    const int64_t size = p->value_size, stride = partial_floats(p);
+    const float sink = p->sinks ? p->sinks[row % p->heads] * LOG2_E : NO_SCORE;
+    float top = sink;
+    for (int64_t split = 0; split < splits; split++) top = MOST(top, partials[split * stride]);
+    float sum = p->sinks ? power_of_two(sink - top) : 0, *restrict out = p->out + row * size;
+    memset(out, 0, (size_t)size * sizeof *out);
+    for (const float *partial = partials; partial < partials + splits * stride; partial += stride) {
+        const float keep = power_of_two(partial[0] - top);
+        sum += partial[1] * keep;
+        for (int64_t i = 0; i < size; i++) out[i] += partial[2 + i] * keep;
+    }
+    const float inverse = sum == 0 ? 0 : 1 / sum;
+    for (int64_t i = 0; i < size; i++) out[i] *= inverse;
+}
+
+struct worker {
+    problem *p;
+    struct division division;
+    struct memory memory;
+    char *own;
+    float *partials;
+    struct job listed; /* whose cells `own` holds */
+    struct listing listing;
+};
+
+static char *group_of(const struct worker *w, const struct job *job, int64_t head, int64_t row) {
+    const int64_t rows = w->division.kernel->rows;
+    return w->own + (head * ceil_div(job->rows, rows) + row / rows) * w->division.group_bytes;
+}
+
+/* A group's spare rows repeat the last, and are dropped afterwards. */
+static void stage(const struct worker *w, const struct job *job) {
+    problem *p = w->p;
+    const struct kernel *kernel = w->division.kernel;
+    const int64_t sharing = p->heads / p->cache_heads;
+    for (int64_t cache_head = 0; cache_head < job->heads; cache_head++)
+        for (int64_t first = 0; first < job->rows; first += kernel->rows) {
+            char *group = group_of(w, job, cache_head, first);
+            memset(group, 0, (size_t)w->division.group_bytes);
+            for (int64_t lane = 0; lane < kernel->width; lane++) ((float *)group)[lane] = NO_SCORE;
+            for (int64_t row = 0; row < kernel->rows; row++) {
+                const int64_t number = job->first_row + LEAST(first + row, job->rows - 1), token = number / sharing;
+                const int64_t head = (job->first_head + cache_head) * sharing + number % sharing;
+                const struct row entry = {mask_offset(p, token, head, job->stream), alibi_slope(p, head) * LOG2_E};
+                memcpy(group + kernel->rows_offset + row * (int64_t)sizeof entry, &entry, sizeof entry);
+                const char *query = (const char *)p->queries.data + offset_of(&p->queries, token, head, job->stream);
+                stage_row(p, kernel, group, row, (const float *)query);
+            }
+        }
+}
+
+static void finish(const struct worker *w, const struct job *job) {
+    problem *p = w->p;
+    const struct kernel *kernel = w->division.kernel;
+    const int64_t sharing = p->heads / p->cache_heads, splits = w->division.splits;
+    for (int64_t cache_head = 0; cache_head < job->heads; cache_head++)
+        for (int64_t row = 0; row < job->rows; row++) {
+            const int64_t token = (job->first_row + row) / sharing;
+            const int64_t head = (job->first_head + cache_head) * sharing + (job->first_row + row) % sharing;
+            const int64_t result = (job->stream * p->tokens + token) * p->heads + head;
+            float *partial = splits > 1 ? w->partials + (result * splits + job->split) * partial_floats(p)
+                                        : (float *)(w->own + w->memory.row);
+            take_row(p, kernel, group_of(w, job, cache_head, row), row % kernel->rows, partial);
+            if (splits == 1) merge(p, result, partial, 1);
+        }
+}
+
+static void run_job(struct worker *w, const struct job *job) {
+    problem *p = w->p;
+    const struct division *d = &w->division;
+    struct cell *cells = (struct cell *)(w->own + w->memory.cells);
+    if (job->stream != w->listed.stream || job->first_row != w->listed.first_row || job->split != w->listed.split ||
+        p->mask_heads > 1) {
+        w->listing = list_cells(p, d, job, cells, (uint16_t *)(w->own + w->memory.summary));
+        w->listed = *job;
+    }
+    stage(w, job);
+    const int64_t stream = job->stream / (p->streams / p->cache_streams);
+    d->kernel->attend((uint8_t *)w->own, (uint8_t *)w->own + w->memory.scores,
+                      (const uint8_t *)p->keys.data + offset_of(&p->keys, 0, job->first_head, stream),
+                      (const uint8_t *)p->values.data + offset_of(&p->values, 0, job->first_head, stream),
+                      (const uint8_t *)cells, p->mask.data, p->cap * LOG2_E, job->heads, p->keys.head_stride,
+                      p->values.head_stride, ceil_div(job->rows, d->kernel->rows), d->group_bytes, p->key_size,
+                      p->value_size, w->listing.count, w->listing.plain);
+    finish(w, job);
+}
+
+/* A thread's first job is its own number, and it draws one after each. Whoever draws last resets the counter. */
+static int64_t next_job(const struct layoutc_team *team, int64_t jobs) {
+    const int32_t draw = __atomic_fetch_add(team->tickets, 1, __ATOMIC_RELAXED);
+    if (draw == jobs - 1) __atomic_store_n(team->tickets, 0, __ATOMIC_RELAXED);
+    return team->threads + draw;
+}
+
+static void attend(problem *p, const struct layoutc_team *team) {
+    struct worker w = {.p = p, .division = divide(p, tokens_go_together(p), team->threads), .listed = {.stream = -1}};
+    const struct division *d = &w.division;
+    w.memory = lay_out(p, d, team->threads);
+    w.own = (char *)team->memory + team->thread * w.memory.own;
+    w.partials = (float *)((char *)team->memory + w.memory.partials);
+    for (int64_t number = team->thread; number < d->jobs; number = next_job(team, d->jobs)) {
+        const struct job job = job_of(p, d, number);
+        run_job(&w, &job);
+    }
+    if (d->splits == 1) return;
+    team->meet(team->meeting, team->threads);
+    const int64_t rows = p->streams * p->tokens * p->heads;
+    for (int64_t row = rows * team->thread / team->threads; row < rows * (team->thread + 1) / team->threads; row++)
+        merge(p, row, w.partials + row * d->splits * partial_floats(p), d->splits);
+}

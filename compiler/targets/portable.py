@@ -1,0 +1,101 @@
+"""Any other CPU. Its matmul is plain C, and its attention uses the vectors that gcc and clang offer everywhere."""
+
+from layoutc.compiler.schedule import Schedule
+from layoutc.compiler.targets.target import AttentionTarget, Target, VectorIsa, exchange_spelling, fold_spelling
+
+_PRELUDE = """\
+#include <stdint.h>
+#include <string.h>
+
+typedef int32_t ints __attribute__((vector_size(16)));
+typedef uint32_t words __attribute__((vector_size(16)));
+typedef uint8_t octets __attribute__((vector_size(16)));
+typedef uint16_t shorts __attribute__((vector_size(8)));
+typedef float floats __attribute__((vector_size(16)));
+#define HELPER __attribute__((unused)) static inline
+
+HELPER ints loaded(const uint8_t *p) {
+    ints a;
+    memcpy(&a, p, sizeof a);
+    return a;
+}
+HELPER void stored(uint8_t *p, ints a) { memcpy(p, &a, sizeof a); }
+HELPER words repeated(uint32_t word) { return (words){word, word, word, word}; }
+HELPER floats repeated_float(float number) { return (floats){number, number, number, number}; }
+HELPER words four_shorts(const uint8_t *p) {
+    shorts a;
+    memcpy(&a, p, sizeof a);
+    return __builtin_convertvector(a, words);
+}
+HELPER words picked(ints where, words a, words b) { return ((words)where & a) | (~(words)where & b); }
+HELPER floats greater(floats a, floats b) { return (floats)picked(a > b, (words)a, (words)b); }
+HELPER floats from_halves(words bits) {
+    const ints size = (ints)bits & 0x7fff;
+    const words normal = ((words)size << 13) + 0x38000000 + ((words)(size >= 0x7c00) & 0x38000000);
+    const words subnormal = (words)(__builtin_convertvector(size, floats) * 0x1p-24f);
+    return (floats)(picked(size < 0x400, subnormal, normal) | (bits & 0x8000) << 16);
+}
+HELPER ints shuffled(octets a, octets index) {
+    octets result = {0};
+    for (int i = 0; i < 16; i++) result[i] = a[index[i] & 15];
+    return (ints)result & (ints)(index < 16);
+}
+"""
+
+_SPELLINGS = {
+    "zero_floats": "repeated_float(0)",
+    "splat": "(ints)repeated(word)",
+    "splat_float": "repeated_float(number)",
+    "load": "loaded(p)",
+    "load_halves": "from_halves(four_shorts(p))",
+    "load_bfloats": "(floats)(four_shorts(p) << 16)",
+    "broadcast_float": "(floats)repeated((uint32_t)get32(p))",
+    "broadcast_half": "repeated_float(f16_value((uint16_t)get16(p)))",
+    "store": "stored(p, a)",
+    "as_floats": "(floats)(a)",
+    "as_ints": "(ints)(a)",
+    "and": "(a) & (b)",
+    "or": "(a) | (b)",
+    "xor": "(a) ^ (b)",
+    "add8": "(ints)((octets)(a) + (octets)(b))",
+    "shift_left8": "(ints)((octets)(a) << n)",
+    "shift_right8": "(ints)((octets)(a) >> n)",
+    "shift_left32": "(ints)((words)(a) << n)",
+    "shuffle": "shuffled((octets)(a), (octets)(index))",
+    "to_floats": "__builtin_convertvector(a, floats)",
+    "float_add": "(a) + (b)",
+    "float_subtract": "(a) - (b)",
+    "float_multiply": "(a) * (b)",
+    "float_divide": "(a) / (b)",
+    "float_max": "greater(a, b)",
+    "float_fold": fold_spelling(4),
+    "exchange": exchange_spelling(4),
+    "first_float": "(a)[0]",
+    "magnitude": "(floats)((ints)(a) & 0x7fffffff)",
+    "settle": "(void)(a)",
+}
+
+_ISA = VectorIsa(
+    vector_bytes=16,
+    registers=16,
+    dots=(),
+    accumulators=0,
+    stream_tokens=(),
+    integer_scales=False,
+    slow_decoder=False,
+    prelude=_PRELUDE,
+    others=_SPELLINGS,
+    costs={},
+)
+
+PORTABLE = Target(
+    name="portable",
+    architecture=None,
+    needs=(),
+    flags=(),
+    rows=4,
+    schedule=Schedule(1, 1, 1, 0, 0),
+    core="cortex-a72",
+    isa=None,
+    attention=AttentionTarget("portable", None, needs=(), flags=(), isa=_ISA, scalars=4, vectors=2),
+)

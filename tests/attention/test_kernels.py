@@ -1,0 +1,96 @@
+"""Generated attention against the float64 reference: every target, every cache type, any shape."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+
+from layoutc.compiler.attention import reference
+from layoutc.compiler.attention.cache_types import CacheTypes, cache_type_names, parse_cache_types
+from layoutc.compiler.targets import ATTENTION_TARGETS
+from layoutc.errors import LayoutcError
+from layoutc.hardware.cpu import runnable_attention_targets
+from layoutc.runtime.attending import prepared
+from tests.support.attention import Attender, Refused, causal, make_problem, random_problem
+from tests.support.harness import SANITIZE
+from tests.support.strategies import SEEDS
+
+HOST = runnable_attention_targets()[0]
+TYPES = cache_type_names()
+PAIRS = [f"{key}/{value}" for key, value in zip(TYPES, TYPES[4:] + TYPES[:4], strict=True)]  # each on either side
+
+
+def holds_for_random_problems(attender, examples, work=3_000_000):
+    @settings(max_examples=examples, phases=[Phase.generate])
+    @given(SEEDS)
+    def holds(seed):
+        rng = np.random.default_rng(seed)
+        attender.check(random_problem(attender.types, rng, work), threads=rng.choice([1, 2, 3, 8]))
+
+    with attender:
+        holds()
+
+
+def test_the_cache_types_are_llama_cpps():
+    assert set(TYPES) == {"f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"}
+    assert parse_cache_types("Q8_0/f16") == CacheTypes("q8_0", "f16")
+    for text in ("", "q4_k", "f16/", "f16/f16/f16"):
+        with pytest.raises(LayoutcError, match="choose from"):
+            parse_cache_types(text)
+
+
+@pytest.mark.parametrize("types", ["f16", "q8_0/q5_1"])
+def test_on_this_cpu(types):
+    holds_for_random_problems(Attender(types, HOST, "host"), 60)
+
+
+@pytest.mark.qemu
+@pytest.mark.toolchains
+@pytest.mark.parametrize("types", PAIRS)
+@pytest.mark.parametrize("target", ATTENTION_TARGETS)
+def test_every_type_on_every_target(target, types):
+    compiler = ["clang", "gcc"][PAIRS.index(types) % 2]
+    holds_for_random_problems(Attender(types, target, compiler), 15, work=1_000_000)
+
+
+@pytest.mark.toolchains
+@pytest.mark.parametrize("types", ["f16/q4_1", "q5_0/f32"])
+def test_under_the_address_and_undefined_behaviour_sanitisers(types):
+    holds_for_random_problems(Attender(types, HOST, sanitize=SANITIZE), 40)
+
+
+@pytest.mark.toolchains
+def test_under_the_thread_sanitiser():
+    holds_for_random_problems(Attender("f16", HOST, sanitize=["-O1", "-fsanitize=thread"]), 40, work=1_000_000)
+
+
+MUTATIONS = {
+    "sinks": ("float sum = p->sinks ?", "float sum = 0 ?"),
+    "cap": ("p->cap * LOG2_E", "0"),
+    "ALiBi": ("if (p->max_bias == 0) return 1;", "if (p->max_bias >= 0) return 1;"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("original", "mutated"), MUTATIONS.values(), ids=MUTATIONS)
+def test_a_dropped_feature_would_be_noticed(original, mutated):
+    mutant = Attender("f16", HOST, "host", sanitize=["-O1"], edit=lambda source: source.replace(original, mutated))
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        holds_for_random_problems(mutant, 60)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"sizes": (16, 64)}, "fewer than 32"), ({"cap": -1}, "cap"), ({"max_bias": 100}, "ALiBi")],
+)
+def test_what_it_cannot_do_is_refused(changes, words):
+    with Attender("f16", HOST, "host") as attender, pytest.raises(Refused, match=words):
+        attender(make_problem("f16", np.random.default_rng(0), **changes))
+
+
+def test_from_python():
+    problem = make_problem("f16", np.random.default_rng(0), tokens=9, mask=causal(9, 70))
+    assert prepared(problem, HOST)() == pytest.approx(reference.attend(problem), abs=1e-4)
+    with pytest.raises(LayoutcError, match="its cap is not positive"):
+        prepared(replace(problem, cap=-1), HOST)
