@@ -9,7 +9,10 @@ import click
 from benchmarks.timing import machine
 
 # Each is a module of this package, with whether it takes --rounds from here.
-PARTS = {"models": True, "formats": True, "loop_nest": True, "arm": False, "rewrite": False, "forecast": False}
+PARTS = {
+    **dict.fromkeys(("models", "attention", "formats", "loop_nest"), True),
+    **dict.fromkeys(("arm", "arm_attention", "rewrite", "forecast"), False),
+}
 
 
 @click.command(help=__doc__)

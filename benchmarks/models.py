@@ -27,6 +27,7 @@ from layoutc.rewriter import rewrite
 from layoutc.rewriter.model import open_model
 from layoutc.rewriter.stores import scratch_folder
 
+CASES = (PLAIN, RUNTIME_REPACK, LAYOUTC)
 WIDTHS = (2, 4, 8)
 Figures = Mapping[str, Mapping[str, Sample]]  # by case, then by what was measured
 
@@ -54,9 +55,9 @@ def measure(model: Path, target: str, size: Size, threads: int, rounds: int) -> 
         lambda each: each.speeds(bench, size.prompt, size.generated),
         lambda each: {f"x{width}": tps for width, tps in each.batched(batched, WIDTHS, size.steps).items()},
     ]
-    figures: dict[str, dict[str, Sample]] = {case: {} for case in LABELS}
+    figures: dict[str, dict[str, Sample]] = {case: {} for case in CASES}
     with scratch_folder(model) as folder:
-        files = dict.fromkeys(LABELS, model) | {LAYOUTC: rewrite(model, folder, target=target).paths[0]}
+        files = dict.fromkeys(CASES, model) | {LAYOUTC: rewrite(model, folder, target=target).paths[0]}
         contenders = {case: Contender(case, file, threads, environment) for case, file in files.items()}
         for case in (PLAIN, LAYOUTC):  # fills the page cache
             contenders[case].first_token(bench)
@@ -69,7 +70,7 @@ def measure(model: Path, target: str, size: Size, threads: int, rounds: int) -> 
 
 def _rows(figures: Figures, size: Size, goals: Mapping[str, tuple[float, ...]]) -> Iterator[list[str]]:
     def cells(key: str, spec: str) -> list[str]:
-        return [f"{figures[case][key]:{spec}}" for case in LABELS]
+        return [f"{figures[case][key]:{spec}}" for case in CASES]
 
     def ratio(key: str, *peers: str) -> float:
         return figures[LAYOUTC][key].median / max(figures[peer][key].median for peer in peers)
@@ -82,13 +83,13 @@ def _rows(figures: Figures, size: Size, goals: Mapping[str, tuple[float, ...]]) 
     has_goals = "decode_tps" in goals
     yield ["Peak memory, MiB", *cells("peak_mib", ",.0f"), f"{memory:.2f} of --repack 0", "at most 1.05" * has_goals]
     yield ["Load and one token, s", *cells("first_token", ".2f"), f"{start:.2f} of repacking", "under 0.5" * has_goals]
-    prices = [f"{4 * figures[case]['decode_tps'].median / figures[case]['x4'].median:.2f}" for case in LABELS]
+    prices = [f"{4 * figures[case]['decode_tps'].median / figures[case]['x4'].median:.2f}" for case in CASES]
     yield ["A step of 4 tokens, in steps of 1", *prices, "", "aim 1.3" * has_goals]
 
 
 def _bandwidth_row(figures: Figures, model: Path, gb_s: float) -> list[str]:
     read = sum(tensor.size for tensor in open_model(model).tensors)  # these models tie their embedding table
-    shares = [f"{figures[case]['decode_tps'].median * read / 1e9 / gb_s:.0%}" for case in LABELS]
+    shares = [f"{figures[case]['decode_tps'].median * read / 1e9 / gb_s:.0%}" for case in CASES]
     return [f"Decode's share of {gb_s:.1f} GB/s", *shares, "", "aim 90%"]
 
 
@@ -110,7 +111,7 @@ def command(names: Sequence[str], targets: Sequence[str], threads: int, rounds: 
                 f"{machine()}. {threads} threads; llama.cpp built for {target} too. Medians of {rounds}, alternated.",
             )
             rows = [*_rows(figures, size, GOALS[name]), _bandwidth_row(figures, model, gb_s)]
-            table(["", *LABELS.values(), "layoutc against llama.cpp", "Must / aim"], rows)
+            table(["", *(LABELS[case] for case in CASES), "layoutc against llama.cpp", "Must / aim"], rows)
 
 
 if __name__ == "__main__":

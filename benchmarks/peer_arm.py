@@ -11,10 +11,10 @@ from pathlib import Path
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from benchmarks.peer_files import source_dir
+from benchmarks.peer_files import NATIVE, source_dir
 from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.measure import cycles, cycles_kernel
-from layoutc.measure.attention import Shape
+from layoutc.measure.attention import Shape, program_cycles
 from layoutc.measure.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, Work, arm_compiler
 from layoutc.runtime.cache import cached
 
@@ -84,7 +84,7 @@ def peer_attention(types: CacheTypes, shape: Shape, target: str, core: str) -> i
         objects = [_object(name, target, family) for name in (*names, *kernels)]
         flags = [*_flags(target), *defines, *pool, *_UNREACHED]
         program = cycles_kernel.link(arm_compiler(family), _HARNESS.with_name("peer_attention.c"), objects, flags)
-        return cycles.model(program, shape.arguments, [core]).cycles[core]
+        return program_cycles(program, shape, [core])[core]
 
     return min(map(run, FAMILIES))
 
@@ -143,4 +143,5 @@ def _object(name: str, target: str, family: str) -> Path:
 
 def _flags(target: str) -> list[str]:
     includes = [f"-I{source_dir() / 'ggml' / folder}" for folder in ("include", "src", "src/ggml-cpu")]
+    includes.append(f"-I{NATIVE / 'ggml/src'}")  # for the version's header, which CMake writes
     return ["-O3", "-DNDEBUG", "-D_GNU_SOURCE", "-w", f"-march={_ARCHITECTURE[target]}", *includes]

@@ -4,13 +4,16 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from layoutc.compiler.attention.cache_types import cache_type_names
 from layoutc.compiler.targets import TARGET_NAMES, AttentionTarget, Target, target_named
 from layoutc.compiler.targets.target import ArmFeature, X86Feature
-from layoutc.runtime.attention import AttentionObject
 from layoutc.runtime.cache import folder_of
 from layoutc.runtime.toolchain import Compiler
+
+if TYPE_CHECKING:  # it would load numpy at every `layoutc run`
+    from layoutc.runtime.attention import AttentionObject
 
 _FOLDER = Path(__file__).parent / "c"
 _HEADERS = [folder_of("compiler") / name for name in ("kernel.h", "attention/attention.h")]
@@ -34,7 +37,7 @@ def targets_of(architecture: str) -> list[str]:
     return [name for name in TARGET_NAMES if target_named(name).architecture in (None, architecture)]
 
 
-def registry_text(symbols: Mapping[str, Sequence[str]], attentions: Sequence[AttentionObject] = ()) -> str:
+def registry_text(symbols: Mapping[str, Sequence[str]], attentions: Sequence["AttentionObject"] = ()) -> str:
     """C for the kernels of each target. It suits any architecture, since an app may be built for several."""
     targets = [target_named(name) for name in TARGET_NAMES if name in symbols]
     declarations, target_rows, kernel_rows = [], [], []

@@ -15,14 +15,18 @@ from layoutc.runtime.toolchain import NoCompilerError
 _PROGRAMS = ("llama-server", "llama-cli", "llama-completion", "llama-bench", "llama")
 _GPU_BACKEND = re.compile(r"libggml-(cann|cuda|hexagon|hip|metal|musa|opencl|openvino|sycl|vulkan|webgpu)\b")
 _SECONDS = 60
+_OUR_ATTENTION = "layoutc can compute its attention, unless you pass `-fa off`"
+_ITS_ATTENTION = "its flash attention is new to layoutc, so it keeps its own, and long conversations gain little"
 
 # In a process of its own, because a ggml that differs enough may crash it.
 _PROBE = """\
 import ctypes, sys
 ctypes.CDLL(sys.argv[1], ctypes.RTLD_LOCAL)
-problem = ctypes.CDLL(sys.argv[2]).layoutc_ggml_problem
-problem.restype = ctypes.c_char_p
-print((problem() or b"").decode())
+bridge = ctypes.CDLL(sys.argv[2])
+bridge.layoutc_ggml_problem.restype = ctypes.c_char_p
+if problem := bridge.layoutc_ggml_problem():
+    sys.exit(problem.decode())
+print(bridge.layoutc_ggml_attention_is_known())
 """
 
 
@@ -53,12 +57,13 @@ def _examine(path: Path) -> list[Finding]:
     try:
         libraries = _libraries(path)
         base = _ggml_among(libraries, path)
-        _probe(base)
+        knows_attention = _probe(base)
     except (NoCompilerError, OSError, subprocess.TimeoutExpired) as error:
         return [Finding(False, f"{path} could not be checked: {error}")]
     except LayoutcError as error:
         return [Finding(False, f"{path} cannot be used: {error}")]
     findings = [Finding(True, f"{path} can run rewritten models, with {base.resolve().name}")]
+    findings.append(Finding(knows_attention, _OUR_ATTENTION if knows_attention else _ITS_ATTENTION))
     names = [*libraries, *(each.name for each in base.parent.iterdir())]  # plug-ins lie beside it
     if gpus := sorted({match[1] for match in map(_GPU_BACKEND.match, names) if match}):
         findings.append(Finding(True, f"it has a GPU backend ({', '.join(gpus)}): pass `-dev none` with those models"))
@@ -90,9 +95,11 @@ def _ggml_among(libraries: dict[str, str], path: Path) -> Path:
     )
 
 
-def _probe(ggml: Path) -> None:
+def _probe(ggml: Path) -> bool:
+    """Raises if the bridge cannot work with it, and otherwise says whether the bridge knows its attention."""
     command = [sys.executable, "-I", "-c", _PROBE, str(ggml), str(on_demand_bridge()[0])]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SECONDS)
-    crash = (result.stderr.strip().splitlines() or ["it crashes when probed"])[-1]
-    if problem := crash if result.returncode else result.stdout.strip():
+    if result.returncode:
+        problem = (result.stderr.strip().splitlines() or ["it crashes when probed"])[-1]
         raise LayoutcError(f"the bridge cannot work with {ggml}: {problem}; use a llama.cpp from b9222 on")
+    return result.stdout.split()[-1:] == ["1"]

@@ -14,16 +14,21 @@ from layoutc.cli.streaming import say, streaming
 from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:
+    from layoutc.compiler.attention.cache_types import CacheTypes
     from layoutc.compiler.model import Layout
     from layoutc.measure.timing import Sample
 
 COMMON_FORMATS = ("Q4_K", "Q6_K", "Q4_0", "Q8_0")  # few, so that a small board is done within a minute
+USUAL_CACHE = "f16"
 PROMPT, GENERATED = 256, 32
 Json = dict[str, Any]
 
 
 @click.command("bench", short_help="Time the kernels against this machine's limits.")
 @click.argument("names", nargs=-1, metavar="[FILE|FORMAT]...")
+@click.option(
+    "--attention", "caches", multiple=True, metavar="TYPE[/TYPE]", help="Time attention for this KV cache too."
+)
 @core_option
 @target_option
 @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: every CPU that it may use]")
@@ -34,47 +39,65 @@ Json = dict[str, Any]
     metavar="PATH MODEL",
     help="Also time a whole model with this llama-bench, with and without layoutc. Needs room for a copy of it.",
 )
+@click.option(
+    "--depth",
+    type=click.IntRange(0, 1 << 20),
+    metavar="TOKENS",
+    help="With --llama-bench: start this far into a conversation, and try `-fa off` too. [default: 0]",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     names: tuple[str, ...],
+    caches: tuple[str, ...],
     core: str | None,
     target: str | None,
     threads: int | None,
     rounds: int,
     llama_bench: tuple[str, Path] | None,
+    depth: int | None,
     as_json: bool,
 ) -> None:
     """Time kernels against this machine's measured read bandwidth and dot-product peak.
 
     Give .layout files to compare them side by side, or formats for their default layouts. With none, four common
-    formats are timed.
+    formats are timed, and without --core attention for an f16 cache too.
 
     \b
     Examples:
       layoutc bench
-      layoutc bench --llama-bench build/bin/llama-bench model.gguf
+      layoutc bench --llama-bench build/bin/llama-bench model.gguf --depth 4096
+      layoutc bench Q4_0 --attention q8_0
       layoutc bench mine.layout q4k_x4.layout
       layoutc bench mine.layout Q4_K --core neoverse-n2
     """
     from layoutc.cli import bench_text
+    from layoutc.compiler.attention.cache_types import parse_cache_types
     from layoutc.hardware.allowance import usable_cpus
+    from layoutc.hardware.cpu import attention_target
     from layoutc.measure.choices import layouts_named, target_to_measure
     from layoutc.runtime.building import kernel_text
 
     if core and (llama_bench or threads):
         raise click.UsageError("--core models one core of another machine: leave out --llama-bench and --threads.")
-    target, threads = target_to_measure(core, target), threads or usable_cpus()
+    if depth is not None and not llama_bench:
+        raise click.UsageError("--depth is for a whole model: give --llama-bench too.")
+    cache_types = [parse_cache_types(cache) for cache in caches or (() if names or core else (USUAL_CACHE,))]
+    forced, target, threads = target, target_to_measure(core, target), threads or usable_cpus()
     layouts = [layout for name in names or COMMON_FORMATS for layout in layouts_named(name, target)]
     whole = _checked(*llama_bench) if llama_bench else None
     say(f"Building {', '.join(layout.name for layout in layouts)} for {target}", err=True)
     result = _modelled(layouts, core, target) if core else _timed(layouts, target, threads, rounds)
+    attends = attention_target(target if core else forced)
+    result["attention"] = [_attention(types, core, attends, rounds) for types in cache_types]
     for layout in layouts:
         for warning in kernel_text(layout, target).warnings:
             say(f"warning: {warning}", err=True)
     if not as_json:
         say(bench_text.modelled(result) if core else bench_text.timed(result))
+        if cache_types:
+            say("\n" + bench_text.attention(result))
     if whole:
-        result["model"] = _whole_model(*whole, target, threads, rounds)
+        result["model"] = _whole_model(*whole, forced, threads, rounds, depth or 0)
         if not as_json:
             say("\n" + bench_text.whole_model(result["model"]))
     if as_json:
@@ -134,6 +157,20 @@ def _modelled(layouts: Sequence["Layout"], core: str, target: str) -> Json:
     return {**about, "kernels": [kernel(layout) for layout in layouts]}
 
 
+def _attention(types: "CacheTypes", core: str | None, target: str, rounds: int) -> Json:
+    from layoutc.measure import attention
+    from layoutc.runtime.toolchain import find_compiler
+
+    row: Json = {"keys": types.key, "values": types.value, "target": target}
+    say(f"Building and measuring attention for {types}", err=True)
+    if core:
+        for phase, shape in attention.MODELLED.items():
+            row[f"{phase}_cycles"] = attention.modelled(types, shape, find_compiler("aarch64"), [core])[core]
+        return row
+    speed = attention.attention_speed(types, target, rounds)
+    return {**row, "decode_gb_s": _figure(speed.decode), "prefill_gmac_s": _figure(speed.prefill)}
+
+
 def _checked(program: str, model: Path) -> tuple[Path, Path, bool]:
     """The program, the model and whether it is rewritten. Asked first, so that a typo costs no waiting."""
     from layoutc.rewriter.model import open_model
@@ -145,7 +182,9 @@ def _checked(program: str, model: Path) -> tuple[Path, Path, bool]:
     return Path(found).absolute(), opened.path.absolute(), bool(opened.layouts)
 
 
-def _whole_model(program: Path, model: Path, is_rewritten: bool, target: str, threads: int, rounds: int) -> Json:
+def _whole_model(
+    program: Path, model: Path, is_rewritten: bool, target: str | None, threads: int, rounds: int, depth: int
+) -> Json:
     from layoutc.measure.bench_llama import LABELS, LAYOUTC, Contender, cases
     from layoutc.measure.timing import Sample, take_turns
     from layoutc.rewriter import restore, rewrite
@@ -159,16 +198,17 @@ def _whole_model(program: Path, model: Path, is_rewritten: bool, target: str, th
 
         def speeds(contender: Contender) -> Mapping[str, float]:
             say(f"Timing {LABELS[contender.case]}", err=True)
-            return contender.speeds(program, PROMPT, GENERATED)
+            return contender.speeds(program, PROMPT, GENERATED, depth)
 
-        files = dict.fromkeys(cases(program), plain) | {LAYOUTC: rewritten}
-        contenders = (Contender(case, file, threads, {"LAYOUTC_TARGET": target}) for case, file in files.items())
+        files = dict.fromkeys(cases(program, depth), plain) | {LAYOUTC: rewritten}
+        contenders = (Contender(case, file, threads, {"LAYOUTC_TARGET": target or ""}) for case, file in files.items())
         runs = take_turns({each.case: functools.partial(speeds, each) for each in contenders}, rounds)
     figures = {
         case: {key: _figure(Sample(tuple(each[key] for each in turns))) for key in turns[0]}
         for case, turns in runs.items()
     }
-    return {"file": str(model), "threads": threads, "prompt": PROMPT, "generated": GENERATED, "cases": figures}
+    work = {"prompt": PROMPT, "generated": GENERATED, "depth": depth}
+    return {"file": str(model), "threads": threads, **work, "cases": figures}
 
 
 def _figure(sample: "Sample") -> Json:

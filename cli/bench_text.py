@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from layoutc.measure.attention import DECODE, MODELLED
 from layoutc.measure.bench import PREFILL
 from layoutc.measure.bench_llama import LABELS, LAYOUTC
 from layoutc.measure.cycles_kernel import GEMM
@@ -57,6 +58,29 @@ def modelled(result: Json) -> str:
     )
 
 
+def attention(result: Json) -> str:
+    if result["modelled"]:
+        rows = [["Attention", "Keys/values", "decode cycles", "MACs a cycle", "prefill cycles", "MACs a cycle"]]
+        decode, prefill = MODELLED["decode"], MODELLED["prefill"]
+        note = f"For {decode.tokens} or {prefill.tokens} tokens and {decode.cells:,} cells of one KV head"
+    else:
+        rows = [["Attention", "Keys/values", "decode, 1 thread", "of limit", "prefill, 1 thread"]]
+        note = f"For {DECODE.cells:,} cells, which decode reads from memory"
+    for each in result["attention"]:
+        rows.append([each["target"], f"{each['keys']}/{each['values']}"])
+        if result["modelled"]:
+            for phase, shape in MODELLED.items():
+                rows[-1] += [f"{each[f'{phase}_cycles']:,}", f"{shape.multiply_adds / each[f'{phase}_cycles']:.1f}"]
+        else:
+            share = each["decode_gb_s"]["median"] / result["read_gb_s"]["1"]
+            rows[-1] += [
+                _figure(each["decode_gb_s"], " GB/s"),
+                f"{share:.0%}",
+                _figure(each["prefill_gmac_s"], " GMAC/s"),
+            ]
+    return "\n".join([*_table(rows), "", f"{note}; heads of {DECODE.key_size}, in groups of {DECODE.sharing}."])
+
+
 def whole_model(result: Json) -> str:
     cases = result["cases"]
     rows = [["", f"pp{result['prompt']}, tokens/s", f"tg{result['generated']}, tokens/s", "peak memory"]]
@@ -69,7 +93,8 @@ def whole_model(result: Json) -> str:
         return f"{cases[LAYOUTC][key]['median'] / best:.2f}x"
 
     rows.append(["against llama.cpp's best", gain("prefill_tps"), gain("decode_tps"), ""])
-    return "\n".join([f"{result['file']}, {_threads(result['threads'])}", "", *table(rows, "<>>>")])
+    depth = f", after {plural(result['depth'], 'token')}" if result["depth"] else ""
+    return "\n".join([f"{result['file']}, {_threads(result['threads'])}{depth}", "", *table(rows, "<>>>")])
 
 
 def _table(rows: list[list[str]]) -> list[str]:

@@ -10,6 +10,11 @@ from layoutc import __version__
 from layoutc.errors import LayoutcError, printable
 
 _Line = tuple[bool, str, str]  # fine or not, topic, text
+_ATTENTION_MODES = {
+    "auto": ", for rewritten models. LAYOUTC_ATTENTION=always gives them to plain ones too.",
+    "always": ", for every model, as LAYOUTC_ATTENTION is always.",
+    "off": " are not used, as LAYOUTC_ATTENTION is off.",
+}
 
 
 @click.command("doctor", short_help="Say what is installed, what is missing, and if your llama.cpp will do.")
@@ -56,6 +61,11 @@ def _machine() -> Iterator[_Line]:
         yield False, "system", str(error)
     best, *others = cpu.runnable_targets()
     yield True, "targets", best + (f" (the default), {', '.join(others)}" if others else "")
+    attention, mode = cpu.attention_target(), os.environ.get("LAYOUTC_ATTENTION") or "auto"
+    if mode in _ATTENTION_MODES:
+        yield mode != "off", "attention", f"{attention} kernels{_ATTENTION_MODES[mode]}"
+    else:
+        yield False, "attention", f"LAYOUTC_ATTENTION is {mode!r}; set it to auto, always or off."
     folder, preferred = cache_dir(), preferred_cache_dir()
     if is_noexec(folder):
         yield False, "cache", f"{folder} is mounted noexec, so no kernel can be loaded. Set LAYOUTC_CACHE to move it."

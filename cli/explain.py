@@ -20,11 +20,12 @@ _MANY_ROWS = "*"
 
 
 @click.command("explain", short_help="Draw a layout's bytes, and show its kernel plan.")
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.argument("file", type=click.Path(path_type=Path, readable=False), required=False)
+@click.option("--attention", metavar="TYPE[/TYPE]", help="Explain attention for a KV cache of this type, not a FILE.")
 @click.option("--target", type=click.Choice(TARGET_NAMES), help="Whose plan to show. [default: this CPU's]")
 @click.option("--name", help="Explain only the layout of this name.")
 @click.option("--ir", is_flag=True, help="Print the whole kernel's IR, and nothing else.")
-def command(file: Path, target: str | None, name: str | None, ir: bool) -> None:
+def command(file: Path | None, attention: str | None, target: str | None, name: str | None, ir: bool) -> None:
     """For each multi-row layout in FILE, show its long form, its bytes, its kernel plan and the operation counts.
 
     A FILE that does not exist is looked up among the built-in layouts.
@@ -33,17 +34,47 @@ def command(file: Path, target: str | None, name: str | None, ir: bool) -> None:
     Examples:
       layoutc explain q4k_x4.layout --target neon-i8mm
       layoutc explain mine.layout --name q6k_x8 --ir
+      layoutc explain --attention q8_0/f16 --target neon
     """
+    from layoutc.hardware.cpu import attention_target, host_target
+
+    if file is not None and attention is None:
+        _explain_layouts(file, name, target or host_target(), ir)
+    elif attention is not None and file is None and name is None:
+        _explain_attention(attention, attention_target(target), ir)
+    else:
+        raise click.UsageError("Give either a FILE, or --attention without FILE and --name.")
+
+
+def _explain_attention(cache: str, target: str, ir: bool) -> None:
+    from layoutc.compiler.attention.cache_types import parse_cache_types
+    from layoutc.compiler.attention.describe import plan_text
+    from layoutc.compiler.attention.nest import whole_attention
+    from layoutc.compiler.attention.plan import plan_for
+    from layoutc.compiler.canonical import layout_text
+    from layoutc.compiler.ir.printer import Printer
+
+    types = parse_cache_types(cache)
+    plan = plan_for(types, target)
+    click.secho("# " * ir + f"{plan.target.name} attention for {types.key} keys and {types.value} values", bold=True)
+    if ir:
+        click.echo("\n" + Printer().program(whole_attention(plan)), nl=False)
+        return
+    parts = {"Keys": layout_text(plan.key), "Values": layout_text(plan.value), "Plan": plan_text(plan)}
+    for heading, text in parts.items():
+        click.secho(f"\n{heading}", bold=True)
+        click.echo(indent(text.rstrip(), "  "))
+
+
+def _explain_layouts(file: Path, name: str | None, target: str, ir: bool) -> None:
     from rich.console import Console
 
     from layoutc.compiler.canonical import layout_text
     from layoutc.compiler.generate import generate
-    from layoutc.hardware.cpu import host_target
     from layoutc.runtime.schedules import schedule_for
     from layoutc.runtime.sources import read_layout, read_layouts
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    target = target or host_target()
     for number, layout in enumerate(read_layouts(file) if name is None else [read_layout(file, name)]):
         generated = generate(layout, target, schedule_for(layout, target))
         console.print(("\n" if number else "") + "# " * ir + _summary(layout), style="bold")

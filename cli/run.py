@@ -11,6 +11,9 @@ def command(words: tuple[str, ...]) -> None:
     It works with any program that uses llama.cpp's shared libraries. Kernels are compiled when a model first needs
     them, and cached. Signals, the terminal and the exit status are the command's own.
 
+    A rewritten model also gets layoutc's attention, so leave flash attention on. LAYOUTC_ATTENTION=always gives it to
+    plain models too, and off to none. LAYOUTC_VERBOSE=1 says why, where llama.cpp keeps its own.
+
     \b
     Examples:
       layoutc run -- llama-server -m model.layoutc.gguf

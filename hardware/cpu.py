@@ -83,6 +83,11 @@ def runnable_attention_targets() -> tuple[str, ...]:
     return tuple(name for name, each in ATTENTION_TARGETS.items() if all(need.name in features for need in each.needs))
 
 
+def attention_target(forced: str | None = None) -> str:
+    """That of a forced target, or else this CPU's best, as in the bridge."""
+    return target_named(forced).attention.name if forced else runnable_attention_targets()[0]
+
+
 def host_target() -> str:
     return runnable_targets()[0]
 

@@ -1,7 +1,7 @@
 """Generated attention by itself: timed on this machine, or under the Arm cycle model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,11 +39,25 @@ class Shape:
         return seen * self.sharing * (self.key_size + self.value_size)
 
 
-def modelled(types: CacheTypes, shape: Shape, compiler: Compiler, cores: Sequence[str]) -> cycles.Modelled:
+MODELLED = {"decode": Shape(1, 4096), "prefill": Shape(32, 4096)}
+_TRACED_CELLS = (256, 320)
+
+
+def program_cycles(program: Path, shape: Shape, cores: Sequence[str]) -> dict[str, int]:
+    """Every further tile costs the same, so two short runs are traced, and the line through them is followed."""
+    short, long = (
+        cycles.model(program, replace(shape, cells=cells).arguments, cores, piecewise=shape.tokens > 1).cycles
+        for cells in _TRACED_CELLS
+    )
+    steps = (shape.cells - _TRACED_CELLS[0]) / (_TRACED_CELLS[1] - _TRACED_CELLS[0])
+    return {core: round(short[core] + steps * (long[core] - short[core])) for core in cores}
+
+
+def modelled(types: CacheTypes, shape: Shape, compiler: Compiler, cores: Sequence[str]) -> dict[str, int]:
     code = AttentionObject(types, "neon")
     harness = Path(__file__).with_name("cycles_attention.c")
     program = link(compiler, harness, [code.compile(compiler)], ["-O2", f"-DCODE={code.symbol}"])
-    return cycles.model(program, shape.arguments, cores)
+    return program_cycles(program, shape, cores)
 
 
 def problem_of(types: CacheTypes, shape: Shape, cache_heads: int, layers: int = 1) -> Problem:

@@ -13,8 +13,14 @@ from typing import Any
 from layoutc.errors import LayoutcError
 from layoutc.measure.metered import run_metered
 
-PLAIN, RUNTIME_REPACK, LAYOUTC = "plain", "runtime_repack", "layoutc"
-LABELS = {PLAIN: "llama.cpp, --repack 0", RUNTIME_REPACK: "llama.cpp, repack at load", LAYOUTC: "layoutc run"}
+PLAIN, RUNTIME_REPACK, NO_FLASH, LAYOUTC = "plain", "runtime_repack", "no_flash_attention", "layoutc"
+LABELS = {
+    PLAIN: "llama.cpp, --repack 0",
+    RUNTIME_REPACK: "llama.cpp, repack at load",
+    NO_FLASH: "llama.cpp, -fa off",
+    LAYOUTC: "layoutc run",
+}
+_SETTINGS = {PLAIN: ("--repack", "0"), NO_FLASH: ("-fa", "0")}
 _UNDER_LAYOUTC = (sys.executable, "-m", "layoutc", "run", "--")
 
 
@@ -27,18 +33,19 @@ class Run:
 
 @dataclass
 class Contender:
-    """One of the three ways to run a model."""
+    """One of the ways to run a model."""
 
     case: str
     model: Path
     threads: int
     environment: Mapping[str, str] = field(default_factory=dict)
+    options: Sequence[str] = ()  # for llama-bench
     _has_kernels: bool = field(default=False, init=False)
 
-    def speeds(self, llama_bench: Path, prompt: int, generate: int) -> dict[str, float]:
+    def speeds(self, llama_bench: Path, prompt: int, generate: int, depth: int = 0) -> dict[str, float]:
         """Tokens a second in prefill and in decode, and the peak memory."""
         self._build_kernels(llama_bench)
-        run = self._llama_bench(llama_bench, "-p", str(prompt), "-n", str(generate))
+        run = self._llama_bench(llama_bench, "-p", str(prompt), "-n", str(generate), *["-d", str(depth)] * bool(depth))
         try:
             prefill, decode = (float(record["avg_ts"]) for record in run.records)
         except (KeyError, ValueError, TypeError):
@@ -64,8 +71,7 @@ class Contender:
             self._has_kernels = True
 
     def _llama_bench(self, program: Path, *work: str) -> Run:
-        repack = ["--repack", "0"] if self.case == PLAIN else []
-        return self._run(program, *work, *repack, "-r", "1", "-o", "jsonl")
+        return self._run(program, *work, *_SETTINGS.get(self.case, ()), *self.options, "-r", "1", "-o", "jsonl")
 
     def _run(self, program: Path, *arguments: str) -> Run:
         prefix = _UNDER_LAYOUTC if self.case == LAYOUTC else ()
@@ -80,9 +86,9 @@ class Contender:
         return Run(records, done.seconds, done.peak_mib)
 
 
-def cases(llama_bench: Path) -> tuple[str, ...]:
-    """Older builds of llama-bench cannot switch repacking off."""
-    return (PLAIN, RUNTIME_REPACK, LAYOUTC) if b"--repack" in _usage(llama_bench) else (RUNTIME_REPACK, LAYOUTC)
+def cases(llama_bench: Path, depth: int = 0) -> tuple[str, ...]:
+    """Older builds of llama-bench cannot switch repacking off. Attention matters only at some depth."""
+    return *[PLAIN] * (b"--repack" in _usage(llama_bench)), RUNTIME_REPACK, *[NO_FLASH] * bool(depth), LAYOUTC
 
 
 @functools.cache

@@ -21,6 +21,8 @@ from layoutc.runtime.toolchain import find_program
 _METHOD = 1  # raise it when a change here alters results: it is part of their keys in the cache
 _EXECUTED = re.compile(rb"^Trace [^/\n]*/([0-9a-f]+)/[^\]\n]*\] ?(trace_mark$)?", re.M)
 _LISTED = re.compile(r"^ *([0-9a-f]+):\s+(.*)$", re.M)
+_CALL = "b ."  # or a return
+_LEAST_PIECE = 2000  # instructions
 _RANGE_GAP = 1 << 14  # closer stretches of code are disassembled in one go
 
 
@@ -31,16 +33,20 @@ class Modelled:
     cycles: Mapping[str, int]  # by core
 
 
-def model(binary: Path, args: Sequence[str], cores: Sequence[str]) -> Modelled:
-    """Runs a static AArch64 program. `cores` are LLVM's names; with none, instructions are only counted."""
+def model(binary: Path, args: Sequence[str], cores: Sequence[str], piecewise: bool = False) -> Modelled:
+    """Runs a static AArch64 program. `cores` are LLVM's names; with none, instructions are only counted.
+
+    `piecewise` is for a long trace that repeats its calls: equal stretches are scheduled once. Each starts on an idle
+    core, which adds about 1%.
+    """
     run = ("trace", _METHOD, hashlib.sha256(binary.read_bytes()).hexdigest(), *args)
     trace = functools.cache(lambda: _trace(binary, args))
     summary = cached_json(run, lambda: _summarise(trace()))
 
     def cycles(core: str) -> int:
         # Keyed by the trace, so that a change elsewhere in the program schedules nothing again.
-        key = ("cycles", _METHOD, modeller(), summary["digest"], core)
-        return int(cached_json(key, lambda: _schedule(trace(), core)))
+        key = ("cycles", _METHOD, modeller(), summary["digest"], core, *["piecewise"] * piecewise)
+        return int(cached_json(key, lambda: (_schedule_pieces if piecewise else _schedule)(trace(), core)))
 
     return Modelled(sum(summary["mix"].values()), summary["mix"], {core: cycles(core) for core in cores})
 
@@ -100,12 +106,25 @@ def _ranges(addresses: list[int]) -> Iterator[tuple[int, int]]:
 
 
 def _schedulable(instruction: str) -> str:
-    """llvm-mca charges 100 cycles for a call, and needs no real branch targets."""
+    """llvm-mca charges 100 cycles for a call, needs no real branch targets, and lacks atomics for some cores."""
     text = re.sub(r"0x[0-9a-f]+ <.*>", ".", instruction.split("//")[0]).strip()
-    return "b ." if text.split()[0] in ("bl", "blr", "ret") else text
+    return _CALL if text.split()[0] in ("bl", "blr", "ret") else re.sub(r"^ldadd\s+\w+,", "ldr", text)
 
 
-def _schedule(trace: list[str], core: str) -> int:
+def _pieces(trace: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    start = 0
+    for end, instruction in enumerate(trace):
+        if instruction == _CALL and end - start >= _LEAST_PIECE:
+            yield tuple(trace[start:end])
+            start = end
+    yield tuple(trace[start:])
+
+
+def _schedule_pieces(trace: Sequence[str], core: str) -> int:
+    return sum(count * _schedule(piece, core) for piece, count in Counter(_pieces(trace)).items())
+
+
+def _schedule(trace: Sequence[str], core: str) -> int:
     flags = ("-mtriple=aarch64", f"-mcpu={core}", "-iterations=1", "--all-views=false", "--summary-view")
     report = _output(_tool("llvm-mca"), *flags, stdin="\n".join(trace))
     return int(re.findall(r"Total Cycles:\s+(\d+)", report)[0])

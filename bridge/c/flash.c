@@ -69,11 +69,16 @@ static void learn(void) {
     if (places.op == NOWHERE) lc_explain("llama.cpp computes all attention, as its node has a form that is new to us");
 }
 
-bool lc_is_flash(const tensor *node) {
+static int flash_op(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, learn);
-    return node->op == places.op;
+    return places.op;
 }
+
+bool lc_is_flash(const tensor *node) { return node->op == flash_op(); }
+
+/* For `layoutc doctor`, once layoutc_ggml_problem has found none. */
+EXPORTED int layoutc_ggml_attention_is_known(void) { return flash_op() != NOWHERE; }
 
 static const tensor *source_at(const tensor *node, int place) { return place == NOWHERE ? NULL : node->src[place]; }
 

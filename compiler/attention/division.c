@@ -42,11 +42,13 @@ static const struct kernel *kernel_for(int64_t rows) {
     return kernel;
 }
 
+static int64_t wanted_jobs(int threads) { return threads == 1 ? 1 : threads * JOBS_A_THREAD; }
+
 static int64_t rows_of_block(problem *p, const struct division *d, int threads) {
     const int64_t sharing = p->heads / p->cache_heads, step = d->kernel->rows;
     /* Under a causal mask, a block's first token is shown the cells that only its last can see. */
     const int64_t unwasteful = sharing * p->cells / 8;
-    const int64_t even = d->span_rows / ceil_div(threads * JOBS_A_THREAD, p->streams * d->spans * p->cache_heads);
+    const int64_t even = d->span_rows / ceil_div(wanted_jobs(threads), p->streams * d->spans * p->cache_heads);
     const int64_t most = LEAST(LEAST(MOST_ROWS, MOST_STATE / d->group_bytes * step), LEAST(unwasteful, even));
     return MOST(most / step, 1) * step;
 }
@@ -70,7 +72,7 @@ static struct division divide(problem *p, bool together, int threads) {
     d.ranges = ceil_div(p->cache_heads, d.range_heads);
 
     const int64_t unsplit = outer * d.ranges;
-    d.splits = threads == 1 ? 1 : LEAST(most_splits, ceil_div(threads * JOBS_A_THREAD, unsplit));
+    d.splits = LEAST(most_splits, ceil_div(wanted_jobs(threads), unsplit));
     if (unsplit * d.splits > threads) d.splits = MOST(unsplit * d.splits / threads * threads / unsplit, 1);
     d.jobs = unsplit * d.splits;
     return d;

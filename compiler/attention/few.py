@@ -11,6 +11,7 @@ from layoutc.compiler.attention.softmax import CELLS, GROUP, SCORES
 from layoutc.compiler.attention.sums import Turn, accumulator, pointer
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Variable, apply
+from layoutc.compiler.ir.operations import PART
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Layout
 from layoutc.compiler.vector.gather import tile_pointer
@@ -20,7 +21,7 @@ _ROWS = Variable("rows", Type.INPUT)
 
 def score(plan: AttentionPlan, kernel: Kernel) -> Function:
     isa, body = plan.target.isa, Body()
-    count, size = indices("count size")
+    (count, size), parts = indices("count size"), isa.vector_bytes // PART
     sums = {(c, r): accumulator(f"score_c{c}_r{r}") for c, r in product(range(kernel.cells), range(kernel.rows))}
     with body.each("cell", 0, count, kernel.cells) as first:
         keys = [
@@ -39,23 +40,24 @@ def score(plan: AttentionPlan, kernel: Kernel) -> Function:
                 query = floats_at(turn.build, Address(queries, 4 * PIECE * row + vector * isa.vector_bytes))
                 turn.add(total, query, key_floats)
             turn.end(body, loop)
-        folded = _folded(list(sums.values()), isa.lanes)
+        folded = _folded("float_add_parts", _folded("float_add_pairs", list(sums.values()), PART // 4), parts)
         for number, value in enumerate(folded):
             store(body, Address(SCORES, (first // kernel.cells * len(folded) + number) * isa.vector_bytes), value)
-    if (spread := isa.lanes // len(sums)) > 1:  # each sum still lies in that many lanes
+    if (spread := isa.lanes // len(sums)) > 1:  # each sum still lies in that many parts
         with body.each("at", 0, count * (4 * kernel.rows), isa.vector_bytes) as at:
-            parts = (Address(SCORES, at * spread + part * isa.vector_bytes) for part in range(spread))
-            store(body, Address(SCORES, at), *_folded([floats_at(apply, part) for part in parts], spread))
+            registers = [floats_at(apply, Address(SCORES, at * spread + n * isa.vector_bytes)) for n in range(spread)]
+            store(body, Address(SCORES, at), *_folded("float_add_parts", registers, spread))
     parameters = SCORES, GROUP, _ROWS, CELLS, count, size
     comment = "Each query times each key."
     return Function(f"score_{kernel.name}", comment, parameters, body.statements, fills_registers=True)
 
 
-def _folded(registers: Sequence[Expression], lanes: int) -> Sequence[Expression]:
-    """Sums `lanes` neighbouring lanes into one, or as many as leave one register."""
-    if lanes == 1 or len(registers) == 1:
+def _folded(operation: str, registers: Sequence[Expression], count: int) -> Sequence[Expression]:
+    """Sums `count` neighbours into one, or as many as leave one register."""
+    if count == 1 or len(registers) == 1:
         return registers
-    return _folded([apply("float_fold", *registers[i : i + 2]) for i in range(0, len(registers), 2)], lanes // 2)
+    halved = [apply(operation, *registers[i : i + 2]) for i in range(0, len(registers), 2)]
+    return _folded(operation, halved, count // 2)
 
 
 def _prefetch(body: Body, kernel: Kernel, layout: Layout, cell: Index, field: int, offset: Index) -> None:

@@ -1,6 +1,7 @@
 """Arithmetic on registers of floats, in whichever operations a target has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -39,22 +40,31 @@ def multiply_add(build: Build, isa: VectorIsa, total: Node | None, a: Node, b: N
     return build("float_add", total, build("float_multiply", a, b))
 
 
-def power_of_two(body: Body, isa: VectorIsa, name: str, x: Expression) -> Variable:
-    """2 ** x within 4e-7, for x up to 64. It is exactly 1 at 0 and 0 from -64 down, and a NaN stays one."""
-    clamped = body.let(f"{name}_clamped", apply("float_max", splat(-float(_FLOOR)), x))
-    rounded = body.let(f"{name}_rounded", apply("float_add", clamped, splat(_ROUNDER)))
-    rest = body.let(f"{name}_rest", apply("float_subtract", clamped, apply("float_subtract", rounded, splat(_ROUNDER))))
+def powers_of_two(body: Body, isa: VectorIsa, name: str, xs: Sequence[Expression]) -> list[Variable]:
+    """2 ** x within 4e-7, for x up to 64. It is exactly 1 at 0 and 0 from -64 down, and a NaN stays one.
+
+    They go in step, as each is one long chain, and a small core does not look far enough ahead to overlap two.
+    """
+
+    def step(what: str, values: Iterable[Expression]) -> list[Variable]:
+        return [body.let(f"{name}{number}_{what}", value) for number, value in enumerate(values)]
+
+    clamped = step("clamped", (apply("float_max", splat(-float(_FLOOR)), x) for x in xs))
+    rounded = step("rounded", (apply("float_add", x, splat(_ROUNDER)) for x in clamped))
+    whole = step("whole", (apply("float_subtract", x, splat(_ROUNDER)) for x in rounded))
+    rests = step("rest", map(partial(apply, "float_subtract"), clamped, whole))
     highest, *lower = (splat(each * 2.0 ** (127 - _FLOOR)) for each in reversed(_POLYNOMIAL))
-    for coefficient in lower:
-        highest = multiply_add(apply, isa, coefficient, highest, rest)
-    exponent = apply("as_floats", apply("shift_left32", apply("as_ints", rounded), 23))
-    return body.let(name, apply("float_multiply", highest, exponent))
+    sums: Sequence[Node] = [highest] * len(xs)
+    for degree, coefficient in enumerate(lower, 1):
+        sums = step(f"degree{degree}", map(partial(multiply_add, apply, isa, coefficient), sums, rests))
+    exponents = (apply("as_floats", apply("shift_left32", apply("as_ints", x), 23)) for x in rounded)
+    return step("result", map(partial(apply, "float_multiply"), sums, exponents))
 
 
 def tanh(body: Body, isa: VectorIsa, doubled: Variable) -> Value:
     """Of x, given 2 x / ln 2."""
     size = body.let("size", apply("magnitude", doubled))
-    power = power_of_two(body, isa, "power", apply("float_subtract", apply("zero_floats"), size))
+    (power,) = powers_of_two(body, isa, "power", [apply("float_subtract", apply("zero_floats"), size)])
     positive = apply("float_divide", apply("float_subtract", splat(1.0), power), apply("float_add", splat(1.0), power))
     sign = apply("xor", apply("as_ints", doubled), apply("as_ints", size))
     return apply("as_floats", apply("xor", apply("as_ints", positive), sign))

@@ -5,12 +5,11 @@ from importlib.resources import files
 from string import Template
 
 from layoutc.compiler import scalar
-from layoutc.compiler.attention.cache_types import PIECE, CacheTypes, cache_layout
+from layoutc.compiler.attention.cache_types import PIECE, CacheTypes
 from layoutc.compiler.attention.nest import whole_attention
-from layoutc.compiler.attention.plan import CELL_BYTES, ROW_BYTES, AttentionPlan, Kernel, has_blocks
+from layoutc.compiler.attention.plan import CELL_BYTES, ROW_BYTES, AttentionPlan, Kernel, has_blocks, plan_for
 from layoutc.compiler.ir.c import c_text
 from layoutc.compiler.ir.nodes import Program
-from layoutc.compiler.targets import ATTENTION_TARGETS
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,8 @@ class GeneratedAttention:
 
 def generate_attention(types: CacheTypes, target_name: str, symbol: str) -> GeneratedAttention:
     """The file defines `symbol`, a `struct layoutc_attention`, and nothing else."""
-    target = ATTENTION_TARGETS[target_name]
-    plan = AttentionPlan(cache_layout(types.key), cache_layout(types.value), target)
-    program = whole_attention(plan)
+    plan = plan_for(types, target_name)
+    target, program = plan.target, whole_attention(plan)
     source = Template(_text("source.c")).substitute(
         key=types.key,
         value=types.value,

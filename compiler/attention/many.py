@@ -1,25 +1,27 @@
 """The two products for many queries, which lie in the lanes. A tile's cells are decoded once, into panels of floats."""
 
+from collections.abc import Mapping
 from itertools import product
 
 from layoutc.compiler.attention.cache_types import PIECE
 from layoutc.compiler.attention.cells import Cells, piece_offset
 from layoutc.compiler.attention.floats import floats_at, store
-from layoutc.compiler.attention.plan import KEY, VALUE, AttentionPlan, Kernel, listed, padded
+from layoutc.compiler.attention.plan import KEY, LINE, VALUE, AttentionPlan, Kernel, listed, padded
 from layoutc.compiler.attention.softmax import CELLS, GROUP, SCORES
-from layoutc.compiler.attention.sums import Turn, accumulator, pointer
+from layoutc.compiler.attention.sums import Turn, accumulator, pointer, scalars_at_once
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import Address, Function, Index, Variable, apply
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Layout
+from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.gather import tile_pointer
 
 KEYS, VALUES = Variable("keys", Type.INPUT), Variable("values", Type.INPUT)
 
 _PANEL = Variable("panel", Type.OUTPUT)  # [slot // PIECE][cell][slot % PIECE], so that no stride depends on a size
-_DEPTH = 4  # slots in a turn of the scoring loop
+_UNROLLED = 4  # steps of a product, in a turn of its loop
 
 
 def panel_bytes(kernel: Kernel, size: Index) -> Index:
@@ -39,10 +41,9 @@ def unpack(plan: AttentionPlan, kernel: Kernel, name: str, layout: Layout, field
             body.let(tile_pointer(0).name, Address(row, piece_offset(layout, slot, size)))
             out, build = pointer(body, "out", _in_panel(kernel, cell, slot)), Graph(isa)
             cells, build.phase = Cells(build, layout, isa), f"a piece of {layout.name}"
-            stores = [
-                build("store", Address(out, vector * isa.vector_bytes), build("as_ints", cells.floats(0, vector)))
-                for vector in range(PIECE // isa.lanes)
-            ]
+            # All are read before any is stored, so that loads and stores can go in pairs.
+            floats = [build("as_ints", cells.floats(0, vector), name="floats") for vector in range(PIECE // isa.lanes)]
+            stores = [build("store", Address(out, n * isa.vector_bytes), each) for n, each in enumerate(floats)]
             body.add(Sequencer(build.needed_for(stores)).statements)
     parameters = _PANEL, rows, CELLS, count, size
     return Function(f"unpack_{name}", f"A tile's {name} as floats.", parameters, body.statements, fills_registers=True)
@@ -50,32 +51,47 @@ def unpack(plan: AttentionPlan, kernel: Kernel, name: str, layout: Layout, field
 
 def score(plan: AttentionPlan, kernel: Kernel) -> Function:
     isa, body = plan.target.isa, Body()
-    count, size = indices("count size")
-    places = list(product(range(kernel.cells), range(plan.target.vectors)))
-    sums = {(cell, vector): accumulator(f"score_c{cell}_v{vector}") for cell, vector in places}
+    count, size, number = indices("count size number")
+    places = product(range(kernel.cells), range(0, kernel.width, isa.vector_bytes))
+    totals = {(cell, column): accumulator(f"score_c{cell}_v{column // isa.vector_bytes}") for cell, column in places}
     with body.each("cell", 0, count, kernel.cells) as first:
-        with body.loop("slot", 0, padded(size, PIECE), _DEPTH, unroll=1) as loop:
-            slot, turn = loop.counter, Turn(isa, f"{_DEPTH} slots of {kernel.cells} cells")
-            _prefetch(body, plan, kernel, first, slot)
-            keys = pointer(body, "key", _in_panel(kernel, first, slot))
-            queries = pointer(body, "query", Address(GROUP, slot * kernel.width + kernel.queries_offset))
-            for depth, (cell, vector) in product(range(_DEPTH), places):
-                query = floats_at(turn.build, Address(queries, depth * kernel.width + vector * isa.vector_bytes))
-                turn.add_scaled(sums[cell, vector], query, Address(keys, 4 * (PIECE * cell + depth)))
-            turn.end(body, loop)
-        for (cell, vector), total in sums.items():
-            store(
-                body, Address(SCORES, first * kernel.width + (cell * kernel.width + vector * isa.vector_bytes)), total
-            )
-    parameters = SCORES, GROUP, _PANEL, count, size, CELLS, KEYS, VALUES
+        with body.loop("slot", 0, size, PIECE, unroll=1) as loop:
+            with body.when(apply("equal", number, 0)):  # of the group, among those that share the panel
+                _prefetch(body, plan, kernel, first, loop.counter)
+            for total, latest in _score_piece(body, isa, kernel, first, loop.counter, totals).items():
+                loop.reduce(total, apply("zero_floats"), latest)
+        for (cell, column), total in totals.items():
+            store(body, Address(SCORES, first * kernel.width + (cell * kernel.width + column)), total)
+    parameters = SCORES, GROUP, _PANEL, count, size, CELLS, KEYS, VALUES, number
     return Function("score_many", "Each query times each key.", parameters, body.statements, fills_registers=True)
 
 
+def _score_piece(
+    body: Body, isa: VectorIsa, kernel: Kernel, first: Index, slot: Index, totals: Mapping[tuple[int, int], Variable]
+) -> Mapping[Variable, Variable]:
+    """Gives what becomes of each total."""
+    sums = {total: accumulator(f"piece_{total.name}") for total in totals.values()}
+    depth = scalars_at_once(isa)
+    piece = body.let("piece", _in_panel(kernel, first, slot))
+    piece_queries = body.let("queries", Address(GROUP, slot * kernel.width + kernel.queries_offset))
+    with body.loop("step", 0, PIECE, depth, unroll=_UNROLLED // depth) as loop:
+        keys = pointer(body, "key", Address(piece, loop.counter * 4))
+        queries = pointer(body, "query", Address(piece_queries, loop.counter * kernel.width))
+        turn = Turn(isa, f"{kernel.cells} cells")
+        for step, ((cell, column), total) in product(range(depth), totals.items()):
+            query = floats_at(turn.build, Address(queries, step * kernel.width + column))
+            turn.add_scaled(sums[total], query, Address(keys, 4 * (PIECE * cell + step)))
+        turn.end(body, loop, {latest: total for total, latest in sums.items()})
+    return sums
+
+
 def _prefetch(body: Body, plan: AttentionPlan, kernel: Kernel, first: Index, slot: Index) -> None:
-    """A little of the next tile in each turn: a burst would wait for the core's few line buffers."""
-    cell = body.let("ahead", first + kernel.tile + slot // _DEPTH % kernel.cells)
+    """The same piece of the next tile. All of that at once would wait for the core's few line buffers."""
     for rows, layout, field in ((KEYS, plan.key, KEY), (VALUES, plan.value, VALUE)):
-        body.do("prefetch_far", rows, listed(CELLS, cell, field) + slot * layout.format.block_bytes // PIECE)
+        piece_bytes = layout.format.block_bytes
+        for cell, line in product(range(kernel.cells), range(0, piece_bytes, LINE)):
+            ahead = listed(CELLS, first + (kernel.tile + cell), field)
+            body.do("prefetch_far", Address(rows, slot // PIECE * piece_bytes + line), ahead)
 
 
 def weigh(plan: AttentionPlan, kernel: Kernel) -> Function:
@@ -88,7 +104,7 @@ def weigh(plan: AttentionPlan, kernel: Kernel) -> Function:
         homes = {total: Address(out, slot * kernel.width + column) for (slot, column), total in sums.items()}
         keeps = {total: Address(kernel.keeps(GROUP), column) for (_, column), total in sums.items()}
         kept = {each: apply("float_multiply", *(floats_at(apply, at[each]) for at in (homes, keeps))) for each in homes}
-        with body.loop("cell", 0, count, unroll=2) as loop:
+        with body.loop("cell", 0, count, unroll=_UNROLLED) as loop:
             values = pointer(body, "value", _in_panel(kernel, loop.counter, first))
             powers = pointer(body, "power", Address(SCORES, loop.counter * kernel.width))
             turn = Turn(isa, f"{plan.target.scalars} slots of a cell")

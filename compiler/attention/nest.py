@@ -49,7 +49,7 @@ def _attend(
                 group = body.let("group", Address(state, (head * groups + number) * group_bytes))
                 outputs = Address(group, padded(key_size, PIECE) * row_bytes + kernel.queries_offset)
                 if kernel.many:
-                    body.call(score, scores, group, panels, scored, key_size, tile, keys, values)
+                    body.call(score, scores, group, panels, scored, key_size, tile, keys, values, number)
                 else:
                     body.call(score, scores, group, keys, tile, scored, key_size)
                 # The cap comes first: it would make a hidden cell's score finite.

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from layoutc.compiler.attention.cache_types import PIECE
+from layoutc.compiler.attention.cache_types import PIECE, CacheTypes, cache_layout
 from layoutc.compiler.ir.nodes import Address, Index, Value, Variable, apply
 from layoutc.compiler.model import Layout
-from layoutc.compiler.targets import AttentionTarget
+from layoutc.compiler.targets import ATTENTION_TARGETS, AttentionTarget
 
 LINE = 64
 HIDDEN = -3e38  # the score of a cell that a query cannot see
@@ -16,8 +16,9 @@ KEY, VALUE, COLUMN, CELL_BYTES = 0, 8, 16, 24
 MASK_ROW, SLOPE, ROW_BYTES = 0, 8, 16
 
 _FEW_ROWS = (1, 2, 4)
-_FEW_SUMS = 8  # enough to hide a multiply-add's latency, and few enough to leave registers for decoding
+_FEW_SUMS = 8  # enough to hide a multiply-add's latency, and few enough to leave registers for decoding blocks
 _FEW_CELLS = 4  # each takes a pointer
+_FEW_CHAINS = 4
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,14 @@ class Kernel:
         return 4 * max(self.rows, self.lanes)
 
     @property
+    def chains(self) -> int:
+        """How many registers of scores the softmax takes at once."""
+        return self.rows // self.lanes if self.many else min(_FEW_CHAINS, self.tile * self.rows // self.lanes)
+
+    @property
     def step(self) -> int:
         """A tile's cells are padded to a multiple of this."""
-        return max(self.cells, self.lanes // self.rows)
+        return max(self.cells, self.chains * self.lanes // self.rows)
 
     @property
     def scores_bytes(self) -> int:
@@ -91,8 +97,13 @@ class AttentionPlan:
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         target, lanes = self.target, self.target.isa.lanes
-        few = (Kernel(rows, lanes, min(_FEW_CELLS, _FEW_SUMS // rows), tile=32) for rows in _FEW_ROWS)
+        sums = _FEW_SUMS if has_blocks(self.key) else target.isa.registers // 2
+        few = (Kernel(rows, lanes, min(_FEW_CELLS, sums // rows), tile=32) for rows in _FEW_ROWS)
         return *few, Kernel(target.vectors * lanes, lanes, target.scalars, tile=64)
+
+
+def plan_for(types: CacheTypes, target: str) -> AttentionPlan:
+    return AttentionPlan(cache_layout(types.key), cache_layout(types.value), ATTENTION_TARGETS[target])
 
 
 def round_up(count: int, step: int) -> int:

@@ -1,6 +1,9 @@
 """What happens to a tile's scores, [cell][row], between the two products. Scores count in powers of two."""
 
-from layoutc.compiler.attention.floats import floats_at, multiply_add, power_of_two, splat, store, tanh
+from collections.abc import Callable
+from functools import partial, reduce
+
+from layoutc.compiler.attention.floats import floats_at, powers_of_two, splat, store, tanh
 from layoutc.compiler.attention.plan import COLUMN, HIDDEN, MASK_ROW, ROW_BYTES, SLOPE, Kernel, listed
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.nodes import Address, Expression, Function, Variable, apply, below, choose
@@ -16,7 +19,7 @@ _MINUS_INFINITY = 0xFC00  # as an f16
 
 def scalar_power(isa: VectorIsa) -> Function:
     body, x = Body(), Variable("x", Type.FLOAT)
-    result = apply("first_float", power_of_two(body, isa, "power", splat(x)))
+    result = apply("first_float", *powers_of_two(body, isa, "power", [splat(x)]))
     return Function("power_of_two", "For work.c, which so needs no libm.", (x,), body.statements, result)
 
 
@@ -47,34 +50,47 @@ def mask_scores() -> Function:
 
 
 def soften(kernel: Kernel, isa: VectorIsa) -> Function:
-    body, (size,) = Body(), indices("bytes")
+    """Each turn of its loops takes `kernel.chains` registers. They hold different rows, or else different cells."""
+    body, (size,), turn = Body(), indices("bytes"), kernel.chains * isa.vector_bytes
+    chains = {at: at % kernel.width for at in range(0, turn, isa.vector_bytes)}  # to where its rows' state lies
     columns = range(0, kernel.width, isa.vector_bytes)
-    with body.loop("at", 0, size, kernel.width) as loop:
-        for column in columns:
-            most, score = (
-                Variable(f"most{column}", Type.FLOATS),
-                floats_at(apply, Address(SCORES, loop.counter + column)),
-            )
+
+    def gathered(operation: str, register: Callable[[int], Expression], column: int) -> Expression:
+        return reduce(partial(apply, operation), (register(at) for at in chains if chains[at] == column))
+
+    mosts = {column: Variable(f"most{column}", Type.FLOATS) for column in columns}
+    with body.loop("at", 0, size, turn) as loop:
+        for column, most in mosts.items():
+            score = gathered("float_max", lambda at: floats_at(apply, Address(SCORES, loop.counter + at)), column)
             loop.reduce(most, floats_at(apply, Address(kernel.tops(GROUP), column)), apply("float_max", most, score))
-    for column in columns:
-        _soften_column(body, kernel, isa, column, size)
+    tops = {column: _across_rows(body, kernel, most) for column, most in mosts.items()}
+    falls = (apply("float_subtract", floats_at(apply, Address(kernel.tops(GROUP), at)), tops[at]) for at in columns)
+    totals = {column: Variable(f"total{column}", Type.FLOATS) for column in columns}
+    kept = {}
+    for column, keep in zip(columns, powers_of_two(body, isa, "keep", list(falls)), strict=True):
+        store(body, Address(kernel.tops(GROUP), column), tops[column])
+        store(body, Address(kernel.keeps(GROUP), column), keep)
+        kept[column] = apply("float_multiply", floats_at(apply, Address(kernel.sums(GROUP), column)), keep)
+    with body.loop("at", 0, size, turn, unroll=1) as loop:
+        homes = {at: Address(SCORES, loop.counter + at) for at in chains}
+        exponents = [apply("float_subtract", floats_at(apply, homes[at]), tops[chains[at]]) for at in chains]
+        powers = dict(zip(chains, powers_of_two(body, isa, "power", exponents), strict=True))
+        for at, power in powers.items():
+            store(body, homes[at], power)
+        for column, total in totals.items():
+            loop.reduce(
+                total, kept[column], apply("float_add", total, gathered("float_add", powers.__getitem__, column))
+            )
+    for column, total in totals.items():
+        store(body, Address(kernel.sums(GROUP), column), total)
     comment = "Raises each row's top, and turns the scores into their powers below it."
     return Function(f"soften_{kernel.name}", comment, (SCORES, GROUP, size), body.statements, fills_registers=True)
 
 
-def _soften_column(body: Body, kernel: Kernel, isa: VectorIsa, column: int, size: Variable) -> None:
-    top, distance = Variable(f"most{column}", Type.FLOATS), kernel.rows
-    while distance < isa.lanes:
-        top = body.let(f"most_of_{2 * distance}", apply("float_max", top, apply("exchange", top, distance)))
+def _across_rows(body: Body, kernel: Kernel, most: Variable) -> Variable:
+    """Gives each lane the greatest of all that belong to its row."""
+    distance = kernel.rows
+    while distance < kernel.lanes:
+        most = body.let(f"most_of_{2 * distance}", apply("float_max", most, apply("exchange", most, distance)))
         distance *= 2
-    tops, sums, keeps = (Address(each(GROUP), column) for each in (kernel.tops, kernel.sums, kernel.keeps))
-    keep = power_of_two(body, isa, f"keep{column}", apply("float_subtract", floats_at(apply, tops), top))
-    store(body, tops, top)
-    store(body, keeps, keep)
-    total = Variable(f"total{column}", Type.FLOATS)
-    with body.loop("at", column, size, kernel.width, unroll=2) as loop:
-        score: Expression = Address(SCORES, loop.counter)
-        power = power_of_two(body, isa, "power", apply("float_subtract", floats_at(apply, score), top))
-        store(body, score, power)
-        loop.reduce(total, apply("zero_floats"), apply("float_add", total, power))
-    store(body, sums, multiply_add(apply, isa, total, floats_at(apply, sums), keep))
+    return most

@@ -6,7 +6,6 @@ from layoutc.compiler.attention.floats import floats_at, multiply_add
 from layoutc.compiler.ir.body import Body, OpenLoop
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Expression, Node, Value, Variable, apply
-from layoutc.compiler.ir.operations import PART
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import VectorIsa
@@ -19,6 +18,12 @@ def accumulator(name: str) -> Variable:
 def pointer(body: Body, name: str, address: Expression) -> Variable:
     """A graph gives a variable only to what depends on memory, so this one says that it does."""
     return Variable(name, body.let(name, address).type, READS_TOKENS)
+
+
+def scalars_at_once(isa: VectorIsa) -> int:
+    """How many neighbouring floats one load brings, where each is to multiply a whole register."""
+    by_lane = {"float_multiply_add_lane": 1, "load": 1 / isa.lanes}
+    return isa.cheapest({isa.lanes: by_lane, 1: {"float_multiply": 1, "broadcast_float": 1}})
 
 
 class Turn:
@@ -35,8 +40,7 @@ class Turn:
     def add_scaled(self, total: Variable, a: Node, scalar: Address, in_register: bool = True) -> None:
         """Adds `a` times the float at `scalar`. `in_register` allows reading the 16 bytes around that."""
         assert isinstance(scalar.offset, int)
-        by_lane = {"float_multiply_add_lane": 1, "load": 4 / PART}
-        if in_register and self.isa.cheapest({True: by_lane, False: {"float_multiply": 1, "broadcast_float": 1}}):
+        if in_register and scalars_at_once(self.isa) > 1:
             first, lane = divmod(scalar.offset // 4, self.isa.lanes)
             scalars = floats_at(self.build, Address(scalar.base, first * self.isa.vector_bytes))
             self._note(total, self.build("float_multiply_add_lane", self._latest.get(total, total), a, scalars, lane))

@@ -235,9 +235,14 @@ _FLOATS = (
     _declare("float_divide(a b: floats) floats", "a / b", _plain(operator.truediv)),
     _declare("float_max(a b: floats) floats", "the greater; a NaN in b wins, and one in a may", _plain(np.maximum)),
     _declare(
-        "float_fold(a b: floats) floats",
-        "a0+a1 a2+a3 ... b0+b1 b2+b3 ..., across the whole register",
-        lambda _, a, b: np.hstack([a, b]).reshape(-1, 2).sum(axis=1),
+        "float_add_pairs(a b: floats) floats",
+        "a0+a1 a2+a3 b0+b1 b2+b3 in each part",
+        lambda _, a, b: _words(tuple(range(8)), a, b).reshape(-1, 2).sum(axis=1),
+    ),
+    _declare(
+        "float_add_parts(a b: floats) floats",
+        "the sum of each two neighbouring parts, of a and then of b",
+        lambda _, a, b: np.hstack([a, b]).reshape(-1, 2, 4).sum(axis=1).ravel(),
     ),
     _declare("exchange(a: floats, n: immediate) floats", "lane i ^ n", lambda _, a, n: a[np.arange(len(a)) ^ n]),
     _declare("first_float(a: floats) float", "its first lane", lambda _, a: a[0]),

@@ -18,6 +18,14 @@ typedef int8x16_t bytes16;
 #define U32(v) ((uint32x4_t)(v))
 #define SETTLE(v) __asm__ volatile("" : : "w"(v) : "memory")
 #define HIDE(v) __asm__("" : "+w"(v))
+#ifdef __clang__
+#define FMLA_LANE vfmaq_laneq_f32
+#else /* gcc would load each lane by itself, and copy sums from register to register */
+#define FMLA_LANE(sum, a, b, n) __extension__({ \\
+    floats tied = (sum); \\
+    __asm__("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(tied) : "w"(a), "w"(b), "i"(n)); \\
+    tied; })
+#endif
 
 /* gcc would copy one shared zero into each accumulator. A copy takes a vector slot, and this idiom does not. */
 __attribute__((unused)) static inline ints fresh_zero(void) {
@@ -81,10 +89,10 @@ _SPELLINGS = {
     "float_multiply": "vmulq_f32(a, b)",
     "float_multiply_add": "vfmaq_f32(sum, a, b)",
     "float_multiply_subtract": "vfmsq_f32(sum, a, b)",
-    "float_multiply_add_lane": "vfmaq_laneq_f32(sum, a, b, n)",
+    "float_multiply_add_lane": "FMLA_LANE(sum, a, b, n)",
     "float_divide": "vdivq_f32(a, b)",
     "float_max": "vmaxq_f32(a, b)",
-    "float_fold": "vpaddq_f32(a, b)",
+    "float_add_pairs": "vpaddq_f32(a, b)",
     "exchange": exchange_spelling(4),
     "first_float": "vgetq_lane_f32(a, 0)",
     "magnitude": "vabsq_f32(a)",

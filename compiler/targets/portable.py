@@ -68,7 +68,7 @@ _SPELLINGS = {
     "float_multiply": "(a) * (b)",
     "float_divide": "(a) / (b)",
     "float_max": "greater(a, b)",
-    "float_fold": fold_spelling(4),
+    "float_add_pairs": fold_spelling(4, 1),
     "exchange": exchange_spelling(4),
     "first_float": "(a)[0]",
     "magnitude": "(floats)((ints)(a) & 0x7fffffff)",

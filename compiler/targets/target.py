@@ -118,9 +118,10 @@ def exchange_spelling(lanes: int) -> str:
     return f"__builtin_shufflevector(a, a, {', '.join(f'{lane} ^ n' for lane in range(lanes))})"
 
 
-def fold_spelling(lanes: int) -> str:
-    halves = (", ".join(map(str, range(first, 2 * lanes, 2))) for first in (0, 1))
-    return " + ".join(f"__builtin_shufflevector(a, b, {half})" for half in halves)
+def fold_spelling(lanes: int, unit: int) -> str:
+    """Adds neighbouring units of that many lanes."""
+    halves = ([lane for lane in range(2 * lanes) if lane // unit % 2 == odd] for odd in (0, 1))
+    return " + ".join(f"__builtin_shufflevector(a, b, {', '.join(map(str, half))})" for half in halves)
 
 
 @dataclass(frozen=True)

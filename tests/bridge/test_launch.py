@@ -228,10 +228,18 @@ def test_two_copies_of_ggml_are_refused(tmp_path, sample):
 
 @pytest.mark.llama
 def test_doctor_accepts_a_shared_build(build):
-    first, *more = diagnose(llama.program("llama-server", build))
+    first, attention, *more = diagnose(llama.program("llama-server", build))
     assert first.ok and "can run rewritten models" in first.text
+    assert attention.ok and "can compute its attention" in attention.text
     has_gpu = any(llama.library_dir(build).glob("libggml-vulkan*"))
     assert ["-dev none" in finding.text for finding in more] == [True] * has_gpu
+
+
+@pytest.mark.llama
+def test_doctor_says_when_attention_is_out_of_reach(cli):
+    library = llama.library_dir() / "libggml-base.so"
+    env = {"LD_PRELOAD": f"{mock_library('OTHER_ATTENTION')}:{library}"}
+    assert "no  llama.cpp       its flash attention is new" in cli("doctor", library, env=env).stdout
 
 
 @pytest.mark.llama

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from layoutc.cli.tune import command
-from layoutc.hardware.cpu import host_architecture, host_target
+from layoutc.hardware.cpu import attention_target, host_architecture, host_target
 from layoutc.measure import tune
 from layoutc.rewriter.sample import write_sample
 from layoutc.runtime import schedules
@@ -32,7 +32,10 @@ def run_tune(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_bench_times_layouts_side_by_side(cli, tmp_path):
     (tmp_path / "mine.layout").write_text("layout mine = interleave Q8_0 rows 16 chunk 4;")
-    result = json.loads(cli("bench", "mine.layout", "q4_k", *QUICK, "--json").stdout)
+    result = json.loads(cli("bench", "mine.layout", "q4_k", "--attention", "q8_0/f16", *QUICK, "--json").stdout)
+    (attention,) = result["attention"]
+    assert (attention["keys"], attention["values"], attention["target"]) == ("q8_0", "f16", attention_target())
+    assert attention["decode_gb_s"]["median"] > 0 < attention["prefill_gmac_s"]["median"]
     assert (result["modelled"], result["target"], list(result["read_gb_s"])) == (False, host_target(), ["1", "2"])
     assert [kernel["type"] for kernel in result["kernels"]] == ["Q8_0", "Q4_K"]
     assert result["kernels"][0]["layout"] == "mine"
@@ -42,8 +45,10 @@ def test_bench_times_layouts_side_by_side(cli, tmp_path):
 @pytest.mark.llama
 def test_bench_compares_a_whole_model_and_leaves_no_copy(cli, tmp_path):
     write_sample(tmp_path / "model.gguf", layers=1)
-    out = cli("bench", "Q4_K", *QUICK, "--llama-bench", llama.program("llama-bench"), "model.gguf").stdout
-    for expected in ("Read bandwidth", "of peak", "--repack 0", "repack at load", "layoutc run", "pp256"):
+    whole = ("--llama-bench", llama.program("llama-bench"), "model.gguf", "--depth", 64)
+    out = cli("bench", "Q4_K", "--attention", "f16", *QUICK, *whole).stdout
+    cases = ("--repack 0", "repack at load", "-fa off", "layoutc run")
+    for expected in ("Read bandwidth", "of peak", "f16/f16", *cases, "pp256", "after 64 tokens"):
         assert expected in out
     assert [path.name for path in tmp_path.iterdir()] == ["model.gguf"]
 
@@ -100,6 +105,8 @@ def test_every_command_takes_the_greatest_block(run_tune, cli, tmp_path, monkeyp
     [
         (["bench", "missing.layout"], 1, "missing.layout"),
         (["bench", "Q4K"], 1, "Q4_K"),
+        (["bench", "--attention", "q4_k"], 1, "no cache type"),
+        (["bench", "--depth", "512"], 2, "--llama-bench"),
         (["bench", "--target", FOREIGN], 1, "cannot time"),
         (["bench", "--core", "neoverse-n1", "--target", "neon-i8mm"], 1, "cannot run"),
         (["bench", "--core", "neoverse-n1", "--target", "portable"], 1, "cannot run"),

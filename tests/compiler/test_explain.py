@@ -65,3 +65,19 @@ def test_a_mistake_goes_to_stderr(cli, tmp_path):
     result = cli("explain", "bad.layout", status=1)
     assert result.stdout == ""
     assert "bad.layout:1:23: there is no format named Q4K; did you mean Q4_K?" in result.stderr
+
+
+def test_attention_is_explained(cli):
+    arguments = ("explain", "--attention", "Q8_0/f16", "--target", "neon-i8mm")
+    shown = cli(*arguments).stdout
+    assert shown.startswith("neon attention for q8_0 keys and f16 values\n")
+    assert re.search(r"many +16 +rows .* 4 cells x 4 registers", shown) and "Heads of keys must be" in shown
+    assert "function attend_many(" in cli(*arguments, "--ir").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [([], 2, "either"), (["q4k_x4.layout", "--attention", "f16"], 2, "either"), (["--attention", "q4_k"], 1, "q8_0")],
+)
+def test_it_takes_a_file_or_a_cache_type(cli, arguments, status, words):
+    assert words in cli("explain", *arguments, status=status).stderr

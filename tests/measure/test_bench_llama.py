@@ -6,7 +6,7 @@ import pytest
 
 from layoutc.errors import LayoutcError
 from layoutc.measure import bench_llama
-from layoutc.measure.bench_llama import LAYOUTC, RUNTIME_REPACK, Contender
+from layoutc.measure.bench_llama import LAYOUTC, NO_FLASH, RUNTIME_REPACK, Contender, cases
 
 BALLAST_MIB = 200
 # Like the bridge, it starts a large "compiler" the first time that it meets a model.
@@ -43,6 +43,13 @@ def test_an_older_build_is_not_given_an_option_that_it_lacks(tmp_path, llama_ben
     Contender(RUNTIME_REPACK, tmp_path / "model.gguf", 1).speeds(llama_bench("  -ngl <n>"), 8, 2)
     call = (tmp_path / "calls").read_text()
     assert " -ngl 0 " in call and " -dev " not in call
+
+
+def test_at_a_depth_llama_cpp_is_also_tried_without_flash_attention(tmp_path, llama_bench):
+    program = llama_bench()
+    assert set(cases(program, 512)) - set(cases(program)) == {NO_FLASH}
+    Contender(NO_FLASH, tmp_path / "model.gguf", 1).speeds(program, 8, 2, 512)
+    assert " -d 512 -fa 0 " in (tmp_path / "calls").read_text()
 
 
 def test_the_peak_is_neither_the_compilers_nor_our_own(tmp_path, llama_bench):

@@ -79,3 +79,13 @@ def test_doctor_on_a_bare_machine(cli, tmp_path):
 
 def test_doctor_fails_for_a_program_that_is_not_llama_cpp(cli):
     assert "no  llama.cpp" in cli("doctor", shutil.which("true"), status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("mode", "mark", "words"), [("", "ok", "for rewritten models"), ("off", "no", "not used"), ("1", "no", "set it to")]
+)
+def test_doctor_knows_the_mode_of_attention(cli, mode, mark, words):
+    (line,) = (
+        line for line in cli("doctor", env={"LAYOUTC_ATTENTION": mode}).stdout.splitlines() if "_ATTENTION" in line
+    )
+    assert line.startswith(f"{mark}  attention") and words in line

@@ -20,14 +20,14 @@ KL_MARGIN = 1.25  # ours may be this many times the divergence between llama.cpp
 class Divergence:
     """Mean KL divergence from the plain model, not repacked, in the same build."""
 
-    def __init__(self, folder, build, plain, chunks):
+    def __init__(self, folder, build, plain, chunks, *options, context=128):
         program = llama.program("llama-perplexity", build)
         self.base = folder / f"{build}.logits"
-        self.command = (program, "-c", "128", "-b", "128", *ONE_THREAD, "--kl-divergence-base", self.base)
-        run(*self.command, "-m", plain, "-f", TEXT, "--chunks", chunks, "--no-repack", bridged=False)
+        self.command = (program, "-c", context, "-b", context, *ONE_THREAD, "--kl-divergence-base", self.base)
+        run(*self.command, "-m", plain, "-f", TEXT, "--chunks", chunks, "--no-repack", *options, bridged=False)
 
-    def __call__(self, model, *options, bridged=True):
-        result = run(*self.command, "-m", model, "--kl-divergence", *options, env=mock("DRAIN_LOG", bridged))
+    def __call__(self, model, *options, bridged=True, **env):
+        result = run(*self.command, "-m", model, "--kl-divergence", *options, env=mock("DRAIN_LOG", bridged) | env)
         assert bool(said(result)) == bridged
         mean = re.search(r"Mean +KLD: +(\S+).*", result.stdout + result.stderr)
         print(self.base.stem, model.name, *options, mean[0])

@@ -34,6 +34,11 @@ static inline __m512 _mm512_cvtph_ps(__m256i a) {
 }
 #endif
 
+#ifndef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32(a) \
+    join_ints(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(a)), _mm256_cvtepu16_epi32(_mm256_extracti128_si256(a, 1)))
+#endif
+
 #ifndef _mm512_cvtepi32_epi16
 static inline __m256i _mm512_cvtepi32_epi16(__m512i a) {
     const __m512i low = _mm512_and_si512(a, _mm512_set1_epi32(0xffff));

@@ -1,0 +1,29 @@
+"""A plan in words, for `layoutc explain`."""
+
+from layoutc.compiler.attention.cache_types import PIECE
+from layoutc.compiler.attention.plan import AttentionPlan, Kernel, has_blocks
+from layoutc.words import plural, table
+
+
+def plan_text(plan: AttentionPlan) -> str:
+    head = ["Kernel", "Rows", "Lanes hold", "Cells are decoded", "Sums for scores", "Cells a tile"]
+    blocked = [name for name, layout in (("keys", plan.key), ("values", plan.value)) if has_blocks(layout)]
+    lines = [
+        f"A row is one token's query for one head. A register holds {plan.target.isa.lanes} floats.",
+        "A node gets one kernel, by the number of rows that share a KV head. Each group of rows reads a cell once.",
+        "",
+        *table([head, *map(_row, plan.kernels)], "<><<<>"),
+        "",
+        "Queries, scores and sums are f32.",
+        *[f"Heads of {' and of '.join(blocked)} must be a multiple of {PIECE} long."] * bool(blocked),
+    ]
+    return "\n".join(lines)
+
+
+def _row(kernel: Kernel) -> list[str]:
+    if kernel.many:
+        lanes, decoded, registers = "rows", "into a panel", kernel.rows // kernel.lanes
+    else:
+        lanes, decoded, registers = "a cell's values", "in registers", kernel.rows
+    sums = f"{plural(kernel.cells, 'cell')} x {plural(registers, 'register')}"
+    return [kernel.name, str(kernel.rows), lanes, decoded, sums, str(kernel.tile)]
