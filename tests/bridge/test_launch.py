@@ -238,7 +238,7 @@ def test_doctor_accepts_a_shared_build(build):
 @pytest.mark.llama
 def test_doctor_says_when_attention_is_out_of_reach(cli):
     library = llama.library_dir() / "libggml-base.so"
-    env = {"LD_PRELOAD": f"{mock_library('OTHER_ATTENTION')}:{library}"}
+    env = {"LD_PRELOAD": f"{mock('OTHER_ATTENTION')['LD_PRELOAD']}:{library}"}
     assert "no  llama.cpp       its flash attention is new" in cli("doctor", library, env=env).stdout
 
 
