@@ -33,7 +33,7 @@ def score(plan: AttentionPlan, kernel: Kernel) -> Function:
                 body.let(tile_pointer(cell).name, Address(key, offset))
                 _prefetch(body, kernel, plan.key, first + cell, KEY, offset)
             queries = pointer(body, "query", Address(GROUP, loop.counter * (4 * kernel.rows) + kernel.queries_offset))
-            turn = Turn(isa, f"a piece of {kernel.cells} cells")
+            turn = Turn(isa, len(sums), f"a piece of {kernel.cells} cells")
             cells = Cells(turn.build, plan.key, isa)
             for vector, ((cell, row), total) in product(range(PIECE // isa.lanes), sums.items()):
                 key_floats = cells.floats(cell, vector)
@@ -93,7 +93,7 @@ def _weigh_vectors(
         if vectors[0] == 0:
             _prefetch(body, kernel, plan.value, loop.counter, VALUE, offset)
         powers = pointer(body, "power", Address(SCORES, loop.counter * (4 * kernel.rows)))
-        turn = Turn(isa, f"{len(vectors) * isa.lanes} values of a cell")
+        turn = Turn(isa, len(sums), f"{len(vectors) * isa.lanes} values of a cell")
         cells = Cells(turn.build, plan.value, isa)
         for (vector, row), total in sums.items():
             turn.add_scaled(total, cells.floats(0, vector), Address(powers, 4 * row), kernel.rows % isa.lanes == 0)

@@ -77,7 +77,7 @@ def _score_piece(
     with body.loop("step", 0, PIECE, depth, unroll=_UNROLLED // depth) as loop:
         keys = pointer(body, "key", Address(piece, loop.counter * 4))
         queries = pointer(body, "query", Address(piece_queries, loop.counter * kernel.width))
-        turn = Turn(isa, f"{kernel.cells} cells")
+        turn = Turn(isa, len(sums), f"{kernel.cells} cells")
         for step, ((cell, column), total) in product(range(depth), totals.items()):
             query = floats_at(turn.build, Address(queries, step * kernel.width + column))
             turn.add_scaled(sums[total], query, Address(keys, 4 * (PIECE * cell + step)))
@@ -107,7 +107,7 @@ def weigh(plan: AttentionPlan, kernel: Kernel) -> Function:
         with body.loop("cell", 0, count, unroll=_UNROLLED) as loop:
             values = pointer(body, "value", _in_panel(kernel, loop.counter, first))
             powers = pointer(body, "power", Address(SCORES, loop.counter * kernel.width))
-            turn = Turn(isa, f"{plan.target.scalars} slots of a cell")
+            turn = Turn(isa, len(sums), f"{plan.target.scalars} slots of a cell")
             for (slot, column), total in sums.items():
                 turn.add_scaled(total, floats_at(turn.build, Address(powers, column)), Address(values, 4 * slot))
             turn.end(body, loop, kept)

@@ -10,6 +10,8 @@ from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import VectorIsa
 
+_SPARE = 4  # with so few registers left, a load that a C compiler moves up spills a sum, and halves the speed
+
 
 def accumulator(name: str) -> Variable:
     return Variable(name, Type.FLOATS, READS_TOKENS)
@@ -29,10 +31,12 @@ def scalars_at_once(isa: VectorIsa) -> int:
 class Turn:
     """Collects one turn's additions to the accumulators."""
 
-    def __init__(self, isa: VectorIsa, comment: str) -> None:
+    def __init__(self, isa: VectorIsa, sums: int, comment: str) -> None:
         self.isa, self.build = isa, Graph(isa)
         self.build.phase = comment
+        self._crowded = isa.registers - sums <= _SPARE
         self._latest: dict[Variable, Value] = {}
+        self._settled: list[Value] = []
 
     def add(self, total: Variable, a: Node, b: Node) -> None:
         self._note(total, multiply_add(self.build, self.isa, self._latest.get(total, total), a, b))
@@ -49,10 +53,12 @@ class Turn:
 
     def end(self, body: Body, loop: OpenLoop, initial: Mapping[Variable, Expression] | None = None) -> None:
         """Writes the rest of the loop's body. Without `initial`, the sums start from zero."""
-        sequencer = Sequencer(self.build.needed_for(self._latest.values()))
+        sequencer = Sequencer(self.build.needed_for([*self._latest.values(), *self._settled]))
         body.add(sequencer.statements)
         for total, value in self._latest.items():
             loop.reduce(total, initial[total] if initial else apply("zero_floats"), sequencer.expression(value))
 
     def _note(self, total: Variable, value: Value) -> None:
         value.name, self._latest[total] = total.name, value
+        if self._crowded:
+            self._settled.append(self.build("settle", value))
