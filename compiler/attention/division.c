@@ -10,8 +10,7 @@ static int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, st
 
 enum { LINE = 64, LARGEST_HEAD = 4096, LARGEST_BIAS = 32 };
 enum { MOST_ROWS = 192 };              /* more would save under 1% in decoding cells */
-enum { MOST_STATE = 256 * 1024 };      /* of a job for many queries: it stays in L2 */
-enum { MOST_FEW_STATE = 32 * 1024 };   /* of one for a few: in L1 */
+enum { MOST_STATE = 256 * 1024 };      /* of a job: it stays in L2 */
 enum { LEAST_SPLIT = 256 };            /* cells; fewer do not repay merging */
 enum { JOBS_A_THREAD = 4 };            /* so that a slow core holds up the others only briefly */
 
@@ -37,7 +36,8 @@ struct division {
 
 static const struct kernel *kernel_for(int64_t rows) {
     const struct kernel *kernel = kernels, *many = kernels + sizeof kernels / sizeof *kernels - 1;
-    if (rows * 8 >= many->rows * 5) return many; /* its empty lanes then cost less than the others' extra steps */
+    /* With more than a quarter of its lanes empty, it loses to the others. */
+    if (rows > 2 * many->rows || 4 * rows >= 3 * round_up(rows, many->rows)) return many;
     while (kernel + 1 < many && kernel->rows < rows) kernel++;
     return kernel;
 }
@@ -65,7 +65,7 @@ static struct division divide(problem *p, bool together, int threads) {
 
     /* With few queries memory is the limit, and the heads of a cell are neighbours there: a job takes several. */
     const int64_t outer = p->streams * d.spans * d.blocks, most_splits = MOST(p->cells / LEAST_SPLIT, 1);
-    const int64_t fitting = MOST_FEW_STATE / (d.block_rows / d.kernel->rows * d.group_bytes);
+    const int64_t fitting = MOST_STATE / (d.block_rows / d.kernel->rows * d.group_bytes);
     const int64_t ranges = MOST(ceil_div(p->cache_heads, many ? 1 : MOST(fitting, 1)),
                                 ceil_div(threads, outer * most_splits));
     d.range_heads = ceil_div(p->cache_heads, ranges);

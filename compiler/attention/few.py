@@ -10,13 +10,15 @@ from layoutc.compiler.attention.plan import KEY, LINE, VALUE, AttentionPlan, Ker
 from layoutc.compiler.attention.softmax import CELLS, GROUP, SCORES
 from layoutc.compiler.attention.sums import Turn, accumulator, pointer
 from layoutc.compiler.ir.body import Body, indices
-from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Variable, apply
+from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Variable, apply, choose
 from layoutc.compiler.ir.operations import PART
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Layout
 from layoutc.compiler.vector.gather import tile_pointer
 
 _ROWS = Variable("rows", Type.INPUT)
+# While they read a piece of a cell, they prefetch `ahead` + the cell's number * `step` + the piece's offset * `spread`.
+_AHEAD, _STEP, _SPREAD = indices("ahead step spread")
 
 
 def score(plan: AttentionPlan, kernel: Kernel) -> Function:
@@ -31,7 +33,7 @@ def score(plan: AttentionPlan, kernel: Kernel) -> Function:
             offset = body.let("offset", piece_offset(plan.key, loop.counter, size))
             for cell, key in enumerate(keys):
                 body.let(tile_pointer(cell).name, Address(key, offset))
-                _prefetch(body, kernel, plan.key, first + cell, KEY, offset)
+                _prefetch(body, plan.key, first + cell, offset)
             queries = pointer(body, "query", Address(GROUP, loop.counter * (4 * kernel.rows) + kernel.queries_offset))
             turn = Turn(isa, len(sums), f"a piece of {kernel.cells} cells")
             cells = Cells(turn.build, plan.key, isa)
@@ -47,7 +49,7 @@ def score(plan: AttentionPlan, kernel: Kernel) -> Function:
         with body.each("at", 0, count * (4 * kernel.rows), isa.vector_bytes) as at:
             registers = [floats_at(apply, Address(SCORES, at * spread + n * isa.vector_bytes)) for n in range(spread)]
             store(body, Address(SCORES, at), *_folded("float_add_parts", registers, spread))
-    parameters = SCORES, GROUP, _ROWS, CELLS, count, size
+    parameters = SCORES, GROUP, _ROWS, CELLS, count, size, _AHEAD, _STEP
     comment = "Each query times each key."
     return Function(f"score_{kernel.name}", comment, parameters, body.statements, fills_registers=True)
 
@@ -60,9 +62,33 @@ def _folded(operation: str, registers: Sequence[Expression], count: int) -> Sequ
     return _folded(operation, halved, count // 2)
 
 
-def _prefetch(body: Body, kernel: Kernel, layout: Layout, cell: Index, field: int, offset: Index) -> None:
+def _prefetch(body: Body, layout: Layout, cell: Index, offset: Index) -> None:
     for line in range(0, layout.format.block_bytes, LINE):
-        body.do("prefetch_far", _ROWS, listed(CELLS, cell + kernel.tile, field) + offset + line)
+        body.do("prefetch_far", _ROWS, _AHEAD + offset + cell * _STEP + line)
+
+
+def lookahead(
+    body: Body, plan: AttentionPlan, kernel: Kernel, tile: Variable, head: Index, heads: Index, strides: Sequence[Index]
+) -> tuple[tuple[Index, ...], tuple[Index, ...]]:
+    """The last arguments of `score` and of `weigh`, which share out the prefetching of the next tile.
+
+    Where that tile lies in one piece, each head fetches a stretch of it in the order of addresses, which is up to twice
+    as fast. Otherwise each fetches its own rows, at the distance between the first two cells.
+    """
+    place = head * kernel.tile
+    cell = body.let("cell_ahead", place // heads)
+    found: list[tuple[Index, ...]] = []
+    for name, field, stride in zip(("key", "value"), (KEY, VALUE), strides, strict=True):
+        first = body.let(f"next_{name}", listed(tile, kernel.tile, field))
+        distance = body.let(f"{name}_distance", listed(tile, kernel.tile + 1, field) - first)
+        whole = apply("equal", distance, heads * stride)
+        stretch = listed(tile, cell + kernel.tile, field) + (place - cell * heads - head) * stride
+        if field == KEY:
+            found.append((choose(whole, stretch, first), choose(whole, stride, distance)))
+        else:  # `weigh` takes one piece of every cell, and then the next
+            step = choose(whole, plan.value.format.block_bytes, distance)
+            found.append((choose(whole, stretch, first), step, choose(whole, kernel.tile, 1)))
+    return found[0], found[1]
 
 
 def weigh(plan: AttentionPlan, kernel: Kernel) -> Function:
@@ -75,7 +101,7 @@ def weigh(plan: AttentionPlan, kernel: Kernel) -> Function:
         out = body.let("out", Address(outputs, slot * (4 * kernel.rows)))
         for first in vectors[::together]:
             _weigh_vectors(body, plan, kernel, vectors[first : first + together], out, offset, count)
-    parameters = outputs, SCORES, GROUP, _ROWS, CELLS, count, size
+    parameters = outputs, SCORES, GROUP, _ROWS, CELLS, count, size, _AHEAD, _STEP, _SPREAD
     comment = "Adds each power times its value."
     return Function(f"weigh_{kernel.name}", comment, parameters, body.statements, fills_registers=True)
 
@@ -91,7 +117,7 @@ def _weigh_vectors(
     with body.loop("cell", 0, count, unroll=2) as loop:
         body.let(tile_pointer(0).name, Address(Address(_ROWS, offset), listed(CELLS, loop.counter, VALUE)))
         if vectors[0] == 0:
-            _prefetch(body, kernel, plan.value, loop.counter, VALUE, offset)
+            _prefetch(body, plan.value, loop.counter, offset * _SPREAD)
         powers = pointer(body, "power", Address(SCORES, loop.counter * (4 * kernel.rows)))
         turn = Turn(isa, len(sums), f"{len(vectors) * isa.lanes} values of a cell")
         cells = Cells(turn.build, plan.value, isa)

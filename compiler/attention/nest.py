@@ -20,15 +20,14 @@ def whole_attention(plan: AttentionPlan) -> Program:
         if kernel.many:
             steps.append(many.unpack(plan, kernel, "keys", plan.key, KEY))
             steps.append(many.unpack(plan, kernel, "values", plan.value, VALUE))
-        functions += [*steps, _attend(kernel, *shared[1:], *steps)]
+        functions += [*steps, _attend(plan, kernel, *shared[1:], *steps)]
     program = Program(isa, tuple(functions))
     check(program)
     return program
 
 
-def _attend(
-    kernel: Kernel, cap: Function, mask: Function, score: Function, soften: Function, weigh: Function, *unpack: Function
-) -> Function:
+def _attend(plan: AttentionPlan, kernel: Kernel, *steps: Function) -> Function:
+    cap, mask, score, soften, weigh, *unpack = steps
     state, scores = Variable("state", Type.OUTPUT), softmax.SCORES
     sizes = indices("heads key_stride value_stride groups group_bytes key_size value_size count plain")
     heads, key_stride, value_stride, groups, group_bytes, key_size, value_size, count, plain = sizes
@@ -45,13 +44,17 @@ def _attend(
             if kernel.many:
                 body.call(unpack[0], panels, keys, tile, scored, key_size)
                 body.call(unpack[1], value_panel, values, tile, real, value_size)
+            else:
+                next_keys, next_values = few.lookahead(
+                    body, plan, kernel, tile, head, heads, (key_stride, value_stride)
+                )
             with body.each("number", 0, groups) as number:
                 group = body.let("group", Address(state, (head * groups + number) * group_bytes))
                 outputs = Address(group, padded(key_size, PIECE) * row_bytes + kernel.queries_offset)
                 if kernel.many:
                     body.call(score, scores, group, panels, scored, key_size, tile, keys, values, number)
                 else:
-                    body.call(score, scores, group, keys, tile, scored, key_size)
+                    body.call(score, scores, group, keys, tile, scored, key_size, *next_keys)
                 # The cap comes first: it would make a hidden cell's score finite.
                 with body.when(below(0.0, CAP)):
                     body.call(cap, scores, scored * row_bytes, CAP)
@@ -61,8 +64,10 @@ def _attend(
                 with body.each("at", real * row_bytes, scored * row_bytes, 4) as at:
                     body.do("write_float", Address(scores, at), HIDDEN)
                 body.call(soften, scores, group, scored * row_bytes)
-                cells = (value_panel,) if kernel.many else (values, tile)
-                body.call(weigh, outputs, scores, group, *cells, real, value_size)
+                if kernel.many:
+                    body.call(weigh, outputs, scores, group, value_panel, real, value_size)
+                else:
+                    body.call(weigh, outputs, scores, group, values, tile, real, value_size, *next_values)
     comment = f"Shows `count` cells to groups of {kernel.rows}. The mask is all zeros for the first `plain` of them."
     parameters = state, scores, many.KEYS, many.VALUES, CELLS, MASK, CAP, *sizes
     return Function(f"attend_{kernel.name}", comment, parameters, body.statements)
