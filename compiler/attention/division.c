@@ -1,5 +1,5 @@
-/* Division into jobs. A row is one token's query for one head. A job takes a block of the rows that share a KV head,
-   for one KV head or several, and shows them all the cells or one split of them. */
+/* Division into jobs. A row is one token's query for one head, and a span is a run of tokens that see nearly the same
+   cells. A job takes a block of a span's rows, for one KV head or several, and shows them all the cells or one split. */
 
 typedef const struct layoutc_attention_problem problem;
 
@@ -25,99 +25,126 @@ static const char *refusal(problem *p) {
     return p->cap >= 0 ? NULL : "its cap is not positive";
 }
 
-struct division {
-    const struct kernel *kernel;
-    int64_t group_bytes;
-    int64_t spans, span_rows; /* blocks stay within a span: all the tokens, or one */
-    int64_t blocks, block_rows;
-    int64_t ranges, range_heads;
-    int64_t splits, jobs;
-};
+static const struct kernel *const many = kernels + sizeof kernels / sizeof *kernels - 1;
+
+static int64_t all_tokens(problem *p) { return p->streams * p->tokens; }
+static int64_t sharing_of(problem *p) { return p->heads / p->cache_heads; }
+static int64_t slots_of(problem *p) { return round_up(p->key_size, PIECE) + round_up(p->value_size, PIECE); }
+static int64_t most_splits(problem *p) { return MOST(p->cells / LEAST_SPLIT, 1); }
+static int64_t wanted_jobs(int threads) { return threads == 1 ? 1 : threads * JOBS_A_THREAD; }
+
+static int64_t group_bytes(problem *p, const struct kernel *kernel) {
+    return kernel->queries_offset + slots_of(p) * kernel->rows * (int64_t)sizeof(float);
+}
+
+static int64_t most_groups(problem *p, const struct kernel *kernel) {
+    return MOST(MOST_STATE / group_bytes(p, kernel), 1);
+}
 
 static const struct kernel *kernel_for(int64_t rows) {
-    const struct kernel *kernel = kernels, *many = kernels + sizeof kernels / sizeof *kernels - 1;
     /* With more than a quarter of its lanes empty, it loses to the others. */
     if (rows > 2 * many->rows || 4 * rows >= 3 * round_up(rows, many->rows)) return many;
+    const struct kernel *kernel = kernels;
     while (kernel + 1 < many && kernel->rows < rows) kernel++;
     return kernel;
 }
 
-static int64_t wanted_jobs(int threads) { return threads == 1 ? 1 : threads * JOBS_A_THREAD; }
+struct span {
+    int64_t first, end; /* among the tokens of all the streams */
+    const struct kernel *kernel;
+    int64_t rows, blocks, block_rows;
+    int64_t ranges, range_heads; /* of KV heads */
+};
 
-static int64_t rows_of_block(problem *p, const struct division *d, int threads) {
-    const int64_t sharing = p->heads / p->cache_heads, step = d->kernel->rows;
-    /* Under a causal mask, a block's first token is shown the cells that only its last can see. */
-    const int64_t unwasteful = sharing * p->cells / 8;
-    const int64_t even = d->span_rows / ceil_div(wanted_jobs(threads), p->streams * d->spans * p->cache_heads);
-    const int64_t most = LEAST(LEAST(MOST_ROWS, MOST_STATE / d->group_bytes * step), LEAST(unwasteful, even));
-    return MOST(most / step, 1) * step;
-}
+/* `follows` says of each token but a stream's first whether it is in the span of the one before. */
+static struct span span_from(problem *p, const bool *follows, int64_t first, int threads) {
+    struct span s = {.first = first, .end = first + 1};
+    while (s.end % p->tokens && follows[s.end]) s.end++;
+    s.rows = (s.end - first) * sharing_of(p);
+    const int64_t its_threads = ceil_div(threads * (s.end - first), all_tokens(p));
+    const int64_t its_jobs = ceil_div(wanted_jobs(threads) * (s.end - first), all_tokens(p));
 
-static struct division divide(problem *p, bool together, int threads) {
-    struct division d = {.spans = together ? 1 : p->tokens};
-    d.span_rows = p->tokens / d.spans * (p->heads / p->cache_heads);
-    d.kernel = kernel_for(d.span_rows);
-    const bool many = d.kernel->run == 1;
-    const int64_t slots = round_up(p->key_size, PIECE) + round_up(p->value_size, PIECE);
-    d.group_bytes = d.kernel->queries_offset + slots * d.kernel->rows * (int64_t)sizeof(float);
-    d.block_rows = many ? rows_of_block(p, &d, threads) : round_up(d.span_rows, d.kernel->rows);
-    d.blocks = ceil_div(d.span_rows, d.block_rows);
+    /* Rows in different jobs each read the cache, so they are parted only where a thread would otherwise idle. */
+    const int64_t together = ceil_div(s.rows, ceil_div(its_threads, p->cache_heads * most_splits(p)));
+    s.kernel = kernel_for(together);
+    int64_t groups = ceil_div(together, s.kernel->rows);
+    if (s.kernel == many) {
+        /* Under a causal mask, a block's first token is shown the cells that only its last can see. */
+        const int64_t unwasteful = sharing_of(p) * p->cells / 8, even = s.rows / ceil_div(its_jobs, p->cache_heads);
+        groups = MOST(LEAST(MOST_ROWS, LEAST(unwasteful, even)) / many->rows, 1);
+    }
+    groups = LEAST(groups, most_groups(p, s.kernel));
+    s.block_rows = groups * s.kernel->rows;
+    s.blocks = ceil_div(s.rows, s.block_rows);
 
     /* With few queries memory is the limit, and the heads of a cell are neighbours there: a job takes several. */
-    const int64_t outer = p->streams * d.spans * d.blocks, most_splits = MOST(p->cells / LEAST_SPLIT, 1);
-    const int64_t fitting = MOST_STATE / (d.block_rows / d.kernel->rows * d.group_bytes);
-    const int64_t ranges = MOST(ceil_div(p->cache_heads, many ? 1 : MOST(fitting, 1)),
-                                ceil_div(threads, outer * most_splits));
-    d.range_heads = ceil_div(p->cache_heads, ranges);
-    d.ranges = ceil_div(p->cache_heads, d.range_heads);
-
-    const int64_t unsplit = outer * d.ranges;
-    d.splits = LEAST(most_splits, ceil_div(wanted_jobs(threads), unsplit));
-    if (unsplit * d.splits > threads) d.splits = MOST(unsplit * d.splits / threads * threads / unsplit, 1);
-    d.jobs = unsplit * d.splits;
-    return d;
+    const int64_t fitting = s.kernel == many ? 1 : most_groups(p, s.kernel) / groups;
+    const int64_t ranges = MOST(ceil_div(p->cache_heads, fitting), ceil_div(its_threads, s.blocks * most_splits(p)));
+    s.range_heads = ceil_div(p->cache_heads, ranges);
+    s.ranges = ceil_div(p->cache_heads, s.range_heads);
+    return s;
 }
 
-/* Offsets into the team's memory. Each thread has its own of all but the partial results. */
+struct division {
+    int64_t splits, jobs;
+};
+
+static int64_t wanted_splits(problem *p, int64_t unsplit_jobs, int threads) {
+    return LEAST(most_splits(p), ceil_div(wanted_jobs(threads), unsplit_jobs));
+}
+
+static struct division divide(problem *p, const bool *follows, int threads) {
+    int64_t unsplit = 0;
+    for (struct span s = {0}; s.end < all_tokens(p); unsplit += s.blocks * s.ranges)
+        s = span_from(p, follows, s.end, threads);
+    int64_t splits = wanted_splits(p, unsplit, threads);
+    if (unsplit * splits > threads) splits = MOST(unsplit * splits / threads * threads / unsplit, 1);
+    return (struct division){splits, unsplit * splits};
+}
+
+/* Offsets into the team's memory, with room for any spans. Each thread has its own of the first `own` bytes. */
 struct memory {
-    int64_t scores, cells, summary, row, own, partials, all;
+    int64_t scores, cells, summary, row, own, follows, partials, all;
 };
 
 static int64_t partial_floats(problem *p) { return 2 + p->value_size; } /* top, sum, outputs */
 
-static struct memory lay_out(problem *p, const struct division *d, int threads) {
-    const struct kernel *kernel = d->kernel;
-    const int64_t slots = round_up(p->key_size, PIECE) + round_up(p->value_size, PIECE);
-    const int64_t row_bytes = partial_floats(p) * (int64_t)sizeof(float);
-    struct memory m = {.scores = d->range_heads * d->block_rows / kernel->rows * d->group_bytes};
-    const int64_t panels = (kernel->run == 1) * slots * kernel->tile * (int64_t)sizeof(float);
-    m.cells = m.scores + kernel->scores_bytes + panels;
-    m.summary = m.cells + round_up((p->cells + 2 * kernel->tile) * (int64_t)sizeof(struct cell), LINE);
+static struct memory lay_out(problem *p, int threads) {
+    const int64_t rows = p->tokens * sharing_of(p), row_bytes = partial_floats(p) * (int64_t)sizeof(float);
+    struct memory m = {0};
+    int64_t tile_bytes = 0;
+    for (const struct kernel *kernel = kernels; kernel <= many && kernel->rows < 2 * rows; kernel++) {
+        const int64_t groups = LEAST(p->cache_heads * ceil_div(rows, kernel->rows), most_groups(p, kernel));
+        const int64_t panels = (kernel == many) * slots_of(p) * kernel->tile * (int64_t)sizeof(float);
+        m.scores = MOST(m.scores, groups * group_bytes(p, kernel));
+        tile_bytes = MOST(tile_bytes, kernel->scores_bytes + panels);
+    }
+    m.cells = m.scores + tile_bytes;
+    m.summary = m.cells + round_up((p->cells + 2 * many->tile) * (int64_t)sizeof(struct cell), LINE);
     m.row = m.summary + round_up(2 * p->cells * (int64_t)sizeof(uint16_t), LINE);
     m.own = m.row + round_up(row_bytes, LINE);
-    m.partials = threads * m.own;
-    m.all = m.partials + (d->splits > 1) * p->streams * p->tokens * p->heads * d->splits * row_bytes;
+    m.follows = threads * m.own;
+    m.partials = m.follows + round_up(all_tokens(p), LINE);
+    const int64_t results = all_tokens(p) * p->heads;
+    const int64_t splits = wanted_splits(p, ceil_div(results * slots_of(p) * (int64_t)sizeof(float), m.scores), threads);
+    m.all = m.partials + (splits > 1) * results * splits * row_bytes;
     return m;
 }
 
-static size_t memory_size(problem *p, int threads) {
-    const struct division together = divide(p, true, threads), apart = divide(p, false, threads);
-    return (size_t)MOST(lay_out(p, &together, threads).all, lay_out(p, &apart, threads).all);
-}
+static size_t memory_size(problem *p, int threads) { return (size_t)lay_out(p, threads).all; }
 
 struct job {
+    const struct kernel *kernel;
     int64_t stream, first_row, rows, first_head, heads, split; /* its heads are KV heads */
 };
 
 /* Later tokens see more cells, so they go first and leave the short jobs for the end. */
-static struct job job_of(problem *p, const struct division *d, int64_t number) {
-    struct job job = {.first_head = number % d->ranges * d->range_heads, .split = number / d->ranges % d->splits};
-    number /= d->ranges * d->splits;
-    const int64_t start = (d->blocks - 1 - number % d->blocks) * d->block_rows;
-    number /= d->blocks;
-    job.first_row = number % d->spans * d->span_rows + start;
-    job.rows = LEAST(d->block_rows, d->span_rows - start);
-    job.heads = LEAST(d->range_heads, p->cache_heads - job.first_head);
-    job.stream = number / d->spans;
-    return job;
+static struct job job_of(problem *p, const struct span *s, int64_t splits, int64_t number) {
+    const int64_t start = (s->blocks - 1 - number / s->ranges / splits) * s->block_rows;
+    const int64_t first_head = number % s->ranges * s->range_heads;
+    return (struct job){
+        .kernel = s->kernel, .stream = s->first / p->tokens, .split = number / s->ranges % splits,
+        .first_row = s->first % p->tokens * sharing_of(p) + start, .rows = LEAST(s->block_rows, s->rows - start),
+        .first_head = first_head, .heads = LEAST(s->range_heads, p->cache_heads - first_head),
+    };
 }

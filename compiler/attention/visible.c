@@ -14,24 +14,26 @@ static const uint16_t *mask_row(problem *p, int64_t token, int64_t head, int64_t
     return (const uint16_t *)((const char *)p->mask.data + mask_offset(p, token, head, stream));
 }
 
-/* Tokens of one sequence see nearly the same cells, and share the reading. Those of different ones would waste it. */
-static bool tokens_go_together(problem *p) {
-    enum { PAIRS = 8, COLUMNS = 128 };
-    int64_t both = 0, either = 0;
-    for (int64_t token = 1; p->mask.data && token < p->tokens; token += ceil_div(p->tokens, PAIRS)) {
-        const uint16_t *a = mask_row(p, token - 1, 0, 0), *b = mask_row(p, token, 0, 0);
-        /* An odd step, since sequences that decode side by side take cells in turn. */
-        for (int64_t column = 0; column < p->cells; column += p->cells / COLUMNS | 1) {
-            both += a[column] != MINUS_INFINITY && b[column] != MINUS_INFINITY;
-            either += a[column] != MINUS_INFINITY || b[column] != MINUS_INFINITY;
+/* Tokens of one sequence share the reading of its cells. Those of different ones would waste it, and 0 times an
+   infinity in one's values would spoil the other's results. */
+static bool follows_on(problem *p, int64_t token, int64_t stream) {
+    if (token == 0 || !p->mask.data) return true;
+    const uint16_t *a = mask_row(p, token - 1, 0, stream), *b = mask_row(p, token, 0, stream);
+    int64_t surplus = 0; /* of the cells that both see, over those that only one does */
+    for (int64_t first = 0; first < p->cells; first += INT16_MAX) {
+        int16_t part = 0; /* as narrow as the mask, so that it vectorises well */
+        for (int64_t column = first, end = LEAST(p->cells, first + INT16_MAX); column < end; column++) {
+            const bool one = a[column] != MINUS_INFINITY, other = b[column] != MINUS_INFINITY;
+            part += (one & other) - (one ^ other);
         }
+        surplus += part;
     }
-    return 2 * both >= either;
+    return surplus >= 0;
 }
 
 /* For each column, whether any of the job's rows sees it, and whether any has a mask but 0 for it. */
 static void summarise(problem *p, const struct job *job, uint16_t *restrict seen, uint16_t *restrict biased) {
-    const int64_t sharing = p->heads / p->cache_heads, cells = p->cells;
+    const int64_t sharing = sharing_of(p), cells = p->cells;
     memset(seen, !p->mask.data, (size_t)cells * sizeof *seen);
     memset(biased, 0, (size_t)cells * sizeof *biased);
     const uint16_t *previous = NULL;
@@ -52,14 +54,13 @@ struct listing {
 };
 
 /* Repeats the last cell for two tiles, so that padding and prefetching stay among cells that may be read. */
-static struct listing list_cells(problem *p, const struct division *d, const struct job *job, struct cell *cells,
-                                 uint16_t *summary) {
+static struct listing list_cells(problem *p, const struct job *job, int64_t splits, struct cell *cells, uint16_t *summary) {
     const uint16_t *seen = summary, *biased = summary + p->cells;
     summarise(p, job, summary, summary + p->cells);
     int64_t first = 0, end = p->cells;
     while (first < end && !seen[first]) first++;
     while (first < end && !seen[end - 1]) end--;
-    const int64_t share = round_up(ceil_div(end - first, d->splits), d->kernel->tile);
+    const int64_t share = round_up(ceil_div(end - first, splits), job->kernel->tile);
     first += job->split * share;
     end = LEAST(end, first + share);
 
@@ -77,6 +78,6 @@ static struct listing list_cells(problem *p, const struct division *d, const str
         }
         cells[place] = (struct cell){row * key_stride, row * value_stride, column * (int64_t)sizeof(uint16_t)};
     }
-    for (int64_t extra = 0; count && extra < 2 * d->kernel->tile; extra++) cells[count + extra] = cells[count - 1];
+    for (int64_t extra = 0; count && extra < 2 * job->kernel->tile; extra++) cells[count + extra] = cells[count - 1];
     return (struct listing){count, plain};
 }

@@ -65,19 +65,19 @@ struct worker {
 };
 
 static char *group_of(const struct worker *w, const struct job *job, int64_t head, int64_t row) {
-    const int64_t rows = w->division.kernel->rows;
-    return w->own + (head * ceil_div(job->rows, rows) + row / rows) * w->division.group_bytes;
+    const int64_t rows = job->kernel->rows;
+    return w->own + (head * ceil_div(job->rows, rows) + row / rows) * group_bytes(w->p, job->kernel);
 }
 
 /* A group's spare rows repeat the last, and are dropped afterwards. */
 static void stage(const struct worker *w, const struct job *job) {
     problem *p = w->p;
-    const struct kernel *kernel = w->division.kernel;
-    const int64_t sharing = p->heads / p->cache_heads;
+    const struct kernel *kernel = job->kernel;
+    const int64_t sharing = sharing_of(p);
     for (int64_t cache_head = 0; cache_head < job->heads; cache_head++)
         for (int64_t first = 0; first < job->rows; first += kernel->rows) {
             char *group = group_of(w, job, cache_head, first);
-            memset(group, 0, (size_t)w->division.group_bytes);
+            memset(group, 0, (size_t)group_bytes(p, kernel));
             for (int64_t lane = 0; lane < kernel->width; lane++) ((float *)group)[lane] = NO_SCORE;
             for (int64_t row = 0; row < kernel->rows; row++) {
                 const int64_t number = job->first_row + LEAST(first + row, job->rows - 1), token = number / sharing;
@@ -92,8 +92,8 @@ static void stage(const struct worker *w, const struct job *job) {
 
 static void finish(const struct worker *w, const struct job *job) {
     problem *p = w->p;
-    const struct kernel *kernel = w->division.kernel;
-    const int64_t sharing = p->heads / p->cache_heads, splits = w->division.splits;
+    const struct kernel *kernel = job->kernel;
+    const int64_t sharing = sharing_of(p), splits = w->division.splits;
     for (int64_t cache_head = 0; cache_head < job->heads; cache_head++)
         for (int64_t row = 0; row < job->rows; row++) {
             const int64_t token = (job->first_row + row) / sharing;
@@ -108,21 +108,20 @@ static void finish(const struct worker *w, const struct job *job) {
 
 static void run_job(struct worker *w, const struct job *job) {
     problem *p = w->p;
-    const struct division *d = &w->division;
     struct cell *cells = (struct cell *)(w->own + w->memory.cells);
     if (job->stream != w->listed.stream || job->first_row != w->listed.first_row || job->split != w->listed.split ||
         p->mask_heads > 1) {
-        w->listing = list_cells(p, d, job, cells, (uint16_t *)(w->own + w->memory.summary));
+        w->listing = list_cells(p, job, w->division.splits, cells, (uint16_t *)(w->own + w->memory.summary));
         w->listed = *job;
     }
     stage(w, job);
     const int64_t stream = job->stream / (p->streams / p->cache_streams);
-    d->kernel->attend((uint8_t *)w->own, (uint8_t *)w->own + w->memory.scores,
-                      (const uint8_t *)p->keys.data + offset_of(&p->keys, 0, job->first_head, stream),
-                      (const uint8_t *)p->values.data + offset_of(&p->values, 0, job->first_head, stream),
-                      (const uint8_t *)cells, p->mask.data, p->cap * LOG2_E, job->heads, p->keys.head_stride,
-                      p->values.head_stride, ceil_div(job->rows, d->kernel->rows), d->group_bytes, p->key_size,
-                      p->value_size, w->listing.count, w->listing.plain);
+    job->kernel->attend((uint8_t *)w->own, (uint8_t *)w->own + w->memory.scores,
+                        (const uint8_t *)p->keys.data + offset_of(&p->keys, 0, job->first_head, stream),
+                        (const uint8_t *)p->values.data + offset_of(&p->values, 0, job->first_head, stream),
+                        (const uint8_t *)cells, p->mask.data, p->cap * LOG2_E, job->heads, p->keys.head_stride,
+                        p->values.head_stride, ceil_div(job->rows, job->kernel->rows), group_bytes(p, job->kernel),
+                        p->key_size, p->value_size, w->listing.count, w->listing.plain);
     finish(w, job);
 }
 
@@ -133,19 +132,33 @@ static int64_t next_job(const struct layoutc_team *team, int64_t jobs) {
     return team->threads + draw;
 }
 
+static const bool *find_spans(problem *p, const struct layoutc_team *team, bool *follows) {
+    const int64_t tokens = all_tokens(p), end = tokens * (team->thread + 1) / team->threads;
+    for (int64_t token = tokens * team->thread / team->threads; token < end; token++)
+        follows[token] = follows_on(p, token % p->tokens, token / p->tokens);
+    if (team->threads > 1) team->meet(team->meeting, team->threads);
+    return follows;
+}
+
 static void attend(problem *p, const struct layoutc_team *team) {
-    struct worker w = {.p = p, .division = divide(p, tokens_go_together(p), team->threads), .listed = {.stream = -1}};
-    const struct division *d = &w.division;
-    w.memory = lay_out(p, d, team->threads);
+    struct worker w = {.p = p, .memory = lay_out(p, team->threads), .listed = {.stream = -1}};
     w.own = (char *)team->memory + team->thread * w.memory.own;
     w.partials = (float *)((char *)team->memory + w.memory.partials);
-    for (int64_t number = team->thread; number < d->jobs; number = next_job(team, d->jobs)) {
-        const struct job job = job_of(p, d, number);
+    const bool *follows = p->tokens > 1 ? find_spans(p, team, (bool *)team->memory + w.memory.follows) : NULL;
+    const struct division d = w.division = divide(p, follows, team->threads);
+    struct span span = {0};
+    for (int64_t number = team->thread, first = 0, end = 0; number < d.jobs; number = next_job(team, d.jobs)) {
+        while (number >= end) {
+            span = span_from(p, follows, span.end, team->threads);
+            first = end;
+            end += span.blocks * span.ranges * d.splits;
+        }
+        const struct job job = job_of(p, &span, d.splits, number - first);
         run_job(&w, &job);
     }
-    if (d->splits == 1) return;
+    if (d.splits == 1) return;
     team->meet(team->meeting, team->threads);
-    const int64_t rows = p->streams * p->tokens * p->heads;
+    const int64_t rows = all_tokens(p) * p->heads;
     for (int64_t row = rows * team->thread / team->threads; row < rows * (team->thread + 1) / team->threads; row++)
-        merge(p, row, w.partials + row * d->splits * partial_floats(p), d->splits);
+        merge(p, row, w.partials + row * d.splits * partial_floats(p), d.splits);
 }

@@ -26,13 +26,13 @@ def holds_for_random_problems(attender, examples, work=3_000_000):
     @given(SEEDS)
     def holds(seed):
         rng = np.random.default_rng(seed)
-        attender.check(random_problem(attender.types, rng, work), threads=rng.choice([1, 2, 3, 8]))
+        attender.check(random_problem(attender.types, rng, work), threads=rng.choice([1, 2, 3, 8, 40]))
 
     with attender:
         holds()
 
 
-def test_the_cache_types_are_llama_cpps():
+def test_the_cache_types_and_their_spelling():
     assert set(TYPES) == {"f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"}
     assert parse_cache_types("Q8_0/f16") == CacheTypes("q8_0", "f16")
     for text in ("", "q4_k", "f16/", "f16/f16/f16"):

@@ -66,12 +66,14 @@ class Attender:
         found, meant = self(problem, threads), reference.attend(problem)
         np.testing.assert_allclose(found, meant, rtol=0, atol=TOLERANCE * np.nanmax(abs(meant)))
 
+    def printed(self):
+        self._stderr.seek(0)
+        return self._stderr.read().decode()
+
     def _read(self, size):
         reply = self._process.stdout.read(size)
         if len(reply) < size:
-            status = self._process.wait()
-            self._stderr.seek(0)
-            raise AssertionError(f"attention ended with {status}\n{self._stderr.read().decode()}")
+            raise AssertionError(f"attention ended with {self._process.wait()}\n{self.printed()}")
         return reply
 
 
