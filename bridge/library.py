@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from layoutc.bridge import core
 from layoutc.bridge.systems import tools_for
-from layoutc.compiler.attention.cache_types import COMMON_CACHES, CacheTypes
+from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
@@ -72,7 +72,7 @@ def build_library(
     out: Path,
     progress: Progress | None = None,
     system: str | None = None,
-    caches: Iterable[CacheTypes] = COMMON_CACHES,
+    caches: Iterable[CacheTypes] = (),
 ) -> Built:
     """Every layout and cache for every target. By default the library's name says for which system: see `tools_for`."""
     architecture = _one_architecture(targets)
@@ -92,7 +92,7 @@ def write_source(
     targets: Sequence[str],
     folder: Path,
     progress: Progress | None = None,
-    caches: Iterable[CacheTypes] = COMMON_CACHES,
+    caches: Iterable[CacheTypes] = (),
 ) -> None:
     """The same as C, with a CMake file that builds those targets that suit the architecture in hand."""
     kernels, registry = _contents(layouts, caches, targets)

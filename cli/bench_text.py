@@ -93,7 +93,7 @@ def whole_model(result: Json) -> str:
         return f"{cases[LAYOUTC][key]['median'] / best:.2f}x"
 
     rows.append(["against llama.cpp's best", gain("prefill_tps"), gain("decode_tps"), ""])
-    depth = f", after {plural(result['depth'], 'token')}" if result["depth"] else ""
+    depth = f", after {plural(result['depth'], 'token')} in an f16 cache" if result["depth"] else ""
     return "\n".join([f"{result['file']}, {_threads(result['threads'])}{depth}", "", *table(rows, "<>>>")])
 
 

@@ -62,12 +62,13 @@ def command(
     if (output is None) == (source is None):
         raise click.UsageError("give either -o LIB or --source DIR.")
     from layoutc.bridge.core import targets_of
-    from layoutc.compiler.attention.cache_types import COMMON_CACHES, parse_cache_types
+    from layoutc.compiler.attention.cache_types import parse_cache_types
     from layoutc.hardware.cpu import host_architecture
+    from layoutc.hardware.defaults import common_caches
     from layoutc.hardware.devices import device_named, stated_system
 
     chosen = list(dict.fromkeys([*([device_named(device).target] if device else []), *targets]))
-    caches = [*COMMON_CACHES, *map(parse_cache_types, cache_types)]
+    caches = [*common_caches(), *map(parse_cache_types, cache_types)]
     if output is not None:
         _check_output(output)
         _build(

@@ -61,11 +61,7 @@ def _machine() -> Iterator[_Line]:
         yield False, "system", str(error)
     best, *others = cpu.runnable_targets()
     yield True, "targets", best + (f" (the default), {', '.join(others)}" if others else "")
-    attention, mode = cpu.attention_target(), os.environ.get("LAYOUTC_ATTENTION") or "auto"
-    if mode in _ATTENTION_MODES:
-        yield mode != "off", "attention", f"{attention} kernels{_ATTENTION_MODES[mode]}"
-    else:
-        yield False, "attention", f"LAYOUTC_ATTENTION is {mode!r}; set it to auto, always or off."
+    yield _attention()
     folder, preferred = cache_dir(), preferred_cache_dir()
     if is_noexec(folder):
         yield False, "cache", f"{folder} is mounted noexec, so no kernel can be loaded. Set LAYOUTC_CACHE to move it."
@@ -74,6 +70,19 @@ def _machine() -> Iterator[_Line]:
     else:
         cause = "is mounted noexec" if os.path.isdir(preferred) and is_noexec(preferred) else "cannot be written"
         yield False, "cache", f"{preferred} {cause}, so {folder} stands in. Set LAYOUTC_CACHE to move it."
+
+
+def _attention() -> _Line:
+    from layoutc.hardware.cpu import attention_target
+
+    mode = os.environ.get("LAYOUTC_ATTENTION") or "auto"
+    if mode not in _ATTENTION_MODES:
+        return False, "attention", f"LAYOUTC_ATTENTION is {mode!r}; set it to auto, always or off."
+    try:
+        target = attention_target(os.environ.get("LAYOUTC_TARGET"))
+    except LayoutcError as error:
+        return False, "attention", f"LAYOUTC_TARGET: {error}"
+    return mode != "off", "attention", f"{target} kernels{_ATTENTION_MODES[mode]}"
 
 
 def _compilers() -> Iterator[_Line]:

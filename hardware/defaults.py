@@ -1,10 +1,11 @@
-"""The defaults in each target's record, with the exceptions that defaults.toml makes for some formats."""
+"""The defaults in each target's record, and those in defaults.toml, which name formats."""
 
 import tomllib
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
+from layoutc.compiler.attention.cache_types import CacheTypes, parse_cache_types
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets import target_named
 
@@ -13,13 +14,13 @@ if TYPE_CHECKING:
 
 
 @cache
-def _exceptions() -> dict[str, Any]:
+def _by_name() -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("defaults.toml").read_text())
 
 
 def _choice(source: "Layout", target: str) -> dict[str, Any]:
     record = target_named(target)
-    exceptions = _exceptions().get(target, {}).get("formats", {})
+    exceptions = _by_name().get(target, {}).get("formats", {})
     return {"rows": record.rows, "chunk": record.chunk, **exceptions.get(source.format.name, {})}
 
 
@@ -42,6 +43,10 @@ def default_layouts(target: str) -> tuple["Layout", ...]:
     from layoutc.compiler.language.builtin import source_layouts
 
     return tuple(default_layout(source, target) for source in source_layouts().values())
+
+
+def common_caches() -> tuple[CacheTypes, ...]:
+    return tuple(map(parse_cache_types, _by_name()["caches"]))
 
 
 def default_schedule(target: str) -> Schedule:

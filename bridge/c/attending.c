@@ -24,6 +24,7 @@ static void explain_plain(void) {
 
 bool lc_takes_part(void) {
     if (mode() == AUTO && !lc_active) explain_plain();
+    if (mode() == OFF) lc_explain("llama.cpp computes all attention, as LAYOUTC_ATTENTION is off");
     if (mode() != ALWAYS || lc_active) return lc_active;
     const char *problem = lc_probe()->problem;
     if (problem) lc_say_once("llama.cpp computes all attention, as the bridge cannot work with this ggml: %s", problem);

@@ -10,7 +10,7 @@ enum { PIECE = 32 };
 static const char *described(int type) {
     const char *const *name = lc_cache_types;
     while (*name && strcmp(*name, REAL(ggml_type_name)(type))) name++;
-    if (!*name) lc_explain("llama.cpp computes attention, as we have none for a %s cache", REAL(ggml_type_name)(type));
+    if (!*name) lc_say_once("llama.cpp computes attention, as we have none for a %s cache", REAL(ggml_type_name)(type));
     return *name;
 }
 
@@ -32,8 +32,8 @@ static attention *search(int key_type, int value_type) {
     if (!target || !key || !value) return NULL;
     attention *code = built_in(target, key, value);
     if (!code && !lc_build_attention(target, key, value, &code))
-        lc_say("llama.cpp computes attention, which is slower, as this library has none for this cache; build one that "
-               "has with `layoutc bridge --cache-type %s/%s`", key, value);
+        lc_say("llama.cpp computes attention, which is slower, as this library has none for this cache; add "
+               "`--cache-type %s/%s` to the `layoutc bridge` command that built it", key, value);
     else if (!code)
         lc_say("llama.cpp computes attention, which is slower, as ours could not be built; see `layoutc doctor`");
     else if (!has_our_size(key_type, &code->key) || !has_our_size(value_type, &code->value))

@@ -22,12 +22,6 @@ class CacheTypes(NamedTuple):
         return self.key if self.key == self.value else f"{self.key}/{self.value}"
 
 
-# A library that is built ahead of time always holds these.
-COMMON_CACHES = tuple(
-    CacheTypes(*pair) for pair in (("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "f16"), ("q4_0", "q4_0"))
-)
-
-
 def parse_cache_types(text: str) -> CacheTypes:
     """`KEY/VALUE`, or one name for both."""
     key, slash, value = text.lower().partition("/")

@@ -10,7 +10,7 @@ def plan_text(plan: AttentionPlan) -> str:
     blocked = [name for name, layout in (("keys", plan.key), ("values", plan.value)) if has_blocks(layout)]
     lines = [
         f"A row is one token's query for one head. A register holds {plan.target.isa.lanes} floats.",
-        "A node gets one kernel, by the number of rows that share a KV head. Each group of rows reads a cell once.",
+        "A sequence gets one kernel, by the number of its rows that share a KV head. A group reads a cell once.",
         "",
         *table([head, *map(_row, plan.kernels)], "<><<<>"),
         "",

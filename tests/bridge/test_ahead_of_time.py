@@ -11,7 +11,7 @@ from layoutc import rewriter
 from layoutc.bridge import core
 from layoutc.bridge.library import build_library, write_source
 from layoutc.bridge.systems import OLD_GLIBC
-from layoutc.compiler.attention.cache_types import COMMON_CACHES
+from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
@@ -24,6 +24,7 @@ from tests.support.bridge import HERE, assert_close, assert_says, driver, logits
 from tests.support.harness import QEMU_CPUS, STRICT, compiler_named, emulator, llvm
 from tests.support.rewriting import layout_file
 
+F16_CACHE = [CacheTypes("f16", "f16")]
 ARM_TARGETS = ("neon-i8mm", "neon-dotprod", "neon")
 
 
@@ -32,7 +33,7 @@ def arm(tmp_path_factory, moe):
     """A model rewritten for the newest Arm cores, and one library for all of them."""
     folder = tmp_path_factory.mktemp("arm")
     model = rewriter.rewrite(moe.plain, folder / "arm.gguf", target="neon-i8mm", include=["token_embd"]).paths[0]
-    build_library(open_model(model).layouts, ARM_TARGETS, folder / "liblayoutc.so")
+    build_library(open_model(model).layouts, ARM_TARGETS, folder / "liblayoutc.so", caches=F16_CACHE)
     return model, folder / "liblayoutc.so"
 
 
@@ -230,7 +231,7 @@ set_target_properties(driver PROPERTIES LINKER_LANGUAGE CXX)
 def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
     """CMake's kernels are in no cache, so only one of the two builds has vector code."""
     foreign = "avx2" if host_target().startswith("neon") else "neon"
-    write_source(open_model(sample.rewritten).layouts, [target, foreign], tmp_path / "bridge", caches=COMMON_CACHES[:1])
+    write_source(open_model(sample.rewritten).layouts, [target, foreign], tmp_path / "bridge", caches=F16_CACHE)
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
     shutil.copy(HERE / "driver.c", tmp_path)
     settings = {"NATIVE": llama.build_dir("native"), "SOURCE": llama.SOURCE, "BUILD_SHARED_LIBS": shared}

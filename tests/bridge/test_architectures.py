@@ -97,6 +97,17 @@ def test_our_attention_gives_the_logits_of_llama_cpps_without_flash_attention(tm
     assert [line.split()[1] for line in said(result)] == ["using"] * ("FLASH_ATTN_EXT" in result.stdout)
 
 
+@pytest.mark.sweep
+def test_nearly_all_architectures_get_our_attention(tmp_path):
+    env = {"DRIVER_FLASH": 1, "LAYOUTC_ATTENTION": "always"}
+    paths = {name: llama.build_dir("archs") / f"{name}.gguf" for name in llama.architectures()}
+    without = [
+        name for name, path in paths.items() if "using" not in str(said(logits(tmp_path, driver(), path, env=env)[1]))
+    ]
+    print(f"{len(paths) - len(without)} of {len(paths)} do; not", *without)
+    assert len(without) <= 0.15 * len(paths)
+
+
 @pytest.mark.parametrize("model", SAMPLE[:1], indirect=True)
 def test_any_one_wrong_tensor_would_be_noticed(tmp_path, model):
     theirs, unquantised = (logits(tmp_path, driver(), path, env=USUAL)[0] for path in (model.plain, model.floats))

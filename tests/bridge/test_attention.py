@@ -51,8 +51,8 @@ def test_an_observer_sees_the_stock_node_with_our_result(build):
         (("usual", "a new parameter"), ALWAYS, "a parameter that is new"),
         (("usual", "a new input"), ALWAYS, "an input that is new"),
         (("usual", "small heads"), ALWAYS, "fewer than 32"),
-        (("another_type",), ALWAYS, "q6_K cache"),
         (("usual",), {}, "a plain model"),
+        (("usual",), {"LAYOUTC_ATTENTION": "off"}, "is off"),
     ],
 )
 def test_the_rest_goes_to_ggml_and_only_the_verbose_mode_says_why(arguments, env, words):
@@ -68,6 +68,11 @@ def test_the_rest_goes_to_ggml_and_only_the_verbose_mode_says_why(arguments, env
 def test_an_unfit_ggml_keeps_its_attention(pretence, words):
     (line,) = said(scenario("usual", env=ALWAYS | VERBOSE | mock(pretence)))
     assert words in line
+
+
+def test_a_cache_type_that_we_lack_is_named():
+    (line,) = said(scenario("another_type"))
+    assert "q6_K cache" in line
 
 
 def test_a_failed_build_leaves_attention_to_ggml(tmp_path):

@@ -135,7 +135,7 @@ def flipped(data, places):
 
 @pytest.mark.llama
 def test_a_damaged_or_misplaced_kernel_is_built_again(tmp_path, sample):
-    env = {"LAYOUTC_KERNELS": tmp_path / "kernels"}
+    env = {"LAYOUTC_KERNELS": tmp_path / "kernels", "LAYOUTC_ATTENTION": "off"}
     expected, _ = logits(tmp_path, driver(), sample.rewritten, env=env)
     one, other = (tmp_path / "kernels").iterdir()
     good = one.read_bytes()

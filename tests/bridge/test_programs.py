@@ -49,18 +49,40 @@ def test_gpt2_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, gpt2):
     assert ours(gpt2.rewritten) <= KL_MARGIN * native(gpt2.plain, bridged=False)
 
 
+def numbers(start, end):
+    return " ".join(f"{number}," for number in range(start, end))
+
+
 def count_on(request, start):
-    prompt = "".join(f"{number}, " for number in range(start, start + 6)).rstrip()
+    prompt = numbers(start, start + 6)
     return request("/completion", {"prompt": prompt, "n_predict": 8, "temperature": 0, "cache_prompt": False})
 
 
 @pytest.mark.models
-def test_server_answers_parallel_requests(tmp_path, build, smollm2):
+@pytest.mark.parametrize("cache", ["--kv-unified", "--no-kv-unified"])
+def test_server_answers_parallel_requests(tmp_path, build, smollm2, cache):
     starts = range(10, 90, 10)
-    with server(tmp_path, build, "-m", smollm2.rewritten, "-np", "4") as request, ThreadPoolExecutor(8) as pool:
+    with server(tmp_path, build, "-m", smollm2.rewritten, "-np", "4", cache) as request, ThreadPoolExecutor(8) as pool:
         answers = list(pool.map(lambda start: count_on(request, start), starts))
     assert [answer["content"] for answer in answers] == [f" {start + 6}, {start + 7}," for start in starts]
     assert len({answer["id_slot"] for answer in answers}) > 1
+
+
+@pytest.mark.models
+def test_the_cache_can_be_shifted_saved_and_restored(tmp_path, smollm2):
+    options = ("-np", "1", "-c", "256", "--context-shift", "--slot-save-path", tmp_path, "-ctk", "q8_0")
+    with server(tmp_path, "native", "-m", smollm2.rewritten, *options) as request:
+
+        def count_past(end, tokens):
+            return request("/completion", {"prompt": numbers(10, end), "n_predict": tokens, "temperature": 0})
+
+        assert count_past(70, 40)["content"] == " " + numbers(70, 80)  # four tokens each: it outgrows the context
+        count_past(30, 1)
+        request("/slots/0?action=save", {"filename": "slot"})
+        count_on(request, 50)
+        request("/slots/0?action=restore", {"filename": "slot"})
+        answer = count_past(31, 8)
+    assert answer["content"] == " 31, 32," and answer["timings"]["prompt_n"] <= 5
 
 
 @pytest.mark.models

@@ -167,9 +167,9 @@ def test_a_cache_on_a_whole_disk_leaves_the_users_folders_free(tmp_path, monkeyp
 def test_bench_makes_its_copy_outside_the_store(tmp_path, work, monkeypatch, name, inside):
     model, timed = write_gguf(made((tmp_path / name).parent) / Path(name).name), set()
     monkeypatch.chdir(model.parent if inside else work)
-    monkeypatch.setattr(bench_llama, "cases", lambda program: [bench_llama.PLAIN])
+    monkeypatch.setattr(bench_llama, "cases", lambda *args: [bench_llama.PLAIN])
     monkeypatch.setattr(bench_llama.Contender, "speeds", lambda self, *args: timed.add(self.model) or {"tps": 1.0})
     before = contents(tmp_path)
-    bench._whole_model(Path("llama-bench"), model, False, "neon", 1, 1)
+    bench._whole_model(Path("llama-bench"), model, False, "neon", 1, 1, 0)
     (copy,) = timed - {model}
     assert copy.parents[1] == (tmp_path / "home" if inside else work) and contents(tmp_path) == before
