@@ -29,6 +29,7 @@ COMPUTE_CHOICES: tuple[list[dict[str, int]], ...] = (
 MEMORY_CHOICES: tuple[list[dict[str, int]], ...] = (
     [{"panel_bytes": kib << 10} for kib in (8, 16, 32, 64)],
     [{"prefetch": distance} for distance in (0, 512, 1024, 2048, 4096, 8192)],
+    [{"prefetch_level": level} for level in (1, 2)],
 )
 
 

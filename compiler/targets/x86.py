@@ -219,7 +219,7 @@ AVX2 = Target(
     needs=_AVX2_NEEDS,
     flags=_flags(_AVX2_NEEDS),
     rows=8,
-    schedule=Schedule(2, 2, 3, 24576, 4096),
+    schedule=Schedule(2, 2, 3, 24576, 4096, prefetch_level=2),
     core="x86-avx2",
     isa=_AVX2_ISA,
     attention=AttentionTarget("avx2", "x86_64", _AVX2_NEEDS, _flags(_AVX2_NEEDS), _AVX2_ISA, scalars=4, vectors=3),
@@ -243,7 +243,7 @@ AVX512_VNNI = Target(
     needs=_AVX512_VNNI_NEEDS,
     flags=_flags(_AVX512_VNNI_NEEDS),
     rows=16,
-    schedule=Schedule(4, 2, 4, 40960, 8192),
+    schedule=Schedule(4, 2, 4, 40960, 8192, prefetch_level=2),
     core="x86-avx512-vnni",
     isa=_AVX512_ISA,
     attention=AttentionTarget(

@@ -142,7 +142,8 @@ def _with_prefetches(plan: KernelPlan, kernel: Microkernel, statements: list[Sta
         return statements
     tiles, tile_bytes = plan.tiles(kernel), plan.layout.tile_bytes
     offsets = range(0, max(tile_bytes - CACHE_LINE // 4, 1), CACHE_LINE)
-    prefetches = [Do(apply("prefetch_near", tile_pointer(tile), _AHEAD + at)) for at in offsets for tile in tiles]
+    operation = "prefetch_near" if plan.schedule.prefetch_level == 1 else "prefetch_far"
+    prefetches = [Do(apply(operation, tile_pointer(tile), _AHEAD + at)) for at in offsets for tile in tiles]
     spread = list(statements)
     for number, prefetch in reversed(list(enumerate(prefetches))):
         spread.insert(number * len(statements) // len(prefetches), prefetch)
