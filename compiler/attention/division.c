@@ -1,5 +1,5 @@
 /* Division into jobs. A row is one token's query for one head, and a span is a run of tokens that see nearly the same
-   cells. A job takes a block of a span's rows, for one KV head or several, and shows them all the cells or one split. */
+   cells. A job takes a block of a span's rows, for one KV head or several, and shows them one split of the cells. */
 
 typedef const struct layoutc_attention_problem problem;
 
@@ -126,7 +126,8 @@ static struct memory lay_out(problem *p, int threads) {
     m.follows = threads * m.own;
     m.partials = m.follows + round_up(all_tokens(p), LINE);
     const int64_t results = all_tokens(p) * p->heads;
-    const int64_t splits = wanted_splits(p, ceil_div(results * slots_of(p) * (int64_t)sizeof(float), m.scores), threads);
+    const int64_t fewest_jobs = ceil_div(results * slots_of(p) * (int64_t)sizeof(float), m.scores);
+    const int64_t splits = wanted_splits(p, fewest_jobs, threads);
     m.all = m.partials + (splits > 1) * results * splits * row_bytes;
     return m;
 }

@@ -54,7 +54,8 @@ struct listing {
 };
 
 /* Repeats the last cell for two tiles, so that padding and prefetching stay among cells that may be read. */
-static struct listing list_cells(problem *p, const struct job *job, int64_t splits, struct cell *cells, uint16_t *summary) {
+static struct listing list_cells(problem *p, const struct job *job, int64_t splits, struct cell *cells,
+                                 uint16_t *summary) {
     const uint16_t *seen = summary, *biased = summary + p->cells;
     summarise(p, job, summary, summary + p->cells);
     int64_t first = 0, end = p->cells;

@@ -236,6 +236,12 @@ def test_doctor_accepts_a_shared_build(build):
 
 
 @pytest.mark.llama
+def test_doctor_names_the_attention_of_a_forced_target(cli):
+    assert "portable kernels" in cli("doctor", env={"LAYOUTC_TARGET": "portable"}).stdout
+    assert "no  attention       LAYOUTC_TARGET" in cli("doctor", env={"LAYOUTC_TARGET": "mmx"}).stdout
+
+
+@pytest.mark.llama
 def test_doctor_says_when_attention_is_out_of_reach(cli):
     library = llama.library_dir() / "libggml-base.so"
     env = {"LD_PRELOAD": f"{mock('OTHER_ATTENTION')['LD_PRELOAD']}:{library}"}
