@@ -15,4 +15,4 @@ class Schedule:
     gemm_tokens: int  # tokens of the register tile
     panel_bytes: int  # unpacked weights that gemm keeps in the L1 cache
     prefetch: int  # bytes ahead of the weights being read, shared among their streams; 0 for none
-    prefetch_level: int = 1  # the cache that they are fetched into: 1 or 2
+    prefetch_level: int = 1  # the cache that they are fetched into for one token or two: 1 or 2

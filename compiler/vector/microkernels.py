@@ -142,7 +142,8 @@ def _with_prefetches(plan: KernelPlan, kernel: Microkernel, statements: list[Sta
         return statements
     tiles, tile_bytes = plan.tiles(kernel), plan.layout.tile_bytes
     offsets = range(0, max(tile_bytes - CACHE_LINE // 4, 1), CACHE_LINE)
-    operation = "prefetch_near" if plan.schedule.prefetch_level == 1 else "prefetch_far"
+    # With more tokens arithmetic is the limit, and reading from L2 costs about a tenth.
+    operation = "prefetch_far" if plan.schedule.prefetch_level == 2 and kernel.tokens <= 2 else "prefetch_near"
     prefetches = [Do(apply(operation, tile_pointer(tile), _AHEAD + at)) for at in offsets for tile in tiles]
     spread = list(statements)
     for number, prefetch in reversed(list(enumerate(prefetches))):
