@@ -27,7 +27,7 @@ def shape_of(phase: str, size: int) -> Shape:
 
 @functools.cache
 def our_cycles(types: CacheTypes, shape: Shape, family: str) -> dict[str, int]:
-    return modelled(types, shape, arm_compiler(family), CORES)
+    return modelled(types, shape, "neon-dotprod", arm_compiler(family), CORES)
 
 
 def _rows(types: CacheTypes, phase: str, size: int) -> Iterator[Sequence[object]]:

@@ -43,6 +43,9 @@ SCENES = {
     "heads-of-128": Scene("wide-heads-shape", 4096),
     "ungrouped": Scene("smollm2-1.7b", 4096),
     "mla": Scene("mla-shape", 4096),
+    "empty-small": Scene("smollm2-135m", 0),
+    "empty-ungrouped": Scene("smollm2-1.7b", 0),
+    "empty-mla": Scene("mla-shape", 0),
 }
 
 

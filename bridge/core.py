@@ -40,11 +40,11 @@ def targets_of(architecture: str) -> list[str]:
 def registry_text(symbols: Mapping[str, Sequence[str]], attentions: Sequence["AttentionObject"] = ()) -> str:
     """C for the kernels of each target. It suits any architecture, since an app may be built for several."""
     targets = [target_named(name) for name in TARGET_NAMES if name in symbols]
-    declarations, target_rows, kernel_rows = [], [], []
+    declarations, target_rows, attending_rows, kernel_rows = [], [], [], []
     for target in targets:
-        rows = ["    {", *_needing(target), *_needing(target.attention), "    },"]
         declarations += [f"extern kernel {symbol};" for symbol in symbols[target.name]]
-        target_rows += _only_on(target.architecture, rows)
+        target_rows += _only_on(target.architecture, _row(target, target))
+        attending_rows += _only_on(target.architecture, [x for each in target.attentions for x in _row(target, each)])
         kernel_rows += _only_on(target.architecture, [f"    &{symbol}," for symbol in symbols[target.name]])
     attention_rows = [row for each in attentions for row in _only_on(each.architecture, [f"    &{each.symbol},"])]
     cache_types = "".join(f'"{name}", ' for name in cache_type_names())
@@ -54,6 +54,7 @@ def registry_text(symbols: Mapping[str, Sequence[str]], attentions: Sequence["At
         *declarations,
         *(f"extern attention {each.symbol};" for each in attentions),
         *["const struct lc_target lc_targets[] = {", *target_rows, "    {.name = NULL},", "};"],
+        *["const struct lc_target lc_attention_targets[] = {", *attending_rows, "    {.name = NULL},", "};"],
         *["kernel *const lc_kernels[] = {", *kernel_rows, "    NULL,", "};"],
         *["attention *const lc_attentions[] = {", *attention_rows, "    NULL,", "};"],
         f"const char *const lc_cache_types[] = {{{cache_types}NULL}};",
@@ -61,9 +62,10 @@ def registry_text(symbols: Mapping[str, Sequence[str]], attentions: Sequence["At
     return "\n".join(lines) + "\n"
 
 
-def _needing(target: Target | AttentionTarget) -> list[str]:
-    features = [f"            {_feature_text(feature)}," for feature in target.needs]
-    return [f'        "{target.name}", (const struct lc_feature[]){{', *features, "            {.name = NULL}},"]
+def _row(owner: Target, target: Target | AttentionTarget) -> list[str]:
+    features = [f"        {_feature_text(feature)}," for feature in target.needs]
+    opening = f'    {{"{target.name}", "{owner.name}", (const struct lc_feature[]){{'
+    return [opening, *features, "        {.name = NULL}}},"]
 
 
 def _feature_text(feature: X86Feature | ArmFeature) -> str:

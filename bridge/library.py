@@ -121,7 +121,7 @@ def _contents(
     distinct = {digest(layout): layout for layout in layouts}
     kernels = [KernelObject(layout, target) for target in dict.fromkeys(targets) for layout in distinct.values()]
     symbols = {target: [kernel.symbol for kernel in kernels if kernel.target == target] for target in targets}
-    pairs = product(caches, (target_named(target).attention.name for target in targets))
+    pairs = product(caches, (each.name for target in targets for each in target_named(target).attentions))
     attentions = [AttentionObject(*pair) for pair in dict.fromkeys(pairs)]
     return [*kernels, *attentions], core.registry_text(symbols, attentions)
 

@@ -165,7 +165,7 @@ def _attention(types: "CacheTypes", core: str | None, target: str, rounds: int) 
     say(f"Building and measuring attention for {types}", err=True)
     if core:
         for phase, shape in attention.MODELLED.items():
-            row[f"{phase}_cycles"] = attention.modelled(types, shape, find_compiler("aarch64"), [core])[core]
+            row[f"{phase}_cycles"] = attention.modelled(types, shape, target, find_compiler("aarch64"), [core])[core]
         return row
     speed = attention.attention_speed(types, target, rounds)
     return {**row, "decode_gb_s": _figure(speed.decode), "prefill_gmac_s": _figure(speed.prefill)}

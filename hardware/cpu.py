@@ -85,7 +85,7 @@ def runnable_attention_targets() -> tuple[str, ...]:
 
 def attention_target(forced: str | None = None) -> str:
     """That of a forced target, or else this CPU's best, as in the bridge."""
-    return target_named(forced).attention.name if forced else runnable_attention_targets()[0]
+    return target_named(forced).attentions[0].name if forced else runnable_attention_targets()[0]
 
 
 def host_target() -> str:

@@ -53,8 +53,8 @@ def program_cycles(program: Path, shape: Shape, cores: Sequence[str]) -> dict[st
     return {core: round(short[core] + steps * (long[core] - short[core])) for core in cores}
 
 
-def modelled(types: CacheTypes, shape: Shape, compiler: Compiler, cores: Sequence[str]) -> dict[str, int]:
-    code = AttentionObject(types, "neon")
+def modelled(types: CacheTypes, shape: Shape, target: str, compiler: Compiler, cores: Sequence[str]) -> dict[str, int]:
+    code = AttentionObject(types, target)
     harness = Path(__file__).with_name("cycles_attention.c")
     program = link(compiler, harness, [code.compile(compiler)], ["-O2", f"-DCODE={code.symbol}"])
     return program_cycles(program, shape, cores)

@@ -17,7 +17,7 @@ class AttentionObject:
 
     @property
     def symbol(self) -> str:
-        return f"lc_{self.target}_attention_{self.types.key}_{self.types.value}"
+        return f"lc_{self.target.replace('-', '_')}_attention_{self.types.key}_{self.types.value}"
 
     @property
     def architecture(self) -> str | None:

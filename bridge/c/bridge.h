@@ -93,11 +93,10 @@ bool lc_cpu_has(const struct lc_feature *feature);
 /* Written by layoutc for each build. Each list ends with a NULL. */
 struct lc_target {
     const char *name;
+    const char *owner; /* the value of LAYOUTC_TARGET that asks for it */
     const struct lc_feature *features;
-    const char *attention; /* which may need fewer */
-    const struct lc_feature *attention_features;
 };
-extern const struct lc_target lc_targets[]; /* best first */
+extern const struct lc_target lc_targets[], lc_attention_targets[]; /* best first */
 extern kernel *const lc_kernels[];
 extern attention *const lc_attentions[];
 extern const char *const lc_cache_types[]; /* all that attention can be generated for */

@@ -22,10 +22,9 @@ static const char *forced_target(void) {
 
 const char *lc_attention_target(void) {
     const char *forced = forced_target();
-    const struct lc_target *target = lc_targets;
-    while (target->name && ((forced && strcmp(forced, target->name)) || missing_feature(target->attention_features)))
-        target++;
-    return target->attention;
+    const struct lc_target *target = lc_attention_targets;
+    while (target->name && ((forced && strcmp(forced, target->owner)) || missing_feature(target->features))) target++;
+    return target->name;
 }
 
 static const char *choose_target(const char *path, const char *tensor_name) {

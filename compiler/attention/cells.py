@@ -45,6 +45,24 @@ class Cells(Factors):
         assert total is not None
         return total
 
+    def integers(self, bias: int, parts: Sequence[tuple[int, int]]) -> Value:
+        """The factor that differs from value to value, plus `bias`. Each part takes 16 from a cell, from some k on."""
+        (factor,) = (each for term in self.layout.format.terms for each in term.factors if each.array.per_weight)
+        assert fits_byte(factor), "a cache type's integers fit a byte"
+        return self.bytes_of(factor, -bias, [Element(cell, k + each) for cell, k in parts for each in range(PART)])
+
+    def block_scales(self, cells: Sequence[int]) -> list[Value]:
+        """The rest of each term, first of the one that has `integers`. The cells share the lanes evenly."""
+        lanes, scales = [cell for cell in cells for _ in range(self.isa.lanes // len(cells))], []
+        for term in sorted(self.layout.format.terms, key=lambda t: not any(f.array.per_weight for f in t.factors)):
+            registers = [self.build("splat_float", float(term.coefficient))] * (term.coefficient != 1)
+            for array in (factor.array for factor in term.factors if not factor.array.per_weight):
+                assert array.kind == "f16" and not array.digits, "a cache type's block has one f16 for each scale"
+                alone = self.build("broadcast_half", self._address(array, cells[0], 0))
+                registers.append(alone if len(cells) == 1 else self.halves(array, lanes, 0))
+            scales.append(reduce(lambda a, b: self.build("float_multiply", a, b), registers))
+        return scales
+
     def _registers(self, term: Term, cell: int, k: int) -> list[Value]:
         """The term's factors. Those that all the piece's registers share come first, so their product is shared too."""
         coefficient, registers = term.coefficient, []

@@ -14,10 +14,16 @@ def plan_text(plan: AttentionPlan) -> str:
         "",
         *table([head, *map(_row, plan.kernels)], "<><<<>"),
         "",
-        "Queries, scores and sums are f32.",
+        f"{_arithmetic(plan)} Scores and sums are f32.",
         *[f"Heads of {' and of '.join(blocked)} must be a multiple of {PIECE} long."] * bool(blocked),
     ]
     return "\n".join(lines)
+
+
+def _arithmetic(plan: AttentionPlan) -> str:
+    if plan.dot is None:
+        return "Queries stay f32."
+    return f"Queries are rounded to bytes, with a scale for every {PIECE}, and meet the keys in {plan.dot.mnemonic}."
 
 
 def _row(kernel: Kernel) -> list[str]:
@@ -26,4 +32,6 @@ def _row(kernel: Kernel) -> list[str]:
     else:
         lanes, decoded, registers = "a cell's values", "in registers", kernel.rows
     sums = f"{plural(kernel.cells, 'cell')} x {plural(registers, 'register')}"
+    if kernel.dots and not kernel.many:
+        sums = f"{plural(kernel.cells, 'cell')} in {plural(kernel.cells * 4 // kernel.lanes, 'register')}"
     return [kernel.name, str(kernel.rows), lanes, decoded, sums, str(kernel.tile)]

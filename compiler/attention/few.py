@@ -1,6 +1,7 @@
 """The two products for a few queries. Lanes hold neighbouring values of a cell, which is decoded in registers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 
 from layoutc.compiler.attention.cache_types import PIECE
@@ -8,8 +9,8 @@ from layoutc.compiler.attention.cells import Cells, piece_offset
 from layoutc.compiler.attention.floats import floats_at, store
 from layoutc.compiler.attention.plan import KEY, LINE, VALUE, AttentionPlan, Kernel, listed
 from layoutc.compiler.attention.softmax import CELLS, GROUP, SCORES
-from layoutc.compiler.attention.sums import Turn, accumulator, pointer
-from layoutc.compiler.ir.body import Body, indices
+from layoutc.compiler.attention.sums import COUNT, SIZE, Turn, accumulator, pointer
+from layoutc.compiler.ir.body import Body, OpenLoop, indices
 from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Variable, apply, choose
 from layoutc.compiler.ir.operations import PART
 from layoutc.compiler.ir.types import Type
@@ -22,19 +23,10 @@ _AHEAD, _STEP, _SPREAD = indices("ahead step spread")
 
 
 def score(plan: AttentionPlan, kernel: Kernel) -> Function:
-    isa, body = plan.target.isa, Body()
-    (count, size), parts = indices("count size"), isa.vector_bytes // PART
+    isa, body, parts = plan.target.isa, Body(), plan.target.isa.vector_bytes // PART
     sums = {(c, r): accumulator(f"score_c{c}_r{r}") for c, r in product(range(kernel.cells), range(kernel.rows))}
-    with body.each("cell", 0, count, kernel.cells) as first:
-        keys = [
-            body.let(f"key{cell}", Address(_ROWS, listed(CELLS, first + cell, KEY))) for cell in range(kernel.cells)
-        ]
-        with body.loop("slot", 0, size, PIECE, unroll=1) as loop:
-            offset = body.let("offset", piece_offset(plan.key, loop.counter, size))
-            for cell, key in enumerate(keys):
-                body.let(tile_pointer(cell).name, Address(key, offset))
-                _prefetch(body, plan.key, first + cell, offset)
-            queries = pointer(body, "query", Address(GROUP, loop.counter * (4 * kernel.rows) + kernel.queries_offset))
+    with body.each("cell", 0, COUNT, kernel.cells) as first:
+        with over_pieces(body, plan, kernel, first, range(kernel.cells)) as (loop, queries):
             turn = Turn(isa, len(sums), f"a piece of {kernel.cells} cells")
             cells = Cells(turn.build, plan.key, isa)
             for vector, ((cell, row), total) in product(range(PIECE // isa.lanes), sums.items()):
@@ -42,24 +34,42 @@ def score(plan: AttentionPlan, kernel: Kernel) -> Function:
                 query = floats_at(turn.build, Address(queries, 4 * PIECE * row + vector * isa.vector_bytes))
                 turn.add(total, query, key_floats)
             turn.end(body, loop)
-        folded = _folded("float_add_parts", _folded("float_add_pairs", list(sums.values()), PART // 4), parts)
-        for number, value in enumerate(folded):
-            store(body, Address(SCORES, (first // kernel.cells * len(folded) + number) * isa.vector_bytes), value)
+        scores = folded("float_add_parts", folded("float_add_pairs", list(sums.values()), PART // 4), parts)
+        for number, value in enumerate(scores):
+            store(body, Address(SCORES, (first // kernel.cells * len(scores) + number) * isa.vector_bytes), value)
     if (spread := isa.lanes // len(sums)) > 1:  # each sum still lies in that many parts
-        with body.each("at", 0, count * (4 * kernel.rows), isa.vector_bytes) as at:
+        with body.each("at", 0, COUNT * (4 * kernel.rows), isa.vector_bytes) as at:
             registers = [floats_at(apply, Address(SCORES, at * spread + n * isa.vector_bytes)) for n in range(spread)]
-            store(body, Address(SCORES, at), *_folded("float_add_parts", registers, spread))
-    parameters = SCORES, GROUP, _ROWS, CELLS, count, size, _AHEAD, _STEP
+            store(body, Address(SCORES, at), *folded("float_add_parts", registers, spread))
+    return score_function(kernel, body)
+
+
+def score_function(kernel: Kernel, body: Body) -> Function:
+    parameters = SCORES, GROUP, _ROWS, CELLS, COUNT, SIZE, _AHEAD, _STEP
     comment = "Each query times each key."
     return Function(f"score_{kernel.name}", comment, parameters, body.statements, fills_registers=True)
 
 
-def _folded(operation: str, registers: Sequence[Expression], count: int) -> Sequence[Expression]:
+@contextmanager
+def over_pieces(
+    body: Body, plan: AttentionPlan, kernel: Kernel, first: Index, cells: Sequence[int]
+) -> Iterator[tuple[OpenLoop, Variable]]:
+    """A loop in which w0, w1... address a piece of each cell's key. It also gives the same piece of the queries."""
+    keys = [body.let(f"key{cell}", Address(_ROWS, listed(CELLS, first + cell, KEY))) for cell in cells]
+    with body.loop("slot", 0, SIZE, PIECE, unroll=1) as loop:
+        offset = body.let("offset", piece_offset(plan.key, loop.counter, SIZE))
+        for number, (cell, key) in enumerate(zip(cells, keys, strict=True)):
+            body.let(tile_pointer(number).name, Address(key, offset))
+            _prefetch(body, plan.key, first + cell, offset)
+        yield loop, pointer(body, "query", Address(GROUP, loop.counter * (4 * kernel.rows) + kernel.queries_offset))
+
+
+def folded(operation: str, registers: Sequence[Expression], count: int) -> Sequence[Expression]:
     """Sums `count` neighbours into one, or as many as leave one register."""
     if count == 1 or len(registers) == 1:
         return registers
     halved = [apply(operation, *registers[i : i + 2]) for i in range(0, len(registers), 2)]
-    return _folded(operation, halved, count // 2)
+    return folded(operation, halved, count // 2)
 
 
 def _prefetch(body: Body, layout: Layout, cell: Index, offset: Index) -> None:
@@ -93,28 +103,27 @@ def lookahead(
 
 def weigh(plan: AttentionPlan, kernel: Kernel) -> Function:
     isa, body, outputs = plan.target.isa, Body(), Variable("outputs", Type.OUTPUT)
-    count, size = indices("count size")
     vectors = range(PIECE // isa.lanes)
     together = isa.registers // 2 // kernel.rows
-    with body.each("slot", 0, size, PIECE) as slot:
-        offset = body.let("offset", piece_offset(plan.value, slot, size))
+    with body.each("slot", 0, SIZE, PIECE) as slot:
+        offset = body.let("offset", piece_offset(plan.value, slot, SIZE))
         out = body.let("out", Address(outputs, slot * (4 * kernel.rows)))
         for first in vectors[::together]:
-            _weigh_vectors(body, plan, kernel, vectors[first : first + together], out, offset, count)
-    parameters = outputs, SCORES, GROUP, _ROWS, CELLS, count, size, _AHEAD, _STEP, _SPREAD
+            _weigh_vectors(body, plan, kernel, vectors[first : first + together], out, offset)
+    parameters = outputs, SCORES, GROUP, _ROWS, CELLS, COUNT, SIZE, _AHEAD, _STEP, _SPREAD
     comment = "Adds each power times its value."
     return Function(f"weigh_{kernel.name}", comment, parameters, body.statements, fills_registers=True)
 
 
 def _weigh_vectors(
-    body: Body, plan: AttentionPlan, kernel: Kernel, vectors: range, out: Variable, offset: Index, count: Index
+    body: Body, plan: AttentionPlan, kernel: Kernel, vectors: range, out: Variable, offset: Index
 ) -> None:
     isa = plan.target.isa
     sums = {(v, r): accumulator(f"out_v{v}_r{r}") for v, r in product(vectors, range(kernel.rows))}
     homes = {total: Address(out, 4 * PIECE * row + vector * isa.vector_bytes) for (vector, row), total in sums.items()}
     keeps = {total: apply("broadcast_float", Address(kernel.keeps(GROUP), 4 * row)) for (_, row), total in sums.items()}
     kept = {total: apply("float_multiply", floats_at(apply, home), keeps[total]) for total, home in homes.items()}
-    with body.loop("cell", 0, count, unroll=2) as loop:
+    with body.loop("cell", 0, COUNT, unroll=2) as loop:
         body.let(tile_pointer(0).name, Address(Address(_ROWS, offset), listed(CELLS, loop.counter, VALUE)))
         if vectors[0] == 0:
             _prefetch(body, plan.value, loop.counter, offset * _SPREAD)

@@ -1,6 +1,6 @@
 """Each kernel's loops over tiles, heads and groups, and the whole program."""
 
-from layoutc.compiler.attention import few, many, softmax
+from layoutc.compiler.attention import dots, few, many, softmax
 from layoutc.compiler.attention.cache_types import PIECE
 from layoutc.compiler.attention.plan import CELL_BYTES, HIDDEN, KEY, VALUE, AttentionPlan, Kernel, padded
 from layoutc.compiler.attention.softmax import CAP, CELLS, MASK
@@ -15,15 +15,20 @@ def whole_attention(plan: AttentionPlan) -> Program:
     shared = softmax.scalar_power(isa), softmax.cap_scores(isa), softmax.mask_scores()
     functions = list(shared)
     for kernel in plan.kernels:
-        products = many if kernel.many else few
-        steps = [products.score(plan, kernel), softmax.soften(kernel, isa), products.weigh(plan, kernel)]
-        if kernel.many:
-            steps.append(many.unpack(plan, kernel, "keys", plan.key, KEY))
-            steps.append(many.unpack(plan, kernel, "values", plan.value, VALUE))
+        steps = _steps(plan, kernel)
         functions += [*steps, _attend(plan, kernel, *shared[1:], *steps)]
     program = Program(isa, tuple(functions))
     check(program)
     return program
+
+
+def _steps(plan: AttentionPlan, kernel: Kernel) -> list[Function]:
+    soften = softmax.soften(kernel, plan.target.isa)
+    if not kernel.many:
+        return [(dots.score_few if kernel.dots else few.score)(plan, kernel), soften, few.weigh(plan, kernel)]
+    score = many.score(plan, kernel, dots.score_piece if kernel.dots else many.score_piece)
+    keys = dots.unpack_keys(plan, kernel) if kernel.dots else many.unpack(plan, kernel, "keys", plan.key, KEY)
+    return [score, soften, many.weigh(plan, kernel), keys, many.unpack(plan, kernel, "values", plan.value, VALUE)]
 
 
 def _attend(plan: AttentionPlan, kernel: Kernel, *steps: Function) -> Function:

@@ -6,6 +6,7 @@ from layoutc.compiler.attention.cache_types import PIECE, CacheTypes, cache_layo
 from layoutc.compiler.ir.nodes import Address, Index, Value, Variable, apply
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import ATTENTION_TARGETS, AttentionTarget
+from layoutc.compiler.targets.target import Dot
 
 LINE = 64
 HIDDEN = -3e38  # the score of a cell that a query cannot see
@@ -15,9 +16,9 @@ KEY, VALUE, COLUMN, CELL_BYTES = 0, 8, 16, 24
 # A group lists its rows, each as the offset of its row of the mask, and the float by which that is multiplied.
 MASK_ROW, SLOPE, ROW_BYTES = 0, 8, 16
 
+FEW_POINTERS = 4  # to cells whose keys are read together
 _FEW_ROWS = (1, 2, 4)
 _FEW_SUMS = 8  # enough to hide a multiply-add's latency, and few enough to leave registers for decoding blocks
-_FEW_CELLS = 4  # each takes a pointer
 _FEW_CHAINS = 4
 
 
@@ -28,14 +29,15 @@ class Kernel:
     tops, sums  the greatest score so far and the sum of the powers; lane i belongs to row i % rows
     keeps       likewise, what the latest tile's greater top leaves of earlier outputs
     rows        see ROW_BYTES
-    queries     [slot // run][row][slot % run], in floats
-    outputs     likewise
+    queries     [piece][word // query_run][row][word % query_run]; a word is a float, or see dots.py
+    outputs     [slot // run][row][slot % run], in floats
     """
 
     rows: int
     lanes: int
     cells: int  # that are scored together
     tile: int  # cells between two steps of the softmax
+    dots: bool  # scores come from the dot instruction
 
     @property
     def many(self) -> bool:
@@ -49,6 +51,10 @@ class Kernel:
     @property
     def run(self) -> int:
         return 1 if self.many else PIECE
+
+    @property
+    def query_run(self) -> int:
+        return max(1, 4 // self.rows) if self.dots else self.run
 
     @property
     def width(self) -> int:
@@ -95,11 +101,25 @@ class AttentionPlan:
     target: AttentionTarget
 
     @property
+    def dot(self) -> Dot | None:
+        """For keys in blocks. One with 16-bit sums would overflow, and is no faster than floats."""
+        dots = (dot for dot in self.target.isa.dots if not dot.narrow and dot.tokens == 1 and not dot.by_lane)
+        return next(dots, None) if has_blocks(self.key) else None
+
+    @property
+    def key_bias(self) -> int:
+        """What is added to the keys' integers, for an instruction that takes them unsigned."""
+        factors = (factor for term in self.key.format.terms for factor in term.factors if factor.array.per_weight)
+        return max(-factor.bounds[0] for factor in factors) if self.dot and self.dot.unsigned_weights else 0
+
+    @property
     def kernels(self) -> tuple[Kernel, ...]:
-        target, lanes = self.target, self.target.isa.lanes
+        target, lanes, dots = self.target, self.target.isa.lanes, self.dot is not None
         sums = _FEW_SUMS if has_blocks(self.key) else target.isa.registers // 2
-        few = (Kernel(rows, lanes, min(_FEW_CELLS, sums // rows), tile=32) for rows in _FEW_ROWS)
-        return *few, Kernel(target.vectors * lanes, lanes, target.scalars, tile=64)
+        cells = {n: max(FEW_POINTERS, lanes // n) if dots else min(FEW_POINTERS, sums // n) for n in _FEW_ROWS}
+        few = (Kernel(rows, lanes, cells[rows], 32, dots) for rows in _FEW_ROWS)
+        # With dots, each sum takes one register of integers and one of floats.
+        return *few, Kernel(target.vectors * lanes, lanes, target.scalars // (1 + dots), 64, dots)
 
 
 def plan_for(types: CacheTypes, target: str) -> AttentionPlan:

@@ -46,6 +46,14 @@ def decoded(cache_type: str, rows: Bytes) -> NDArray[np.float64]:
     return reference.dequantize(layout, whole)[:, : rows.shape[1] * PIECE // layout.tile_bytes].astype(np.float64)
 
 
+def rounded_to_bytes(queries: NDArray[np.float32]) -> NDArray[np.float32]:
+    """What becomes of queries where the keys are multiplied by the dot instruction."""
+    pieces = queries.reshape(*queries.shape[:-1], -1, PIECE)
+    tops = abs(pieces).max(axis=-1, keepdims=True)
+    inverses = np.divide(127, tops, out=np.zeros_like(tops), where=tops > 0)
+    return np.asarray(np.rint(pieces * inverses) * (tops / 127), np.float32).reshape(queries.shape)
+
+
 def alibi_slopes(heads: int, max_bias: float) -> NDArray[np.float64]:
     """A geometric series for the greatest power of two of heads. The other heads take the steps between."""
     regular = 1 << heads.bit_length() - 1

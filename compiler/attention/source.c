@@ -7,7 +7,7 @@ $pragmas
 
 $abi
 $code
-enum { PIECE = $piece, KEY_UNIT = $key_unit, VALUE_UNIT = $value_unit };
+enum { PIECE = $piece, KEY_UNIT = $key_unit, VALUE_UNIT = $value_unit, DOTS = $dots, KEY_BIAS = $key_bias };
 
 struct cell {
     int64_t key, value, column; /* offsets in bytes */
@@ -21,7 +21,7 @@ _Static_assert(sizeof(struct cell) == $cell_bytes && sizeof(struct row) == $row_
 /* The last is the one for many queries. */
 static const struct kernel {
     __typeof__(attend_many) *attend;
-    int64_t rows, run, tile, width, rows_offset, queries_offset, scores_bytes; /* `width` counts floats */
+    int64_t rows, query_run, tile, width, rows_offset, queries_offset, scores_bytes; /* `width` counts floats */
 } kernels[] = {
 $kernels
 };

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 
 from layoutc.compiler.attention.floats import floats_at, multiply_add
-from layoutc.compiler.ir.body import Body, OpenLoop
+from layoutc.compiler.ir.body import Body, OpenLoop, indices
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Expression, Node, Value, Variable, apply
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import VectorIsa
+
+COUNT, SIZE = indices("count size")  # of the cells that a product takes, and of each
 
 _SPARE = 4  # with so few registers left, a load that a C compiler moves up spills a sum, and halves the speed
 
@@ -51,6 +53,10 @@ class Turn:
         else:
             self.add(total, a, self.build("broadcast_float", scalar))
 
+    def keep_order(self, value: Value) -> None:
+        if self._crowded:
+            self._settled.append(self.build("settle", value))
+
     def end(self, body: Body, loop: OpenLoop, initial: Mapping[Variable, Expression] | None = None) -> None:
         """Writes the rest of the loop's body. Without `initial`, the sums start from zero."""
         sequencer = Sequencer(self.build.needed_for([*self._latest.values(), *self._settled]))
@@ -60,5 +66,4 @@ class Turn:
 
     def _note(self, total: Variable, value: Value) -> None:
         value.name, self._latest[total] = total.name, value
-        if self._crowded:
-            self._settled.append(self.build("settle", value))
+        self.keep_order(value)

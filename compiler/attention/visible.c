@@ -39,7 +39,8 @@ static void summarise(problem *p, const struct job *job, uint16_t *restrict seen
     const uint16_t *previous = NULL;
     for (int64_t head = 0; p->mask.data && head < (p->mask_heads > 1 ? job->heads : 1); head++)
         for (int64_t row = job->first_row; row < job->first_row + job->rows; row++) {
-            const uint16_t *mask = mask_row(p, row / sharing, (job->first_head + head) * sharing + row % sharing, job->stream);
+            const int64_t query_head = (job->first_head + head) * sharing + row % sharing;
+            const uint16_t *mask = mask_row(p, row / sharing, query_head, job->stream);
             if (mask == previous) continue;
             previous = mask;
             for (int64_t column = 0; column < cells; column++) {

@@ -13,25 +13,49 @@ static float alibi_slope(problem *p, int64_t head) {
 /* Where the piece from `slot` on starts in a head. The last may overlap the one before. */
 static int64_t piece_start(int64_t slot, int64_t size) { return LEAST(slot, size - PIECE); }
 
+/* Rounds a piece of a query to bytes, in the form that dots.py describes. A NaN or an infinity ends up in its scale. */
+static void stage_bytes(const struct kernel *kernel, const float *query, float scale, float *to) {
+    int32_t bits[PIECE], greatest = 0, sum = 0;
+    memcpy(bits, query, sizeof bits);
+    for (int i = 0; i < PIECE; i++) greatest = MOST(greatest, bits[i] & INT32_MAX);
+    const float top = f32_value((uint32_t)greatest), inverse = top > 0 ? 127 / top : 0, step = top / 127 * scale;
+    int8_t bytes[PIECE];
+    for (int i = 0; i < PIECE; i++) {
+        float rounded = query[i] * inverse;
+        rounded += 0x1.8p23f; /* leaves the nearest integer in the lowest bits */
+        memcpy(&bits[i], &rounded, sizeof rounded);
+        sum += bytes[i] = (int8_t)bits[i];
+    }
+    const int64_t run = kernel->query_run, stride = run * kernel->rows;
+    for (int64_t word = 0; word < PIECE / 4; word += run, to += stride)
+        for (int64_t i = 0; i < run; i++) memcpy(to + i, bytes + 4 * (word + i), 4);
+    for (int64_t i = 0; i < run; i++) to[i] = step;
+    memcpy(to + stride, &(int32_t){-KEY_BIAS * sum}, 4);
+    to[2 * stride] = step * (float)sum;
+}
+
 static void stage_row(problem *p, const struct kernel *kernel, char *group, int64_t row, const float *query) {
     const float scale = p->cap > 0 ? 2 * LOG2_E * p->scale / p->cap : LOG2_E * p->scale;
-    const int64_t step = kernel->run == 1 ? kernel->rows : 1;
+    const int64_t step = kernel == many ? kernel->rows : 1;
     for (int64_t slot = 0; slot < p->key_size; slot += PIECE) {
-        float *to = (float *)(group + kernel->queries_offset) + slot * kernel->rows + row * kernel->run;
+        float *to = (float *)(group + kernel->queries_offset) + slot * kernel->rows + row * kernel->query_run;
         const int64_t start = piece_start(slot, p->key_size);
-        for (int64_t i = slot - start; i < PIECE; i++) to[i * step] = query[start + i] * scale; /* the overlap stays 0 */
+        if (DOTS) stage_bytes(kernel, query + start, scale, to);
+        else /* the overlap stays 0 */
+            for (int64_t i = slot - start; i < PIECE; i++) to[i * step] = query[start + i] * scale;
     }
 }
 
 static void take_row(problem *p, const struct kernel *kernel, const char *group, int64_t row, float *partial) {
     const float *tops = (const float *)group, *sums = tops + kernel->width;
-    const float *outputs = (const float *)(group + kernel->queries_offset) + round_up(p->key_size, PIECE) * kernel->rows;
-    const int64_t step = kernel->run == 1 ? kernel->rows : 1;
+    const float *queries = (const float *)(group + kernel->queries_offset);
+    const float *outputs = queries + round_up(p->key_size, PIECE) * kernel->rows;
+    const int64_t step = kernel == many ? kernel->rows : 1, run = kernel == many ? 1 : PIECE;
     partial[0] = tops[row];
     partial[1] = 0;
     for (int64_t lane = row; lane < kernel->width; lane += kernel->rows) partial[1] += sums[lane];
     for (int64_t slot = 0; slot < p->value_size; slot += PIECE) {
-        const float *from = outputs + slot * kernel->rows + row * kernel->run;
+        const float *from = outputs + slot * kernel->rows + row * run;
         float *to = partial + 2 + piece_start(slot, p->value_size);
         for (int64_t i = 0; i < PIECE; i++) to[i] = from[i * step];
     }
@@ -56,7 +80,7 @@ static void merge(problem *p, int64_t row, const float *partials, int64_t splits
 
 struct worker {
     problem *p;
-    struct division division;
+    int64_t splits;
     struct memory memory;
     char *own;
     float *partials;
@@ -93,7 +117,7 @@ static void stage(const struct worker *w, const struct job *job) {
 static void finish(const struct worker *w, const struct job *job) {
     problem *p = w->p;
     const struct kernel *kernel = job->kernel;
-    const int64_t sharing = sharing_of(p), splits = w->division.splits;
+    const int64_t sharing = sharing_of(p), splits = w->splits;
     for (int64_t cache_head = 0; cache_head < job->heads; cache_head++)
         for (int64_t row = 0; row < job->rows; row++) {
             const int64_t token = (job->first_row + row) / sharing;
@@ -111,7 +135,7 @@ static void run_job(struct worker *w, const struct job *job) {
     struct cell *cells = (struct cell *)(w->own + w->memory.cells);
     if (job->stream != w->listed.stream || job->first_row != w->listed.first_row || job->split != w->listed.split ||
         p->mask_heads > 1) {
-        w->listing = list_cells(p, job, w->division.splits, cells, (uint16_t *)(w->own + w->memory.summary));
+        w->listing = list_cells(p, job, w->splits, cells, (uint16_t *)(w->own + w->memory.summary));
         w->listed = *job;
     }
     stage(w, job);
@@ -145,7 +169,8 @@ static void attend(problem *p, const struct layoutc_team *team) {
     w.own = (char *)team->memory + team->thread * w.memory.own;
     w.partials = (float *)((char *)team->memory + w.memory.partials);
     const bool *follows = p->tokens > 1 ? find_spans(p, team, (bool *)team->memory + w.memory.follows) : NULL;
-    const struct division d = w.division = divide(p, follows, team->threads);
+    const struct division d = divide(p, follows, team->threads);
+    w.splits = d.splits;
     struct span span = {0};
     for (int64_t number = team->thread, first = 0, end = 0; number < d.jobs; number = next_job(team, d.jobs)) {
         while (number >= end) {

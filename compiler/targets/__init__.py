@@ -11,7 +11,7 @@ __all__ = ["ATTENTION_TARGETS", "TARGET_NAMES", "AttentionTarget", "Target", "ta
 _TARGETS = {each.name: each for each in (NEON_I8MM, NEON_DOTPROD, NEON, AVX512_VNNI, AVX_VNNI, AVX2, PORTABLE)}
 
 TARGET_NAMES = tuple(_TARGETS)  # the best first
-ATTENTION_TARGETS = {each.attention.name: each.attention for each in _TARGETS.values()}
+ATTENTION_TARGETS = {each.name: each for target in _TARGETS.values() for each in target.attentions}
 
 
 def target_named(name: str) -> Target:

@@ -156,6 +156,8 @@ _DOTPROD = replace(
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _NEEDS, _FLAGS = (ArmFeature("neon", _AT_HWCAP, 1, "hw.optional.neon"),), ("-march=armv8-a",)
+_DOT_NEEDS = (*_NEEDS, ArmFeature("dotprod", _AT_HWCAP, 20, "hw.optional.arm.FEAT_DotProd"))
+_DOT_FLAGS = ("-march=armv8.2-a+dotprod",)
 
 NEON = Target(
     name="neon",
@@ -166,16 +168,17 @@ NEON = Target(
     schedule=Schedule(2, 2, 2, 24576, 2048),
     core="cortex-a72",
     isa=_ARMV8,
-    attention=AttentionTarget("neon", "aarch64", _NEEDS, _FLAGS, _ARMV8, scalars=4, vectors=4),
+    attentions=(AttentionTarget("neon", "aarch64", _NEEDS, _FLAGS, _ARMV8, scalars=4, vectors=4),),
 )
 NEON_DOTPROD = replace(
     NEON,
     name="neon-dotprod",
-    needs=(*NEON.needs, ArmFeature("dotprod", _AT_HWCAP, 20, "hw.optional.arm.FEAT_DotProd")),
-    flags=("-march=armv8.2-a+dotprod",),
+    needs=_DOT_NEEDS,
+    flags=_DOT_FLAGS,
     schedule=Schedule(2, 2, 4, 32768, 2048),
     core="neoverse-n1",
     isa=_DOTPROD,
+    attentions=(AttentionTarget("neon-dotprod", "aarch64", _DOT_NEEDS, _DOT_FLAGS, _DOTPROD, scalars=4, vectors=4),),
 )
 # On Neoverse N2, chunks of 4 are modelled level with SMMLA's 8 over gemv and gemm, but a fifth slower for 4 tokens.
 NEON_I8MM = replace(

@@ -97,5 +97,5 @@ PORTABLE = Target(
     schedule=Schedule(1, 1, 1, 0, 0),
     core="cortex-a72",
     isa=None,
-    attention=AttentionTarget("portable", None, needs=(), flags=(), isa=_ISA, scalars=4, vectors=2),
+    attentions=(AttentionTarget("portable", None, needs=(), flags=(), isa=_ISA, scalars=4, vectors=2),),
 )

@@ -126,7 +126,7 @@ def fold_spelling(lanes: int, unit: int) -> str:
 
 @dataclass(frozen=True)
 class AttentionTarget:
-    """Attention multiplies floats, so it needs no dot instruction: targets that differ only in theirs share one."""
+    """Attention needs less of a CPU than matmul does, so a CPU that cannot run a target may still run one of these."""
 
     name: str
     architecture: str | None
@@ -147,7 +147,7 @@ class Target:
     schedule: Schedule
     core: str  # whose costs stand for a CPU of which only the target is known
     isa: VectorIsa | None
-    attention: AttentionTarget
+    attentions: tuple[AttentionTarget, ...]  # the best first
 
     @property
     def features(self) -> frozenset[str]:

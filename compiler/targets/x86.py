@@ -164,6 +164,10 @@ def _flags(needs: tuple[X86Feature, ...]) -> tuple[str, ...]:
     return tuple(f"-m{feature.name}" for feature in needs)
 
 
+def _attention(name: str, needs: tuple[X86Feature, ...], isa: VectorIsa) -> AttentionTarget:
+    return AttentionTarget(name, "x86_64", needs, _flags(needs), isa, scalars=isa.registers // 4, vectors=3)
+
+
 _YMM_STATE, _ZMM_STATE = 0x06, 0xE6
 _AVX2_NEEDS = (
     X86Feature("avx2", "AVX2", 7, 0, "ebx", 5, _YMM_STATE),
@@ -200,6 +204,12 @@ _AVX2_ISA = VectorIsa(
     others=_spell(256, _SPELLINGS_256 | _WIDENING),
     costs=_COSTS,
 )
+_AVX_VNNI_ISA = replace(
+    _AVX2_ISA,
+    dots=(Dot("VPDPBUSD", "dot", "_mm256_dpbusd_avx_epi32(sum, w, x)", unsigned_weights=True),),
+    integer_scales=False,
+    others=_spell(256, _SPELLINGS_256 | {"short_dot_add": "$dpwssd_avx_epi32(sum, a, b)"}),
+)
 _AVX512_ISA = VectorIsa(
     vector_bytes=64,
     registers=32,
@@ -222,7 +232,7 @@ AVX2 = Target(
     schedule=Schedule(2, 2, 3, 24576, 4096, prefetch_level=2),
     core="x86-avx2",
     isa=_AVX2_ISA,
-    attention=AttentionTarget("avx2", "x86_64", _AVX2_NEEDS, _flags(_AVX2_NEEDS), _AVX2_ISA, scalars=4, vectors=3),
+    attentions=(_attention("avx2", _AVX2_NEEDS, _AVX2_ISA),),
 )
 AVX_VNNI = replace(
     AVX2,
@@ -230,12 +240,8 @@ AVX_VNNI = replace(
     needs=_AVX_VNNI_NEEDS,
     flags=_flags(_AVX_VNNI_NEEDS),
     schedule=replace(AVX2.schedule, gemv_vectors=4),  # two chains of VPDPBUSD would wait on its latency
-    isa=replace(
-        _AVX2_ISA,
-        dots=(Dot("VPDPBUSD", "dot", "_mm256_dpbusd_avx_epi32(sum, w, x)", unsigned_weights=True),),
-        integer_scales=False,
-        others=_spell(256, _SPELLINGS_256 | {"short_dot_add": "$dpwssd_avx_epi32(sum, a, b)"}),
-    ),
+    isa=_AVX_VNNI_ISA,
+    attentions=(_attention("avx-vnni", _AVX_VNNI_NEEDS, _AVX_VNNI_ISA),),
 )
 AVX512_VNNI = Target(
     name="avx512-vnni",
@@ -246,7 +252,8 @@ AVX512_VNNI = Target(
     schedule=Schedule(4, 2, 4, 40960, 8192, prefetch_level=2),
     core="x86-avx512-vnni",
     isa=_AVX512_ISA,
-    attention=AttentionTarget(
-        "avx512", "x86_64", _AVX512_NEEDS, _flags(_AVX512_NEEDS), _AVX512_ISA, scalars=8, vectors=3
+    attentions=(
+        _attention("avx512-vnni", _AVX512_VNNI_NEEDS, _AVX512_ISA),
+        _attention("avx512", _AVX512_NEEDS, replace(_AVX512_ISA, dots=())),
     ),
 )

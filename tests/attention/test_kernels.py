@@ -1,6 +1,7 @@
 """Generated attention against the float64 reference: every target, every cache type, any shape."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,17 +9,17 @@ from hypothesis import Phase, given, settings
 
 from layoutc.compiler.attention import reference
 from layoutc.compiler.attention.cache_types import CacheTypes, cache_type_names, parse_cache_types
-from layoutc.compiler.targets import ATTENTION_TARGETS
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import runnable_attention_targets
 from layoutc.runtime.attending import prepared
-from tests.support.attention import Attender, Refused, causal, make_problem, random_problem
+from tests.support.attention import DOT_TARGETS, FLOAT_TARGETS, Attender, Refused, causal, make_problem, random_problem
 from tests.support.harness import SANITIZE
 from tests.support.strategies import SEEDS
 
 HOST = runnable_attention_targets()[0]
 TYPES = cache_type_names()
 PAIRS = [f"{key}/{value}" for key, value in zip(TYPES, TYPES[4:] + TYPES[:4], strict=True)]  # each on either side
+BLOCKED_KEYS = [pair for pair in PAIRS if "_" in parse_cache_types(pair).key]
 
 
 def holds_for_random_problems(attender, examples, work=3_000_000):
@@ -47,8 +48,7 @@ def test_on_this_cpu(types):
 
 @pytest.mark.qemu
 @pytest.mark.toolchains
-@pytest.mark.parametrize("types", PAIRS)
-@pytest.mark.parametrize("target", ATTENTION_TARGETS)
+@pytest.mark.parametrize(("target", "types"), [*product(FLOAT_TARGETS, PAIRS), *product(DOT_TARGETS, BLOCKED_KEYS)])
 def test_every_type_on_every_target(target, types):
     compiler = ["clang", "gcc"][PAIRS.index(types) % 2]
     holds_for_random_problems(Attender(types, target, compiler), 15, work=1_000_000)
@@ -63,6 +63,21 @@ def test_under_the_address_and_undefined_behaviour_sanitisers(types):
 @pytest.mark.toolchains
 def test_under_the_thread_sanitiser():
     holds_for_random_problems(Attender("f16", HOST, sanitize=["-O1", "-fsanitize=thread"]), 40, work=1_000_000)
+
+
+@pytest.mark.qemu
+@pytest.mark.toolchains
+@pytest.mark.parametrize("target", DOT_TARGETS)
+@pytest.mark.parametrize(("tokens", "sharing"), [(1, 1), (1, 2), (1, 4), (48, 4)])
+def test_queries_that_are_hard_to_round(target, tokens, sharing):
+    problem = make_problem("q8_0/f32", np.random.default_rng(0), tokens, 70, sharing, cache_heads=5)
+    full, empty, outlier, tiny, broken = np.split(problem.queries[0], 5)
+    problem.keys[0, 0, ::2, 2:34] = 0x80
+    full[...], empty[..., :32], outlier[..., 3], tiny[...] = -0.01, 0, 5, 1e-30
+    with Attender("q8_0/f32", target) as attender:
+        attender.check(problem)
+        broken[..., 40] = np.nan
+        assert (np.isnan(attender(problem)[0, 0]).all(axis=1) == (np.arange(5 * sharing) >= 4 * sharing)).all()
 
 
 MUTATIONS = {

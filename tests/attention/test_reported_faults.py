@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layoutc.compiler.targets import ATTENTION_TARGETS
 from layoutc.hardware.cpu import runnable_attention_targets
-from tests.support.attention import Attender, causal, make_problem
+from tests.support.attention import FLOAT_TARGETS, Attender, causal, make_problem
 
 HOST = runnable_attention_targets()[0]
 FOREIGN = [pytest.mark.qemu, pytest.mark.toolchains]
@@ -15,7 +14,7 @@ TOKENS = (1, 3, 64)  # a kernel each
 rng = np.random.default_rng(0)
 
 
-@pytest.fixture(scope="module", params=[pytest.param(t, marks=() if t == HOST else FOREIGN) for t in ATTENTION_TARGETS])
+@pytest.fixture(scope="module", params=[HOST, *(pytest.param(t, marks=FOREIGN) for t in FLOAT_TARGETS if t != HOST)])
 def attender(request):
     with Attender("f16", request.param, "host" if request.param == HOST else "clang") as each:
         yield each

@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from layoutc.compiler.attention import reference
+from layoutc.hardware.cpu import attention_target
 from tests.bridge.ggml import Tensor, call, context, from_array, graph_of, new_tensor, op, op_name, scheduler
-from tests.support.attention import causal, make_problem, random_problem
+from tests.support.attention import causal, expected, make_problem, random_problem
 
 rng = np.random.default_rng(0)
 
@@ -57,7 +57,7 @@ def compute(ctx, *nodes, threads=2, observer=None, times=1):
 
 
 def error(node, problem):
-    meant = reference.attend(problem)
+    meant = expected(problem, attention_target())
     return abs(node.array() - meant).max() / (abs(meant).max() or 1)
 
 
@@ -93,6 +93,14 @@ def every_feature():
         ctx, problem = context(), replace(plain, **changes)
         compute(ctx, node := node_of(ctx, problem))
         assert error(node, problem) < 0.01 and (not changes or error(node, plain) > 0.1)
+
+
+def quantised_keys():
+    """ggml rounds queries to bytes as well, so it is nearer to our reference for that than to the exact result."""
+    ctx, problem = context(), usual_problem("q8_0/f32")
+    compute(ctx, node := node_of(ctx, problem))
+    rounded, exact = (abs(node.array() - expected(problem, target)).mean() for target in ("neon-dotprod", "neon"))
+    assert rounded < exact / 5
 
 
 def observed():

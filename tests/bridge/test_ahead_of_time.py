@@ -15,7 +15,7 @@ from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_target
+from layoutc.hardware.cpu import attention_target, host_target
 from layoutc.hardware.defaults import default_layout
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.toolchain import Compiler, find_program
@@ -51,7 +51,7 @@ def test_each_arm_core_gets_its_best_kernels(tmp_path, moe, arm, target):
     ours, result = logits(tmp_path, *on_board(QEMU_CPUS[target], *arm), bridged=False)
     assert_close(ours, logits(tmp_path, driver(), moe.plain, bridged=False)[0])
     assert_says(result, f"using {target} kernels")
-    assert_says(result, "using neon attention")
+    assert_says(result, f"using {attention_target(target)} attention")
 
 
 @pytest.mark.qemu

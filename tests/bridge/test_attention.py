@@ -41,6 +41,10 @@ def test_ggml_means_the_same_by_each_feature(build, mode):
     assert attends(scenario("every_feature", build=build, env={"LAYOUTC_ATTENTION": mode})) == (mode == "always")
 
 
+def test_ggml_rounds_queries_alike(build):
+    assert not attends(scenario("quantised_keys", build=build, env={"LAYOUTC_ATTENTION": "off"}))
+
+
 def test_an_observer_sees_the_stock_node_with_our_result(build):
     assert attends(scenario("observed", build=build))
 

@@ -134,7 +134,7 @@ class Trial:
 @pytest.mark.parametrize("target", TARGET_NAMES)
 def test_every_spelling_has_its_operations_meaning(target, compiler):
     record = target_named(target)
-    trial, way = Trial(record.isa or record.attention.isa), Way(target, compiler)
+    trial, way = Trial(record.isa or record.attentions[0].isa), Way(target, compiler)
     check(trial.program)
     source = trial.source
 

@@ -18,3 +18,9 @@ def test_the_share_of_the_peak(family, phase, least):
     cycles = arm_attention.our_cycles(F16, MODELLED[phase], family)
     shares = [MODELLED[phase].multiply_adds / count / arm_attention.PEAK for count in cycles.values()]
     assert least <= min(shares) <= max(shares) < 1
+
+
+@pytest.mark.parametrize("phase", MODELLED)
+def test_a_quantised_cache_is_the_faster(phase):
+    floats, blocks = (arm_attention.our_cycles(t, MODELLED[phase], "clang") for t in (F16, CacheTypes("q8_0", "q8_0")))
+    assert all(blocks[core] < 0.92 * floats[core] for core in floats)

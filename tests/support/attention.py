@@ -12,17 +12,28 @@ import numpy as np
 
 from layoutc.compiler.attention import reference
 from layoutc.compiler.attention.cache_types import parse_cache_types
+from layoutc.compiler.attention.plan import plan_for
 from layoutc.compiler.attention.reference import Problem, decoded, random_rows
+from layoutc.compiler.targets import ATTENTION_TARGETS
 from layoutc.runtime.attending import attention_ffi, c_problem
 from layoutc.runtime.attention import AttentionObject
 from layoutc.runtime.building import C_FLAGS
 from tests.support.harness import Way, compile_c
 
 TOLERANCE = 2e-5  # of the largest value
+DOT_TARGETS = [name for name in ATTENTION_TARGETS if plan_for(parse_cache_types("q8_0"), name).dot]
+FLOAT_TARGETS = [name for name in ATTENTION_TARGETS if name not in DOT_TARGETS]  # for float keys the others repeat them
 
 
 class Refused(Exception):
     pass
+
+
+def expected(problem, target):
+    rounds = plan_for(problem.types, target).dot
+    return reference.attend(
+        replace(problem, queries=reference.rounded_to_bytes(problem.queries)) if rounds else problem
+    )
 
 
 class Attender:
@@ -30,7 +41,7 @@ class Attender:
 
     def __init__(self, types, target, compiler="clang", *, sanitize=(), edit=lambda source: source):
         self.types, way = parse_cache_types(types), Way(target, compiler, attention=True)
-        kernel = AttentionObject(self.types, target)
+        self.target, kernel = target, AttentionObject(self.types, target)
         source = way.source(edit(kernel.source())) + Path(__file__).with_suffix(".c").read_text()
         flags = [*C_FLAGS, "-D_DEFAULT_SOURCE", f"-DCODE={kernel.symbol}", "-pthread", *way.flags, *sanitize]
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
@@ -63,7 +74,7 @@ class Attender:
         return np.frombuffer(self._read(4 * np.prod(problem.out_shape)), np.float32).reshape(problem.out_shape)
 
     def check(self, problem, threads=1):
-        found, meant = self(problem, threads), reference.attend(problem)
+        found, meant = self(problem, threads), expected(problem, self.target)
         np.testing.assert_allclose(found, meant, rtol=0, atol=TOLERANCE * np.nanmax(abs(meant)))
 
     def printed(self):

@@ -129,7 +129,7 @@ class Way:
         self._simde = simde or (encoding not in runnable and not cpu)
         if self._simde and not _has_simde():
             pytest.skip("emulating x86 takes SIMDe 0.7.4 or later: put its simde folder in /usr/local/include")
-        record = ATTENTION_TARGETS[target] if attention else target_named(encoding)
+        record = ATTENTION_TARGETS[encoding] if attention else target_named(encoding)
         self.compiler = compiler_named("clang" if self._simde else compiler, "aarch64" if cpu else None)
         self.flags = SIMDE if self._simde else (*STRICT, *record.flags, *flags)
         self.emulator = emulator(cpu) if cpu else []
