@@ -85,7 +85,8 @@ def runnable_attention_targets() -> tuple[str, ...]:
 
 def attention_target(forced: str | None = None) -> str:
     """That of a forced target, or else this CPU's best, as in the bridge."""
-    return target_named(forced).attentions[0].name if forced else runnable_attention_targets()[0]
+    names = [each.name for each in target_named(forced).attentions] if forced else list(ATTENTION_TARGETS)
+    return next((name for name in names if name in runnable_attention_targets()), names[0])
 
 
 def host_target() -> str:

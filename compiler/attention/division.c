@@ -98,6 +98,7 @@ static struct division divide(problem *p, const bool *follows, int threads) {
     for (struct span s = {0}; s.end < all_tokens(p); unsplit += s.blocks * s.ranges)
         s = span_from(p, follows, s.end, threads);
     int64_t splits = wanted_splits(p, unsplit, threads);
+    /* Fewer splits, so that the jobs fill whole rounds of threads. */
     if (unsplit * splits > threads) splits = MOST(unsplit * splits / threads * threads / unsplit, 1);
     return (struct division){splits, unsplit * splits};
 }
@@ -112,21 +113,24 @@ static int64_t partial_floats(problem *p) { return 2 + p->value_size; } /* top, 
 static struct memory lay_out(problem *p, int threads) {
     const int64_t rows = p->tokens * sharing_of(p), row_bytes = partial_floats(p) * (int64_t)sizeof(float);
     struct memory m = {0};
-    int64_t tile_bytes = 0;
+    int64_t state_bytes = 0, tile_bytes = 0;
+    /* kernel_for gives no kernel that is half empty. */
     for (const struct kernel *kernel = kernels; kernel <= many && kernel->rows < 2 * rows; kernel++) {
         const int64_t groups = LEAST(p->cache_heads * ceil_div(rows, kernel->rows), most_groups(p, kernel));
         const int64_t panels = (kernel == many) * slots_of(p) * kernel->tile * (int64_t)sizeof(float);
-        m.scores = MOST(m.scores, groups * group_bytes(p, kernel));
+        state_bytes = MOST(state_bytes, groups * group_bytes(p, kernel));
         tile_bytes = MOST(tile_bytes, kernel->scores_bytes + panels);
     }
+    m.scores = state_bytes;
     m.cells = m.scores + tile_bytes;
     m.summary = m.cells + round_up((p->cells + 2 * many->tile) * (int64_t)sizeof(struct cell), LINE);
     m.row = m.summary + round_up(2 * p->cells * (int64_t)sizeof(uint16_t), LINE);
     m.own = m.row + round_up(row_bytes, LINE);
     m.follows = threads * m.own;
     m.partials = m.follows + round_up(all_tokens(p), LINE);
+    /* No job has more state than that, and the fewer the jobs, the more splits `divide` may choose. */
     const int64_t results = all_tokens(p) * p->heads;
-    const int64_t fewest_jobs = ceil_div(results * slots_of(p) * (int64_t)sizeof(float), m.scores);
+    const int64_t fewest_jobs = ceil_div(results * slots_of(p) * (int64_t)sizeof(float), state_bytes);
     const int64_t splits = wanted_splits(p, fewest_jobs, threads);
     m.all = m.partials + (splits > 1) * results * splits * row_bytes;
     return m;

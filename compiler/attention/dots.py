@@ -15,7 +15,7 @@ from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import Address, Function, Index, Value, Variable
 from layoutc.compiler.ir.operations import PART
 
-# A piece of a query is WORDS words of bytes and then these, each of which fills a run: its scale; what to start a sum
+# A piece of a query is WORDS words of bytes and then these, each in a run of its own: its scale; what to start a sum
 # from, to cancel the keys' bias; and the sum of its values, for the terms that are the same for a whole block.
 _WORDS = PIECE // 4
 _EXTRAS = 3

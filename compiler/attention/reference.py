@@ -50,7 +50,7 @@ def rounded_to_bytes(queries: NDArray[np.float32]) -> NDArray[np.float32]:
     """What becomes of queries where the keys are multiplied by the dot instruction."""
     pieces = queries.reshape(*queries.shape[:-1], -1, PIECE)
     tops = abs(pieces).max(axis=-1, keepdims=True)
-    inverses = np.divide(127, tops, out=np.zeros_like(tops), where=tops > 0)
+    inverses = np.divide(127, tops, out=np.zeros_like(tops), where=tops > 2.0**-120)
     return np.asarray(np.rint(pieces * inverses) * (tops / 127), np.float32).reshape(queries.shape)
 
 

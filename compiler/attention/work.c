@@ -18,7 +18,8 @@ static void stage_bytes(const struct kernel *kernel, const float *query, float s
     int32_t bits[PIECE], greatest = 0, sum = 0;
     memcpy(bits, query, sizeof bits);
     for (int i = 0; i < PIECE; i++) greatest = MOST(greatest, bits[i] & INT32_MAX);
-    const float top = f32_value((uint32_t)greatest), inverse = top > 0 ? 127 / top : 0, step = top / 127 * scale;
+    const float top = f32_value((uint32_t)greatest), step = top / 127 * scale;
+    const float inverse = top > 0x1p-120f ? 127 / top : 0; /* or it would overflow */
     int8_t bytes[PIECE];
     for (int i = 0; i < PIECE; i++) {
         float rounded = query[i] * inverse;
@@ -29,9 +30,11 @@ static void stage_bytes(const struct kernel *kernel, const float *query, float s
     const int64_t run = kernel->query_run, stride = run * kernel->rows;
     for (int64_t word = 0; word < PIECE / 4; word += run, to += stride)
         for (int64_t i = 0; i < run; i++) memcpy(to + i, bytes + 4 * (word + i), 4);
-    for (int64_t i = 0; i < run; i++) to[i] = step;
-    memcpy(to + stride, &(int32_t){-KEY_BIAS * sum}, 4);
-    to[2 * stride] = step * (float)sum;
+    /* A run's lanes are added up in the end: each needs the scale, but only one may hold the start and the sum. */
+    enum { SCALE, START, SUM };
+    for (int64_t i = 0; i < run; i++) to[SCALE * stride + i] = step;
+    memcpy(to + START * stride, &(int32_t){-KEY_BIAS * sum}, 4);
+    to[SUM * stride] = step * (float)sum;
 }
 
 static void stage_row(problem *p, const struct kernel *kernel, char *group, int64_t row, const float *query) {

@@ -73,7 +73,7 @@ def test_queries_that_are_hard_to_round(target, tokens, sharing):
     problem = make_problem("q8_0/f32", np.random.default_rng(0), tokens, 70, sharing, cache_heads=5)
     full, empty, outlier, tiny, broken = np.split(problem.queries[0], 5)
     problem.keys[0, 0, ::2, 2:34] = 0x80
-    full[...], empty[..., :32], outlier[..., 3], tiny[...] = -0.01, 0, 5, 1e-30
+    full[...], empty[..., :32], outlier[..., 3], tiny[...] = -0.01, 0, 5, 1e-38
     with Attender("q8_0/f32", target) as attender:
         attender.check(problem)
         broken[..., 40] = np.nan

@@ -46,6 +46,11 @@ def test_python_and_the_bridge_find_the_same_targets():
     assert cpu.runnable_targets()[0] == cpu.host_target() and cpu.runnable_targets()[-1] == "portable"
 
 
+def test_avx512_without_vnni_keeps_its_wide_attention(monkeypatch):
+    monkeypatch.setattr(cpu, "host_features", lambda: target_named("avx512-vnni").features - {"avx512vnni"})
+    assert cpu.attention_target() == cpu.attention_target("avx512-vnni") == "avx512"
+
+
 @pytest.mark.qemu
 @pytest.mark.toolchains
 @pytest.mark.parametrize(
