@@ -58,9 +58,9 @@ def bridged_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
     return environment
 
 
-def run(command: Sequence[str]) -> NoReturn:
+def run(command: Sequence[str], fast: bool = False) -> NoReturn:
     """Becomes the command."""
-    environment = bridged_environment()
+    environment = bridged_environment() | ({"LAYOUTC_FAST": "1"} if fast else {})
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

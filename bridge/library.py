@@ -31,6 +31,7 @@ _Result = TypeVar("_Result")
 class KernelObject:
     layout: Layout
     target: str
+    fast: bool = True  # a library cannot know whether LAYOUTC_FAST will be set
 
     @property
     def prefix(self) -> str:
@@ -50,10 +51,10 @@ class KernelObject:
         return target_named(self.target).flags
 
     def source(self) -> str:
-        return f"#define LAYOUTC_PREFIX {self.prefix}\n{kernel_text(self.layout, self.target).source}"
+        return f"#define LAYOUTC_PREFIX {self.prefix}\n{kernel_text(self.layout, self.target, fast=self.fast).source}"
 
     def compile(self, compiler: Compiler) -> Path:
-        return kernel_object(self.layout, self.target, compiler, self.prefix)
+        return kernel_object(self.layout, self.target, compiler, self.prefix, fast=self.fast)
 
 
 _Object = KernelObject | AttentionObject

@@ -1,6 +1,6 @@
 """Builds one kernel for a bridge that lacks it. c/on_demand.c starts this, with a layout's text as its input.
 
-python -m layoutc.bridge.on_demand layout DIGEST TARGET LIBRARY
+python -m layoutc.bridge.on_demand layout|fast DIGEST TARGET LIBRARY
 python -m layoutc.bridge.on_demand attention KEY_TYPE+VALUE_TYPE TARGET LIBRARY
 """
 
@@ -47,11 +47,11 @@ def _say(message: object) -> None:
     sys.stderr.write("layoutc: " + "\n".join(map(printable, str(message).split("\n"))) + "\n")
 
 
-def _build_layout(wanted: str, target: str, library: Path) -> None:
+def _build_layout(wanted: str, target: str, library: Path, fast: bool) -> None:
     layout = _layout_with(wanted, sys.stdin.buffer.read(_MOST_TEXT))
-    _say(f"compiling {layout.name} for {target}, once")
-    _build(KernelObject(layout, target), library)
-    for warning in kernel_text(layout, target).warnings:
+    _say(f"compiling {layout.name} for {target}{' with --fast' * fast}, once")
+    _build(KernelObject(layout, target, fast), library)
+    for warning in kernel_text(layout, target, fast=fast).warnings:
         _say(f"warning: {warning}")
 
 
@@ -63,7 +63,10 @@ def _build_attention(names: str, target: str, library: Path) -> None:
 
 def main(kind: str, name: str, target: str, library: str) -> int:
     try:
-        {"layout": _build_layout, "attention": _build_attention}[kind](name, target, Path(library))
+        if kind == "attention":
+            _build_attention(name, target, Path(library))
+        else:
+            _build_layout(name, target, Path(library), fast=kind == "fast")
     except (LayoutcError, OSError) as error:
         _say(error)
         return 1

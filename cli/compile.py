@@ -24,7 +24,8 @@ from layoutc.errors import printable
     help="The folder to write into.",
 )
 @click.option("--no-check", is_flag=True, help="Only write the files: build and run nothing.")
-def command(file: Path, targets: tuple[str, ...], folder: Path, no_check: bool) -> None:
+@click.option("--fast", is_flag=True, help="Let a matmul of 32 tokens or more round the weights to int8.")
+def command(file: Path, targets: tuple[str, ...], folder: Path, no_check: bool, fast: bool) -> None:
     """Write DIR/NAME.h and DIR/TARGET/NAME.c for each multi-row layout NAME in FILE.
 
     Each target that this CPU can run is first built and checked against the numpy reference. A FILE that does not
@@ -44,7 +45,7 @@ def command(file: Path, targets: tuple[str, ...], folder: Path, no_check: bool) 
     results = []
     for layout in layouts:
         click.echo(f"Compiling {layout.name} for {', '.join(chosen)}", err=True)
-        results.append(compile_layout(layout, chosen, check=not no_check))
+        results.append(compile_layout(layout, chosen, check=not no_check, fast=fast))
     write_files(folder, [each for outcomes in results for each in outcomes])
 
     for layout, outcomes in zip(layouts, results, strict=True):
@@ -58,6 +59,6 @@ def command(file: Path, targets: tuple[str, ...], folder: Path, no_check: bool) 
             for warning in outcome.text.warnings:
                 click.echo(f"warning: {warning}", err=True)
     if any(not outcome.unchecked for outcomes in results for outcome in outcomes):
-        from layoutc.runtime.check import WHAT_IS_CHECKED
+        from layoutc.runtime.check import ALSO_WITH_FAST, WHAT_IS_CHECKED
 
-        click.echo(f"The check: {WHAT_IS_CHECKED}.")
+        click.echo(f"The check: {WHAT_IS_CHECKED}{ALSO_WITH_FAST * fast}.")

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 )
 @click.option("--force", is_flag=True, help="Overwrite an existing output.")
 @rounds_option
-@click.option("--forget", is_flag=True, help="Drop every remembered schedule, and search nothing.")
+@click.option("--forget", is_flag=True, help="Drop every remembered schedule and calibration, and search nothing.")
 def command(
     name: str | None,
     core: str | None,

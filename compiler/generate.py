@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.resources import files
 from math import lcm
 from string import Template
@@ -15,8 +15,9 @@ from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets import Target, target_named
 from layoutc.compiler.vector import advice, describe
+from layoutc.compiler.vector.access import Access
 from layoutc.compiler.vector.microkernels import lower_plan
-from layoutc.compiler.vector.nest import whole_kernel
+from layoutc.compiler.vector.nest import FEWEST_ROUNDED, whole_kernel
 from layoutc.compiler.vector.plan import make_plan
 from layoutc.compiler.vector.refusals import NotVectorisable
 
@@ -32,25 +33,44 @@ class Generated:
 
 
 @dataclass(frozen=True)
+class _Door:
+    """The fields of `struct layoutc_kernel` that depend on the target."""
+
+    token_group: int
+    row_step: int
+    token_step: int
+    act_format: str
+    quantize: str = "quantize"
+    matmul: str = "matmul"
+    matmul_as: str = "NULL"
+    access: str = "0"
+    stream_counts: int = 0
+
+    def text(self, shared: Mapping[str, object], rounds: bool = False) -> str:
+        act_format = hashlib.sha256(self.act_format.encode()).hexdigest()[:16]
+        rounding = {"fewest_rounded": FEWEST_ROUNDED * rounds, "rounding": "&rounding" if rounds else "NULL"}
+        return Template(_text("door.c")).substitute({**shared, **asdict(self), **rounding}, act_format=act_format)
+
+
+@dataclass(frozen=True)
 class _TargetCode:
     """The part of a file that depends on the target: `act_size`, `quantize` and `matmul`."""
 
     prelude: str
     code: str
-    token_group: int
-    row_step: int
-    token_step: int
-    act_format: str
+    door: _Door
     plan: str
     operations: Mapping[str, Mapping[str, float]]
     warning: str | None
     program: Program | None = None
+    rounding_door: _Door | None = None
 
 
-def generate(layout: Layout, target_name: str, schedule: Schedule | None = None) -> Generated:
+def generate(layout: Layout, target_name: str, schedule: Schedule | None = None, fast: bool = False) -> Generated:
+    """With `fast`, the five entry points round the weights for a large batch, where that gains anything."""
     target = target_named(target_name)
     try:
-        specific = _target_code(layout, target, schedule or target.schedule)
+        specific = _target_code(layout, target, schedule or target.schedule, fast)
     except NotVectorisable as warning:
         specific = _scalar_code(layout, str(warning))
     fields = {
@@ -63,16 +83,16 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None)
         "block_size": layout.format.block_size,
         "block_bytes": layout.format.block_bytes,
     }
+    rounding = specific.rounding_door
+    doors = [f"static const struct layoutc_kernel rounding = {rounding.text(fields)}"] if rounding else []
+    exact = specific.door.text(fields, rounds=bool(rounding))
     source = Template(_text("source.c")).substitute(
         fields,
         pragmas=_text("pragmas.h"),
         abi=_text("kernel.h"),
         prelude=specific.prelude,
         code="\n".join([scalar.HELPERS, scalar.emit_repack(layout), scalar.emit_dequantize(layout), specific.code]),
-        token_group=specific.token_group,
-        row_step=specific.row_step,
-        token_step=specific.token_step,
-        act_format=hashlib.sha256(specific.act_format.encode()).hexdigest()[:16],
+        doors="\n".join([*doors, f"const struct layoutc_kernel LAYOUTC_SYMBOL({layout.name}_kernel) = {exact}"]),
     )
     warnings = (f"{layout.name} on {target.name}: {specific.warning}",) if specific.warning else ()
     header = Template(_text("header.h")).substitute(fields)
@@ -83,23 +103,42 @@ def _text(name: str) -> str:
     return files(__package__).joinpath(name).read_text()
 
 
-def _target_code(layout: Layout, target: Target, schedule: Schedule) -> _TargetCode:
+def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool) -> _TargetCode:
     if target.isa is None:
         return _scalar_code(layout, None)
-    plan = make_plan(layout, target.isa, schedule)
+    plan = make_plan(layout, target.isa, schedule, fast)
     lowered = lower_plan(plan)
     program = whole_kernel(lowered)
+    gemvs = (plan.streams[0], *plan.other_gemvs)
+    door = _Door(
+        token_group=plan.activations.group,
+        row_step=lcm(*map(plan.rows, (plan.sweep, *gemvs))),
+        token_step=plan.sweep.tokens,
+        act_format=repr(plan.activations),
+        matmul_as="matmul_as",
+        access=", ".join(map(str, Access.default(plan))),
+        stream_counts=sum(count for count in map(len, map(plan.tiles, gemvs)) if count.bit_count() == 1),
+    )
+    rounding_door = None
+    if plan.rounded and any(function.name == "rounded_matmul" for function in program.functions):
+        rounding_door = replace(
+            door,
+            row_step=lcm(door.row_step, plan.rows(plan.rounded)),
+            token_step=plan.rounded.tokens,
+            act_format=f"{door.act_format} in runs",
+            quantize="quantize_in_runs",
+            matmul="rounded_matmul",
+            matmul_as="rounded_matmul_as",
+        )
     return _TargetCode(
         prelude=target.isa.prelude,
         code=c_text(program),
-        token_group=plan.activations.group,
-        row_step=lcm(plan.rows(plan.sweep), plan.rows(plan.streams[0])),
-        token_step=plan.sweep.tokens,
-        act_format=repr(plan.activations),
+        door=door,
         plan=describe.plan_text(lowered),
         operations=describe.operation_counts(lowered),
         warning=advice.mismatch(plan),
         program=program,
+        rounding_door=rounding_door,
     )
 
 
@@ -109,10 +148,7 @@ def _scalar_code(layout: Layout, warning: str | None) -> _TargetCode:
     return _TargetCode(
         prelude="",
         code=scalar.emit_portable(layout),
-        token_group=1,
-        row_step=layout.rows,
-        token_step=1,
-        act_format=f"scalar {layout.format.block_size}",
+        door=_Door(token_group=1, row_step=layout.rows, token_step=1, act_format=f"scalar {layout.format.block_size}"),
         plan="plain C: each tile is decoded once, then multiplied with exact integer sums",
         operations={"gemv": multiply_adds | decoding, "gemm": multiply_adds},
         warning=warning,

@@ -4,6 +4,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* How a kernel goes through memory. The best choice depends on the CPU, and no choice changes a bit of any result. */
+struct layoutc_access {
+    int64_t streams;        /* tiles of rows that one token reads side by side; a count that it lacks means its own */
+    int64_t prefetch;       /* bytes ahead, shared among the streams; 0 or more */
+    int64_t prefetch_level; /* the cache that they are fetched into, for one token or two: 1 or 2 */
+    int64_t panel_bytes;    /* of unpacked weights, which many tokens meet in the L1 cache */
+    int64_t slab_bytes;     /* of their activations, which stay in the L2 cache */
+};
+
 /* The wide door to a generated kernel, for callers that own threads, such as the llama.cpp bridge.
    It may change between releases: check `abi` first.
 
@@ -36,6 +45,15 @@ struct layoutc_kernel {
     /* Rounds the scales in `act` to f16's 11 significant bits, keeping f32's range, for callers that must follow
        an engine which stores them as f16. */
     void (*round_scales)(void *act, int64_t tokens, int64_t k);
+    /* NULL in plain C. `matmul` is this with `access`. */
+    void (*matmul_as)(float *y, int64_t y_stride, const int64_t *y_index, const void *w, const void *act, int64_t rows,
+                      int64_t tokens, int64_t k, const void *access);
+    struct layoutc_access access;
+    int32_t stream_counts; /* the sum of those that it has, which are powers of two */
+    /* NULL, or a kernel for batches of at least `fewest_rounded` tokens that is faster and not exact: it rounds weights
+       to int8. It multiplies any range of them, but only as its own `quantize` wrote it. */
+    int32_t fewest_rounded;
+    const struct layoutc_kernel *rounding;
 };
 
 #endif

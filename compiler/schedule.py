@@ -16,3 +16,5 @@ class Schedule:
     panel_bytes: int  # unpacked weights that gemm keeps in the L1 cache
     prefetch: int  # bytes ahead of the weights being read, shared among their streams; 0 for none
     prefetch_level: int = 1  # the cache that they are fetched into for one token or two: 1 or 2
+    rounded_vectors: int = 2  # the register tile over a panel of rounded weights, which needs no room for scales
+    rounded_tokens: int = 4

@@ -19,6 +19,12 @@ static void round_scales(void *act, int64_t tokens, int64_t k) {
 }
 
 $symbols
+$doors
+static const struct layoutc_kernel *for_batch(int64_t tokens) {
+    const struct layoutc_kernel *exact = &LAYOUTC_SYMBOL(${name}_kernel);
+    return exact->rounding && tokens >= exact->fewest_rounded ? exact->rounding : exact;
+}
+
 void LAYOUTC_SYMBOL(${name}_pack)(void *dst, const void *src, int64_t rows, int64_t k) { pack(dst, src, rows, k); }
 
 void LAYOUTC_SYMBOL(${name}_unpack)(void *dst, const void *src, int64_t rows, int64_t k) { unpack(dst, src, rows, k); }
@@ -26,31 +32,10 @@ void LAYOUTC_SYMBOL(${name}_unpack)(void *dst, const void *src, int64_t rows, in
 size_t LAYOUTC_SYMBOL(${name}_act_size)(int64_t tokens, int64_t k) { return act_size(tokens, k); }
 
 void LAYOUTC_SYMBOL(${name}_quantize)(void *act, const float *x, int64_t tokens, int64_t k) {
-    quantize(act, x, k, NULL, tokens, k);
+    for_batch(tokens)->quantize(act, x, k, NULL, tokens, k);
 }
 
 void LAYOUTC_SYMBOL(${name}_matmul)(float *y, int64_t y_stride, const void *w, const void *act, int64_t rows,
     int64_t tokens, int64_t k) {
-    matmul(y, y_stride, NULL, w, act, rows, tokens, k);
+    for_batch(tokens)->matmul(y, y_stride, NULL, w, act, rows, tokens, k);
 }
-
-const struct layoutc_kernel LAYOUTC_SYMBOL(${name}_kernel) = {
-    .abi = LAYOUTC_KERNEL_ABI,
-    .tile_rows = $tile_rows,
-    .block_size = $block_size,
-    .block_bytes = $block_bytes,
-    .token_group = $token_group,
-    .row_step = $row_step,
-    .token_step = $token_step,
-    .act_format = UINT64_C(0x$act_format),
-    .layout = "$name",
-    .digest = "$digest",
-    .target = "$target",
-    .pack = pack,
-    .unpack = unpack,
-    .act_size = act_size,
-    .quantize = quantize,
-    .matmul = matmul,
-    .dequantize_row = dequantize_row,
-    .round_scales = round_scales,
-};

@@ -68,8 +68,10 @@ def activations(shape: Shape) -> Floats:
 class HostKernel(Kernels):
     """Kernels with calls prepared in advance, so that Python's share of a timing is a microsecond or two."""
 
-    def __init__(self, layout: Layout, target: str | None = None, schedule: Schedule | None = None) -> None:
-        built = build(layout, target, schedule)
+    def __init__(
+        self, layout: Layout, target: str | None = None, schedule: Schedule | None = None, fast: bool = False
+    ) -> None:
+        built = build(layout, target, schedule, fast)
         super().__init__(layout, built.target, built.path, built.warnings)
 
     def weights(self, shape: Shape) -> Bytes:
@@ -77,7 +79,8 @@ class HostKernel(Kernels):
 
     def call(self, shape: Shape, weights: Bytes | None = None) -> Call:
         weights = self.weights(shape) if weights is None else weights
-        kernel, null, rows, k, tokens = self._kernel, self._ffi.NULL, len(weights), shape.k, shape.tokens
+        kernel, null = self._for_batch(shape.tokens), self._ffi.NULL
+        rows, k, tokens = len(weights), shape.k, shape.tokens
         w, act = (self._ffi.from_buffer(each.data) for each in (weights, aligned_bytes(kernel.act_size(tokens, k))))
         x, y = (
             self._ffi.from_buffer("float[]", each.data) for each in (activations(shape), np.ones(tokens * rows, "f4"))
@@ -85,7 +88,7 @@ class HostKernel(Kernels):
 
         def multiply() -> None:
             kernel.quantize(act, x, k, null, tokens, k)
-            self._kernel.matmul(y, rows, null, w, act, rows, tokens, k)  # `self` keeps the library loaded
+            kernel.matmul(y, rows, self._ffi.NULL, w, act, rows, tokens, k)  # `self` keeps the library loaded
 
         return multiply
 

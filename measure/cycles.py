@@ -23,6 +23,16 @@ _EXECUTED = re.compile(rb"^Trace [^/\n]*/([0-9a-f]+)/[^\]\n]*\] ?(trace_mark$)?"
 _LISTED = re.compile(r"^ *([0-9a-f]+):\s+(.*)$", re.M)
 _CALL = "b ."  # or a return
 _LEAST_PIECE = 2000  # instructions
+# LLVM's N1 departs from Arm's optimisation guide in three ways that matter. It dispatches three micro-operations a
+# cycle for four, charges an integer one for a vector load that updates no pointer, and lets a fixed-point conversion
+# cost a quarter of the plain one. Each instruction is read as one that the model has right.
+_MENDED_FLAGS = {"neoverse-n1": ("-dispatch=4",)}
+_READ_AS = {
+    "neoverse-n1": (
+        (r"^ldr\s+([bhsdq]\d+, \[\w+)(, #\w+)?\]$", r"ldur \1]"),
+        (r"^([su]cvtf\s+v\S+, v\S+), #\w+$", r"\1"),
+    )
+}
 _RANGE_GAP = 1 << 14  # closer stretches of code are disassembled in one go
 
 
@@ -45,7 +55,8 @@ def model(binary: Path, args: Sequence[str], cores: Sequence[str], piecewise: bo
 
     def cycles(core: str) -> int:
         # Keyed by the trace, so that a change elsewhere in the program schedules nothing again.
-        key = ("cycles", _METHOD, modeller(), summary["digest"], core, *["piecewise"] * piecewise)
+        key: tuple[object, ...] = ("cycles", _METHOD, modeller(), summary["digest"], core, *["piecewise"] * piecewise)
+        key += (*_MENDED_FLAGS.get(core, ()), *map(str, _READ_AS.get(core, ())))
         return int(cached_json(key, lambda: (_schedule_pieces if piecewise else _schedule)(trace(), core)))
 
     return Modelled(sum(summary["mix"].values()), summary["mix"], {core: cycles(core) for core in cores})
@@ -126,7 +137,10 @@ def _schedule_pieces(trace: Sequence[str], core: str) -> int:
 
 def _schedule(trace: Sequence[str], core: str) -> int:
     flags = ("-mtriple=aarch64", f"-mcpu={core}", "-iterations=1", "--all-views=false", "--summary-view")
-    report = _output(_tool("llvm-mca"), *flags, stdin="\n".join(trace))
+    text = "\n".join(trace)
+    for pattern, replacement in _READ_AS.get(core, ()):
+        text = re.sub(pattern, replacement, text, flags=re.M)
+    report = _output(_tool("llvm-mca"), *flags, *_MENDED_FLAGS.get(core, ()), stdin=text)
     return int(re.findall(r"Total Cycles:\s+(\d+)", report)[0])
 
 

@@ -7,17 +7,18 @@ extern const struct layoutc_kernel KERNEL;
 int main(int argc, char **argv) {
     if (argc != 5) return 2;
     const struct work work = work_from(argv);
+    const struct layoutc_kernel *code = KERNEL.rounding && work.tokens >= KERNEL.fewest_rounded ? KERNEL.rounding : &KERNEL;
     void *act = zeros(KERNEL.act_size(work.tokens, work.k));
     if (work.quantize) {
         const float *x = noise(work);
         trace_mark();
-        KERNEL.quantize(act, x, work.k, NULL, work.tokens, work.k);
+        code->quantize(act, x, work.k, NULL, work.tokens, work.k);
         trace_mark();
     } else {
         const void *w = zeros(work.rows * work.k / KERNEL.block_size * KERNEL.block_bytes);
         float *y = zeros(work.rows * work.tokens * sizeof *y);
         trace_mark();
-        KERNEL.matmul(y, work.rows, NULL, w, act, work.rows, work.tokens, work.k);
+        code->matmul(y, work.rows, NULL, w, act, work.rows, work.tokens, work.k);
         trace_mark();
     }
     return 0;

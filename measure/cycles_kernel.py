@@ -47,6 +47,7 @@ class KernelModel:
     target: str
     compiler: Compiler
     schedule: Schedule | None = None
+    fast: bool = False
 
     def run(self, work: Work, cores: Sequence[str] = ()) -> cycles.Modelled:
         return cycles.model(self._program, self.fitted(work).arguments, cores)
@@ -65,7 +66,7 @@ class KernelModel:
 
     @functools.cached_property
     def _program(self) -> Path:
-        kernel = kernel_object(self.layout, self.target, self.compiler, "traced_", self.schedule)
+        kernel = kernel_object(self.layout, self.target, self.compiler, "traced_", self.schedule, self.fast)
         flags = ["-O2", f"-DKERNEL=traced_{self.layout.name}_kernel"]
         return link(self.compiler, _HERE / "cycles_kernel.c", [kernel], flags)
 

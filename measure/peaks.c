@@ -5,14 +5,16 @@
 #define TIMES4(step) step step step step
 #define EACH_OF_12(step) step(0) step(1) step(2) step(3) step(4) step(5) step(6) step(7) step(8) step(9) step(10) step(11)
 
-/* Reads four streams at once, which keeps more loads in flight than one does. `bytes` is a multiple of 256. */
-uint64_t probe_read(const char *data, size_t bytes) {
-    const size_t stream = bytes / 4;
+/* Reads several streams at once, and prefetches `ahead` in each, into that level of cache, or with 0 not at all.
+   `bytes` is a multiple of 64 * `streams`. */
+uint64_t probe_read(const char *data, size_t bytes, size_t streams, size_t ahead, int level) {
+    const size_t stream = bytes / streams;
     uint64_t sum = 0;
-    for (size_t at = 0; at < stream; at += 64)
-        for (int s = 0; s < 4; s++) {
-            __builtin_prefetch((const void *)((uintptr_t)data + s * stream + at + 1024));
-            sum += *(const volatile uint64_t *)(data + s * stream + at); /* one word fetches its whole line */
+    for (size_t first = 0; first < stream; first += 64)
+        for (size_t at = first; at < bytes; at += stream) {
+            if (level == 1) __builtin_prefetch((const void *)((uintptr_t)data + at + ahead), 0, 3);
+            if (level == 2) __builtin_prefetch((const void *)((uintptr_t)data + at + ahead), 0, 2);
+            sum += *(const volatile uint64_t *)(data + at); /* one word fetches its whole line */
         }
     return sum;
 }

@@ -1,10 +1,12 @@
 """What this machine can do at best: read memory, and multiply-add bytes. Measured once, then cached."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
+from heapq import nlargest
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +23,14 @@ from layoutc.runtime.threads import at_once
 from layoutc.runtime.toolchain import NoCompilerError, find_compiler, loadable
 
 _PROBES = Path(__file__).with_suffix(".c")
-_DECLARATIONS = "uint64_t probe_read(const void *, size_t); int64_t probe_clock(int64_t); int64_t probe_dot(int64_t);"
+_DECLARATIONS = """uint64_t probe_read(const void *, size_t, size_t, size_t, int);
+    int64_t probe_clock(int64_t); int64_t probe_dot(int64_t);"""
+# Streams, bytes ahead and level of cache: every CPU has its own best. They take in all that the kernels can do.
+_PATTERNS = [(streams, 0, 0) for streams in (1, 4, 8)] + list(product((1, 2, 4, 8), (512, 2048, 4096, 8192), (1, 2)))
+_FINALISTS = 3
 _TRIES = 3  # a limit is the best of these: other work only ever lowers a reading
 _MIB = 1 << 20
+_Reader = Callable[[NDArray[np.uint8]], object]
 _most_bytes = ContextVar("most_bytes", default=1 << 40)
 
 
@@ -55,9 +62,13 @@ def host_peaks(refresh: bool = False) -> Peaks:
 
 def measure() -> Peaks:
     if not _has_compiler():
-        return Peaks(_bandwidth(lambda data: data.max), None, {})
+        return Peaks(_bandwidth([np.max]), None, {})
     ffi, probes = _probes(runnable_targets()[0])
-    bandwidth = _bandwidth(lambda data: functools.partial(probes.probe_read, ffi.from_buffer(data), data.nbytes))
+
+    def read(pattern: tuple[int, ...], data: NDArray[np.uint8]) -> object:
+        return probes.probe_read(ffi.from_buffer(data), data.nbytes, *pattern)
+
+    bandwidth = _bandwidth([functools.partial(read, pattern) for pattern in _PATTERNS])
     rates = {name: _billions_a_second(_probes(name)[1].probe_dot) for name in runnable_targets()}
     return Peaks(
         bandwidth, _billions_a_second(probes.probe_clock), {name: peak for name, peak in rates.items() if peak}
@@ -83,17 +94,23 @@ def streaming_at_most(size: int) -> Iterator[None]:
         _most_bytes.reset(token)
 
 
-def _bandwidth(reader: Callable[[NDArray[np.uint8]], Callable[[], object]]) -> dict[int, float]:
+def _bandwidth(readers: Sequence[_Reader]) -> dict[int, float]:
+    """With whichever reader is best. All are tried on one thread and on every CPU, and the leaders in between too."""
     cpus = usable_cpus()
     data = np.empty(uncached_bytes(cpus), np.uint8)
     # Under NUMA, pages go to the node of the thread that first writes them.
     at_once(lambda part: part.fill(1), np.array_split(data, cpus))
-    rates = {}
-    for threads in sorted({cpus, *(1 << power for power in range(cpus.bit_length()))}):
+
+    def rate(threads: int, reader: _Reader) -> float:
         share = len(data) // threads // 4096 * 4096
-        jobs = [reader(data[index * share : (index + 1) * share]) for index in range(threads)]
-        rates[threads] = max(together(jobs, 0.05) for _ in range(_TRIES)) * share / 1e9
-    return rates
+        jobs = [functools.partial(reader, data[index * share : (index + 1) * share]) for index in range(threads)]
+        return together(jobs, 0.02) * share / 1e9
+
+    leaders = {
+        each for threads in {1, cpus} for each in nlargest(_FINALISTS, readers, functools.partial(rate, threads))
+    }
+    counts = sorted({cpus, *(1 << power for power in range(cpus.bit_length()))})
+    return {threads: max(rate(threads, each) for _ in range(_TRIES) for each in leaders) for threads in counts}
 
 
 def _billions_a_second(probe: Callable[[int], int]) -> float:

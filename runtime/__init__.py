@@ -12,11 +12,14 @@ __all__ = ["Kernels", "LayoutWarning", "load", "preload"]
 _HOMES = {"Kernels": "runtime.kernels", "LayoutWarning": "runtime.kernels", "preload": "bridge"}
 
 
-def load(path: str | os.PathLike[str], target: str | None = None, name: str | None = None) -> "Kernels":
+def load(
+    path: str | os.PathLike[str], target: str | None = None, name: str | None = None, fast: bool = False
+) -> "Kernels":
     """The kernels of a layout file, or of the built-in file of that name, compiled on first use.
 
     `target` defaults to the best that this CPU runs. `name` picks a layout if the file holds several.
-    A layout that suits the target badly gives a LayoutWarning.
+    A layout that suits the target badly gives a LayoutWarning. With `fast`, a matmul of 32 tokens or more may round the
+    weights to int8.
     """
     import warnings
     from pathlib import Path
@@ -24,7 +27,7 @@ def load(path: str | os.PathLike[str], target: str | None = None, name: str | No
     from layoutc.runtime.kernels import LayoutWarning, build
     from layoutc.runtime.sources import read_layout
 
-    kernels = build(read_layout(Path(path), name), target)
+    kernels = build(read_layout(Path(path), name), target, fast=fast)
     for message in kernels.warnings:
         warnings.warn(message, LayoutWarning, stacklevel=2)
     return kernels

@@ -22,28 +22,30 @@ class KernelText(NamedTuple):
     warnings: Sequence[str]
 
 
-def kernel_text(layout: Layout, target: str, schedule: Schedule | None = None) -> KernelText:
+def kernel_text(layout: Layout, target: str, schedule: Schedule | None = None, fast: bool = False) -> KernelText:
     chosen = schedule or schedule_for(layout, target)
 
     def write(path: Path) -> None:
         from layoutc.compiler.generate import generate
 
-        generated = generate(layout, target, chosen)
+        generated = generate(layout, target, chosen, fast)
         path.write_text(json.dumps(KernelText(generated.source, generated.header, generated.warnings)))
 
-    return KernelText(*json.loads(cached(_key(layout, target, chosen), ".json", write).read_bytes()))
+    return KernelText(*json.loads(cached(_key(layout, target, chosen, fast), ".json", write).read_bytes()))
 
 
 def kernel_object(
-    layout: Layout, target: str, compiler: Compiler, prefix: str, schedule: Schedule | None = None
+    layout: Layout, target: str, compiler: Compiler, prefix: str, schedule: Schedule | None = None, fast: bool = False
 ) -> Path:
     """A position-independent object whose symbols start with `prefix`."""
     flags = ["-c", f"-DLAYOUTC_PREFIX={prefix}"] if prefix else ["-c"]
-    return _kernel_file(layout, target, schedule, compiler, flags, ".o")
+    return _kernel_file(layout, target, schedule, fast, compiler, flags, ".o")
 
 
-def kernel_library(layout: Layout, target: str, compiler: Compiler, schedule: Schedule | None = None) -> Path:
-    return _kernel_file(layout, target, schedule, compiler, ["-shared"], ".so")
+def kernel_library(
+    layout: Layout, target: str, compiler: Compiler, schedule: Schedule | None = None, fast: bool = False
+) -> Path:
+    return _kernel_file(layout, target, schedule, fast, compiler, ["-shared"], ".so")
 
 
 def repack_library(layout: Layout, compiler: Compiler) -> Path:
@@ -62,18 +64,24 @@ def repack_library(layout: Layout, compiler: Compiler) -> Path:
     return compiled(("repack", digest(layout), generator_version()), source, compiler, ["-shared"], ".so")
 
 
-def _key(layout: Layout, target: str, schedule: Schedule) -> tuple[object, ...]:
+def _key(layout: Layout, target: str, schedule: Schedule, fast: bool) -> tuple[object, ...]:
     # A digest leaves out names, which symbols and warnings hold.
-    return "kernel", digest(layout), layout.name, layout.format.name, target, schedule, generator_version()
+    return "kernel", digest(layout), layout.name, layout.format.name, target, schedule, fast, generator_version()
 
 
 def _kernel_file(
-    layout: Layout, target: str, schedule: Schedule | None, compiler: Compiler, flags: list[str], suffix: str
+    layout: Layout,
+    target: str,
+    schedule: Schedule | None,
+    fast: bool,
+    compiler: Compiler,
+    flags: list[str],
+    suffix: str,
 ) -> Path:
     flags = [*target_named(target).flags, *flags]
     chosen = schedule or schedule_for(layout, target)
-    key = _key(layout, target, chosen)
-    return compiled(key, lambda: kernel_text(layout, target, chosen).source, compiler, flags, suffix)
+    key = _key(layout, target, chosen, fast)
+    return compiled(key, lambda: kernel_text(layout, target, chosen, fast).source, compiler, flags, suffix)
 
 
 def compiled(

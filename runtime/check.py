@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from layoutc.compiler import reference
 from layoutc.compiler.model import Layout, Term
+from layoutc.compiler.vector.plan import RUN
 from layoutc.errors import LayoutcError
 from layoutc.runtime.kernels import Bytes, Floats, Kernels
 
@@ -17,6 +18,9 @@ ROUNDING = 2.0**-19  # of the sum of magnitudes: sixteen steps of a float32
 WHAT_IS_CHECKED = (
     f"pack and unpack byte for byte; row look-ups, and matmul of {TOKENS[0]} to {TOKENS[-1]} tokens, to float rounding"
 )
+LARGE_BATCH = 45
+ALSO_WITH_FAST = f"; and of {LARGE_BATCH} tokens, to int8 rounding"
+_DEVIATIONS = 7  # of a sum of independent rounding errors
 
 
 def check_kernels(kernels: Kernels) -> None:
@@ -42,6 +46,22 @@ def check_kernels(kernels: Kernels) -> None:
     for count in TOKENS:
         y = kernels.matmul(packed, x[:count])
         require(f"matmul of {count} tokens", within_rounding(y, wanted[:count], sizes[:count]))
+    if kernels._kernel.rounding:
+        x = rng.standard_normal((LARGE_BATCH, k), np.float32)
+        require(f"matmul of {LARGE_BATCH} tokens", within_int8_rounding(kernels.matmul(packed, x), layout, blocks, x))
+
+
+def within_int8_rounding(got: Floats, layout: Layout, blocks: Bytes, x: Floats) -> bool:
+    """Each weight and activation may be off by about half a step of its run, of which 127 span the largest."""
+    weights, run = reference.dequantize(layout, blocks).astype(np.float64), max(RUN, layout.format.block_size)
+
+    def steps(values: NDArray[np.floating]) -> NDArray[np.float64]:
+        most = np.maximum.reduceat(np.abs(values, dtype=np.float64), range(0, x.shape[1], run), axis=1)
+        return np.repeat(most / 127, run, axis=1)[:, : x.shape[1]].astype(np.float64)
+
+    exact = x.astype(np.float64)
+    variance = (exact**2 @ steps(weight_limits(layout, blocks)).T ** 2 + steps(exact) ** 2 @ weights.T**2) / 12
+    return bool((np.abs(got - exact @ weights.T) <= _DEVIATIONS * np.sqrt(variance)).all())
 
 
 def weight_limits(layout: Layout, blocks: Bytes) -> NDArray[np.float64]:

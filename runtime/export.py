@@ -31,10 +31,10 @@ class Outcome:
         return Path(self.target, f"{self.name}.c")
 
 
-def compile_layout(layout: Layout, targets: Sequence[str], check: bool = True) -> list[Outcome]:
+def compile_layout(layout: Layout, targets: Sequence[str], check: bool = True, fast: bool = False) -> list[Outcome]:
     def outcome(target: str) -> Outcome:
-        text = kernel_text(layout, target)
-        return Outcome(layout.name, target, text, _check(layout, target) if check else "--no-check was given")
+        text = kernel_text(layout, target, fast=fast)
+        return Outcome(layout.name, target, text, _check(layout, target, fast) if check else "--no-check was given")
 
     return list(in_parallel(outcome, targets))
 
@@ -67,11 +67,11 @@ def write_files(folder: Path, outcomes: Sequence[Outcome]) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _check(layout: Layout, target: str) -> str | None:
+def _check(layout: Layout, target: str, fast: bool) -> str | None:
     if reason := why_not_runnable(target):
         return reason
     try:
-        check_kernels(build(layout, target))
+        check_kernels(build(layout, target, fast=fast))
     except NoCompilerError as error:
         return str(error).partition("\n")[0]
     except CompileError as error:

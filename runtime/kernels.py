@@ -133,12 +133,15 @@ class Kernels(_CompiledRepacker):
         y = self._output(out, (*x.shape[:-1], rows), np.float32, packed, x)
         if y.size:
             tokens, null = x.size // k, self._ffi.NULL
-            act = aligned_bytes(self._kernel.act_size(tokens, k))
-            self._kernel.quantize(self._pointer(act), self._pointer(x), k, null, tokens, k)
-            self._kernel.matmul(
-                self._pointer(y), rows, null, self._pointer(packed), self._pointer(act), rows, tokens, k
-            )
+            kernel = self._for_batch(tokens)
+            act = aligned_bytes(kernel.act_size(tokens, k))
+            kernel.quantize(self._pointer(act), self._pointer(x), k, null, tokens, k)
+            kernel.matmul(self._pointer(y), rows, null, self._pointer(packed), self._pointer(act), rows, tokens, k)
         return y
+
+    def _for_batch(self, tokens: int) -> Any:
+        exact = self._kernel
+        return exact.rounding if exact.rounding and tokens >= exact.fewest_rounded else exact
 
     def dequantize(self, packed: Bytes, rows: ArrayLike | None = None) -> Floats:
         """The weights of the given rows, or of all: float32 [..., k], with the shape of `rows` in front."""
@@ -153,13 +156,13 @@ class Kernels(_CompiledRepacker):
         return y
 
 
-def build(layout: Layout, target: str | None = None, schedule: Schedule | None = None) -> Kernels:
+def build(layout: Layout, target: str | None = None, schedule: Schedule | None = None, fast: bool = False) -> Kernels:
     """Compiles the layout, or finds it in the cache. Its warnings are left in `.warnings`."""
     target = target or host_target()
     if reason := why_not_runnable(target):
         raise LayoutcError(f"cannot run {target} here: {reason}. Choose from {', '.join(runnable_targets())}.")
-    path = kernel_library(layout, target, find_compiler(), schedule)
-    return Kernels(layout, target, path, kernel_text(layout, target, schedule).warnings)
+    path = kernel_library(layout, target, find_compiler(), schedule, fast)
+    return Kernels(layout, target, path, kernel_text(layout, target, schedule, fast).warnings)
 
 
 def repacker(layout: Layout) -> Repacker:

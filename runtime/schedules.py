@@ -33,8 +33,8 @@ def remember(layout: "Layout", target: str, schedule: Schedule) -> Path:
 
 
 def forget() -> int:
-    """Goes back to the defaults. Returns how many schedules there were."""
-    paths = _paths()
+    """Goes back to the defaults, and has the bridge calibrate again. Returns how many schedules there were."""
+    paths = [*_paths(), *cache_dir().glob("calibration/*")]
     for path in paths:
         path.unlink(missing_ok=True)
     return len(paths)
@@ -67,4 +67,5 @@ def _read(path: Path) -> Schedule | None:
         return None
     if not all(type(value) is int and value >= 0 for value in astuple(schedule)):
         return None
-    return schedule if schedule.gemv_vectors and schedule.gemm_vectors and schedule.gemm_tokens else None
+    tiles = schedule.gemm_vectors, schedule.gemm_tokens, schedule.rounded_vectors, schedule.rounded_tokens
+    return schedule if schedule.gemv_vectors and all(tiles) else None

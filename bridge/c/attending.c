@@ -11,8 +11,8 @@ enum mode { UNREAD, AUTO, ALWAYS, OFF };
 static enum mode mode(void) {
     static _Atomic enum mode read;
     if (read) return read;
-    const char *text = getenv("LAYOUTC_ATTENTION");
-    if (!text || !text[0] || !strcmp(text, "auto")) return read = AUTO;
+    const char *text = lc_setting("LAYOUTC_ATTENTION");
+    if (!text || !strcmp(text, "auto")) return read = AUTO;
     if (!strcmp(text, "always")) return read = ALWAYS;
     if (!strcmp(text, "off")) return read = OFF;
     lc_stop("LAYOUTC_ATTENTION is '%s'; set it to auto, always or off", text);

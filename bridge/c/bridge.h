@@ -8,6 +8,7 @@
    guard.c     refuses every use of an interleaved tensor in a graph but ours
    nodes.c     turns its matmuls and look-ups into custom graph nodes
    dense.c     and experts.c compute them                                               (meeting.c, work.c, last_rows.c)
+   calibration.c times them, to find how this CPU reads memory best  (contest.c, candidates.c, remembered.c, cores.c)
    files.c     shows ggml a header that it accepts, and marks the interleaved tensors   (header.c parses it)
    kernels.c   finds each layout's kernel for this CPU                                  (cpu.c, on_demand.c)
    damage.c    holds that header to its checksums                                       (checksum.c)
@@ -50,6 +51,11 @@ void lc_say_once(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void lc_explain(const char *format, ...) __attribute__((format(printf, 1, 2))); /* once, under LAYOUTC_VERBOSE */
 _Noreturn void lc_stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* settings.c */
+const char *lc_setting(const char *name); /* NULL if it is unset */
+bool lc_switch(const char *name, bool usually);
+static inline bool lc_is_fast(void) { return lc_switch("LAYOUTC_FAST", false); }
+
 /* symbols.c */
 struct lc_ggml {
 #define DECLARE_POINTER(result, name, parameters) result(*name) parameters;
@@ -89,6 +95,9 @@ struct lc_feature {
     const char *sysctl; /* Arm under macOS */
 };
 bool lc_cpu_has(const struct lc_feature *feature);
+
+/* cores.c: equal for cores of the same design. */
+uint64_t lc_core_kind(void);
 
 /* Written by layoutc for each build. Each list ends with a NULL. */
 struct lc_target {

@@ -1,6 +1,7 @@
 /* The one place where a whole graph is in sight, in its final order, with nothing running. A step here may change
-   nodes in place but not add any, and is undone afterwards: the program reuses its graphs. */
+   nodes in place but not add any, and is undone or done anew each time: the program reuses its graphs. */
 #include "attending.h"
+#include "calibration.h"
 #include "inputs.h"
 
 static int compute(scheduler *sched, graph *nodes) {
@@ -9,6 +10,7 @@ static int compute(scheduler *sched, graph *nodes) {
     int count = REAL(ggml_graph_n_nodes)(nodes), status = STATUS_NO_MEMORY;
     struct lc_inputs inputs;
     if (lc_plan_inputs(&inputs, each, count)) {
+        lc_plan_trials(each, count);
         struct lc_attending *taken = lc_take_attention(sched, each, count);
         status = REAL(ggml_backend_sched_graph_compute_async)(sched, nodes);
         if (inputs.count || taken) REAL(ggml_backend_sched_synchronize)(sched);

@@ -1,6 +1,5 @@
 /* Chooses the target for this CPU, and a kernel for each layout: by digest, never by name. */
 #include <pthread.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "bridge.h"
@@ -15,10 +14,7 @@ static void append(char *list, size_t capacity, const char *name) {
     snprintf(list + used, capacity - used, "%s%s", used ? ", " : "", name);
 }
 
-static const char *forced_target(void) {
-    const char *name = getenv("LAYOUTC_TARGET");
-    return name && name[0] ? name : NULL;
-}
+static const char *forced_target(void) { return lc_setting("LAYOUTC_TARGET"); }
 
 const char *lc_attention_target(void) {
     const char *forced = forced_target();
@@ -69,9 +65,18 @@ static void note_in_use(kernel *code) {
 void lc_announce_kernels(void) {
     if (announced_count == in_use_count) return;
     pthread_mutex_lock(&lock);
-    char layouts[1024] = "";
-    while (announced_count < in_use_count) append(layouts, sizeof layouts, in_use[announced_count++]->layout);
+    char layouts[1024] = "", rounded[1024] = "";
+    int fewest = 0;
+    for (; announced_count < in_use_count; announced_count++) {
+        kernel *code = in_use[announced_count];
+        append(layouts, sizeof layouts, code->layout);
+        if (code->rounding) append(rounded, sizeof rounded, code->layout), fewest = code->fewest_rounded;
+    }
     if (layouts[0]) lc_say("using %s kernels for %s", in_use[in_use_count - 1]->target, layouts);
+    if (layouts[0] && lc_is_fast()) {
+        if (rounded[0]) lc_say("--fast: batches of %d tokens or more round the weights of %s to int8", fewest, rounded);
+        else lc_say("--fast changes nothing: these kernels would gain no speed by rounding");
+    }
     pthread_mutex_unlock(&lock);
 }
 

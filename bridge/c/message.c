@@ -68,8 +68,8 @@ void lc_say_once(const char *format, ...) {
 }
 
 void lc_explain(const char *format, ...) {
-    const char *verbose = getenv("LAYOUTC_VERBOSE");
-    if (!verbose || !verbose[0] || !strcmp(verbose, "0")) return;
+    const char *verbose = lc_setting("LAYOUTC_VERBOSE");
+    if (!verbose || !strcmp(verbose, "0")) return;
     va_list arguments;
     va_start(arguments, format);
     emit_once(format, arguments);

@@ -31,10 +31,17 @@ enum lc_role lc_role_of(const tensor *node) {
     return function == look_up ? LOOKS_UP : FOREIGN;
 }
 
-static tensor *new_node(context *ctx, const int64_t ne[4], tensor **sources, int count, node_function function) {
+static kernel *for_batch(const tensor *weights, int64_t tokens) {
+    kernel *exact = lc_kernel_of(weights);
+    return exact->rounding && tokens >= exact->fewest_rounded && lc_is_fast() ? exact->rounding : exact;
+}
+
+/* `tokens` is the most that meet one matrix. */
+static tensor *new_node(context *ctx, const int64_t ne[4], tensor **sources, int count, node_function function,
+                        int64_t tokens) {
     lc_announce_kernels();
     return REAL(ggml_custom_4d)(ctx, TYPE_F32, ne[0], ne[1], ne[2], ne[3], sources, count, function, ALL_THREADS,
-                                (void *)lc_kernel_of(sources[0]));
+                                (void *)for_batch(sources[0], tokens));
 }
 
 static void require(bool holds, const tensor *weights, const char *what) {
@@ -57,7 +64,8 @@ tensor *WRAPPER(ggml_mul_mat)(context *ctx, tensor *weights, tensor *x) {
     require(divides(weights->ne[2], x->ne[2]) && divides(weights->ne[3], x->ne[3]), weights,
             "a whole number of batches for each of its matrices");
     const int64_t ne[] = {weights->ne[1], x->ne[1], x->ne[2], x->ne[3]};
-    return new_node(ctx, ne, (tensor *[]){weights, x}, 2, lc_multiply_dense);
+    int64_t batches = weights->ne[2] * weights->ne[3] > 1 ? 1 : x->ne[2] * x->ne[3];
+    return new_node(ctx, ne, (tensor *[]){weights, x}, 2, lc_multiply_dense, x->ne[1] * batches);
 }
 
 tensor *WRAPPER(ggml_mul_mat_id)(context *ctx, tensor *weights, tensor *x, tensor *ids) {
@@ -68,7 +76,7 @@ tensor *WRAPPER(ggml_mul_mat_id)(context *ctx, tensor *weights, tensor *x, tenso
                 divides(x->ne[1], ids->ne[0]),
             weights, "one list of I32 expert ids for each token");
     const int64_t ne[] = {weights->ne[1], ids->ne[0], ids->ne[1], 1};
-    return new_node(ctx, ne, (tensor *[]){weights, x, ids}, 3, lc_multiply_experts);
+    return new_node(ctx, ne, (tensor *[]){weights, x, ids}, 3, lc_multiply_experts, ids->ne[1]);
 }
 
 tensor *WRAPPER(ggml_get_rows)(context *ctx, tensor *table, tensor *ids) {
@@ -76,7 +84,7 @@ tensor *WRAPPER(ggml_get_rows)(context *ctx, tensor *table, tensor *ids) {
     require(ids->type == TYPE_I32 && ids->ne[1] == table->ne[2] && ids->ne[2] == table->ne[3] && ids->ne[3] == 1, table,
             "one list of I32 row numbers for each of its matrices");
     const int64_t ne[] = {table->ne[0], ids->ne[0], ids->ne[1], ids->ne[2]};
-    return new_node(ctx, ne, (tensor *[]){table, ids}, 2, look_up);
+    return new_node(ctx, ne, (tensor *[]){table, ids}, 2, look_up, 0);
 }
 
 /* Our sums are exact and need no hint. The real setters would abort, or overwrite the node's function. */

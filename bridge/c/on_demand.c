@@ -21,9 +21,12 @@ enum { MAX_PATH = 4096, MAX_BUILDERS = 4, MAX_LIBRARY = 1 << 28 };
 
 static bool can_build(void) { return getenv("LAYOUTC_KERNELS") && getenv("LAYOUTC_PYTHON"); }
 
+/* A kernel that can also round its weights takes half as long again to compile. */
+static const char *kind_of_layouts(void) { return lc_is_fast() ? "fast" : "layout"; }
+
 /* `name` is a layout's digest, or two cache types. */
-static void library_path(char *path, const char *name, const char *target) {
-    snprintf(path, MAX_PATH, "%s/%s-%s.so", getenv("LAYOUTC_KERNELS"), name, target);
+static void library_path(char *path, const char *kind, const char *name, const char *target) {
+    snprintf(path, MAX_PATH, "%s/%s-%s%s.so", getenv("LAYOUTC_KERNELS"), name, target, strcmp(kind, "fast") ? "" : "-fast");
 }
 
 /* The builder ends a library with the checksum of the rest. The loader would run a damaged one, or crash on it. */
@@ -41,9 +44,9 @@ static bool is_intact(const char *path) {
 }
 
 /* What the library's one entry points to, or NULL. A library that is used is never closed: marks point into it. */
-static const void *open_library(const char *name, const char *target, void **library) {
+static const void *open_library(const char *kind, const char *name, const char *target, void **library) {
     char path[MAX_PATH];
-    library_path(path, name, target);
+    library_path(path, kind, name, target);
     *library = is_intact(path) ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;
     const void *const *entry = *library ? dlsym(*library, "layoutc_kernel_entry") : NULL;
     dlerror();
@@ -52,7 +55,7 @@ static const void *open_library(const char *name, const char *target, void **lib
 
 static kernel *load(const struct lc_layout *layout, const char *target) {
     void *library;
-    kernel *code = open_library(layout->digest, target, &library);
+    kernel *code = open_library(kind_of_layouts(), layout->digest, target, &library);
     if (code && code->abi == LAYOUTC_KERNEL_ABI && !strcmp(code->digest, layout->digest) &&
         !strcmp(code->target, target))
         return code;
@@ -62,7 +65,7 @@ static kernel *load(const struct lc_layout *layout, const char *target) {
 
 static attention *load_attention(const char *name, const char *target, const char *key, const char *value) {
     void *library;
-    attention *code = open_library(name, target, &library);
+    attention *code = open_library("attention", name, target, &library);
     if (code && code->abi == LAYOUTC_ATTENTION_ABI && !strcmp(code->target, target) && !strcmp(code->key.name, key) &&
         !strcmp(code->value.name, value))
         return code;
@@ -82,7 +85,7 @@ static FILE *extract_text(const struct lc_layout *layout, FILE *file) {
 /* Closes `text`, and returns the builder's process id, or 0. */
 static pid_t start_builder(const char *kind, const char *name, const char *target, FILE *text) {
     char path[MAX_PATH];
-    library_path(path, name, target);
+    library_path(path, kind, name, target);
     const char *python = getenv("LAYOUTC_PYTHON");
     const char *command[] = {python, "-P", "-m", BUILDER, kind, name, target, path, NULL};
     posix_spawn_file_actions_t actions;
@@ -113,7 +116,7 @@ bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *ta
         if (!layout->user || found[i] || (found[i] = load(layout, target))) continue;
         pid_t *builder = &builders[started++ % MAX_BUILDERS];
         wait_for(builder);
-        *builder = start_builder("layout", layout->digest, target, extract_text(layout, file));
+        *builder = start_builder(kind_of_layouts(), layout->digest, target, extract_text(layout, file));
     }
     for (int i = 0; i < MAX_BUILDERS; i++) wait_for(&builders[i]);
     for (int i = 0; i < header->layout_count; i++)

@@ -15,13 +15,16 @@ struct node_params {
         const struct lc_swap *swap; /* of attention */
     };
 };
-enum { OUR_PARAMS = 8, INPUT = OUR_PARAMS /* a pointer */, TICKET = 15 };
+enum { OUR_PARAMS = 8, INPUT = OUR_PARAMS /* a pointer */, MARK = 10 /* calibration.c's */, TICKET = 15 };
 
 static inline struct node_params lc_params(const tensor *node) {
     struct node_params params;
     memcpy(&params, node->op_params, sizeof params);
     return params;
 }
+
+/* Of a product. With experts, each token counts once, however many it chooses. */
+static inline int64_t lc_tokens_of(const tensor *node) { return (node->src[2] ? 1 : node->ne[1]) * node->ne[2] * node->ne[3]; }
 
 enum { ACT_ALIGNMENT = 64 };
 

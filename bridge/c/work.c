@@ -5,6 +5,7 @@
    core holds up the others for only a small chunk. */
 #include "work.h"
 
+#include "calibration.h"
 #include "last_rows.h"
 
 enum { GEMV_BYTES = 16384 }; /* less is not worth a ticket and a new stream */
@@ -43,6 +44,8 @@ struct worker {
     int64_t step, steps; /* rows are divided in whole steps */
     char *private_act;
     const float *quantised; /* what private_act holds */
+    const struct layoutc_access *access;
+    int64_t done; /* the cost of its rows so far */
 };
 
 static void multiply(struct worker *worker, const struct lc_part *part, int64_t first_step, int64_t end_step) {
@@ -58,7 +61,11 @@ static void multiply(struct worker *worker, const struct lc_part *part, int64_t 
     const tensor *matrices = worker->job->node->src[0];
     const void *act = part->act ? part->act : worker->private_act;
     int64_t tiled = MIN(end, lc_tiled_rows(matrices, code));
-    code->matmul(part->y + first, worker->rows, part->y_index, weights, act, tiled - first, part->tokens, worker->k);
+    float *y = part->y + first;
+    if (code->matmul_as)
+        code->matmul_as(y, worker->rows, part->y_index, weights, act, tiled - first, part->tokens, worker->k, worker->access);
+    else code->matmul(y, worker->rows, part->y_index, weights, act, tiled - first, part->tokens, worker->k);
+    worker->done += (end - first) * (part->tokens + FETCH_COST);
     if (tiled < end) lc_multiply_last_rows(matrices, code, part, act);
 }
 
@@ -104,5 +111,8 @@ void lc_run(const struct lc_job *job, int thread, int threads) {
     worker.steps = CEIL_DIV(worker.rows, worker.step);
     char stack[job->private_act + ACT_ALIGNMENT];
     worker.private_act = lc_aligned(stack);
+    const struct lc_trial trial = lc_begin_trial(job->node, threads);
+    worker.access = &trial.access;
     (fixed ? run_fixed : run_chunks)(&worker, thread, threads);
+    lc_end_trial(&trial, job->node, worker.done);
 }

@@ -35,7 +35,7 @@ def c_text(program: Program) -> str:
     functions = printer.program(program)
     macros = (_macro(printer.operations[name], program.isa) for name in sorted(printer.operations))
     constants = (
-        f"static const _Alignas({min(len(data), 64)}) uint8_t {name}[] = {{{', '.join(map(str, data))}}};"
+        f"static const _Alignas({min(len(data) & -len(data), 64)}) uint8_t {name}[] = {{{', '.join(map(str, data))}}};"
         for data, name in printer.constants.items()
     )
     return "\n".join([_ALIGN_FRAME, *macros, *constants, "", *map(_wrapped, functions.split("\n"))])

@@ -137,6 +137,11 @@ _SOURCES = (
     _declare("splat(word: immediate) ints", "in every lane", lambda size, word: _repeated(size, np.uint32(word))),
     _declare("splat_float(number: float) floats", "in every lane", lambda size, x: np.full(size // 4, x, "f4")),
     _declare("load(p: input) ints", "a register of bytes", lambda size, p: p.read(size)),
+    _declare(
+        "load_again(p: input) ints",
+        "a register of bytes, where a C compiler would keep a copy of it in another",
+        lambda size, p: p.read(size),
+    ),
     _declare("load_two(p q: input) ints", "each part from its own address", _plain(_parts)),
     _declare("load_four(p q r s: input) ints", "each part from its own address", _plain(_parts)),
     _declare(
@@ -198,6 +203,11 @@ _SHUFFLES = (
         "a[index] within a part; 128 gives 0, and no other may pass 15",
         _plain(_shuffled),
     ),
+    _declare(
+        "high_bytes(a b: ints) ints",
+        "the high byte of each 16-bit lane of a, and above it that of b",
+        _lanes("u2", lambda a, b: a >> 8 | b & 0xFF00),
+    ),
     _declare("look_up(a index: ints) ints", "a[index] within a part; any index past 15 gives 0", _plain(_shuffled)),
     *(
         _declare(
@@ -218,6 +228,7 @@ _INTEGERS = (
     _declare("negate_if8(a b c: ints) ints", "-a where b & c, or a", lambda _, a, b, c: np.where(b & c, -a, a)),
     _declare("absolute8(a: ints) ints", "|a|", _lanes("i1", np.abs)),
     _declare("copy_sign8(a b: ints) ints", "a times the sign of b", _lanes("i1", lambda a, b: a * np.sign(b))),
+    _declare("multiply_add16(sum a b: ints) ints", "sum + a * b", _lanes("u2", lambda total, a, b: total + a * b)),
     _declare("add(a b: ints) ints", "a + b", _lanes("i4", operator.add)),
     _declare("subtract(a b: ints) ints", "a - b", _lanes("i4", operator.sub)),
     _declare("max(a b: ints) ints", "the greater", _lanes("i4", np.maximum)),
@@ -334,7 +345,7 @@ _SCALARS = (
             lambda _, c, a, b: a if c else b,
             "(c) ? (a) : (b)",
         )
-        for type in ("index", "float", "output")
+        for type in ("index", "float", "input", "output")
     ),
 )
 _MEMORY = (

@@ -12,9 +12,11 @@ typedef int32x4_t ints;
 typedef float32x4_t floats;
 typedef int16x8x2_t narrow;
 typedef int8x16_t bytes16;
+typedef uint8_t any_bytes __attribute__((vector_size(16), aligned(1), may_alias));
 #define S8(v) ((int8x16_t)(v))
 #define U8(v) ((uint8x16_t)(v))
 #define S16(v) ((int16x8_t)(v))
+#define U16(v) ((uint16x8_t)(v))
 #define U32(v) ((uint32x4_t)(v))
 #define SETTLE(v) __asm__ volatile("" : : "w"(v) : "memory")
 #define HIDE(v) __asm__("" : "+w"(v))
@@ -133,6 +135,10 @@ _WIDENING = {
 _WITH_DOT = {
     "origin": "fresh_origin()",
     "multiply8": "(ints)vmulq_u8(U8(a), U8(b))",
+    "load_again": "(ints)*(const volatile any_bytes *)(p)",
+    "shift_right16": "(ints)vshrq_n_u16(U16(a), n)",
+    "multiply_add16": "(ints)vmlaq_u16(U16(sum), U16(a), U16(b))",
+    "high_bytes": "(ints)vtrn2q_u8(U8(a), U8(b))",
     "half_sum8": "(ints)vhaddq_s8(S8(a), S8(b))",
     "half_gap8": "(ints)vhsubq_s8(S8(a), S8(b))",
 }

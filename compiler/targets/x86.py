@@ -59,6 +59,10 @@ __attribute__((unused)) static inline __m256i everywhere(const uint8_t *p, int s
     HIDE(entry);
     return entry;
 }
+__attribute__((unused)) static inline ints byte_products(ints a, ints b) {
+    const ints low = $set1_epi16(0xff), odd = $mullo_epi16($andnot_si@(low, a), $srli_epi16(b, 8));
+    return $or_si@($and_si@($mullo_epi16(a, b), low), odd);
+}
 #define BLEND _mm256_blend_epi32
 #define TWO_OF(size, p, i, j, mask) BLEND(everywhere(p + size * (i), size), everywhere(p + size * (j), size), mask)
 #define FOUR_OF_8(p, a, b, c, d) BLEND(TWO_OF(8, p, a, b, 0xcc), TWO_OF(8, p, c, d, 0xcc), 0xf0)
@@ -179,6 +183,12 @@ _SPELLINGS_512 = {
     "bytes_of_one": "$cvtsepi32_epi8(a)",
     "short_dot_add": "$dpwssd_epi32(sum, a, b)",
 }
+_VNNI = {
+    "load_again": "$loadu_si@((const ints *)(p))",  # these cores copy registers for nothing
+    "multiply8": "byte_products(a, b)",
+    "multiply_add16": "$add_epi16(sum, $mullo_epi16(a, b))",
+    "high_bytes": "$or_si@($srli_epi16(a, 8), $andnot_si@($set1_epi16(0xff), b))",
+}
 _WIDENING = {
     "absolute8": "$abs_epi8(a)",
     "as_narrow": "a",
@@ -187,7 +197,7 @@ _WIDENING = {
     "widen_add": "in_order($add_epi32(sum, $madd_epi16(a, $set1_epi16(1))))",
     "short_dot_add": "in_order($add_epi32(sum, $madd_epi16(a, b)))",
 }
-_COSTS = {"zero": 0, "as_narrow": 0, "as_shorts": 0, "multiply": 2, "multiply_add": 3, "look_up": 2}
+_COSTS = {"zero": 0, "as_narrow": 0, "as_shorts": 0, "multiply": 2, "multiply_add": 3, "look_up": 2, "multiply8": 6}
 
 
 def _at_width(bits: int, text: str) -> str:
@@ -247,7 +257,7 @@ _AVX_VNNI_ISA = replace(
     _AVX2_ISA,
     dots=(Dot("VPDPBUSD", "dot", "_mm256_dpbusd_avx_epi32(sum, w, x)", unsigned_weights=True),),
     integer_scales=False,
-    others=_spell(256, _SPELLINGS_256 | {"short_dot_add": "$dpwssd_avx_epi32(sum, a, b)"}),
+    others=_spell(256, _SPELLINGS_256 | _VNNI | {"short_dot_add": "$dpwssd_avx_epi32(sum, a, b)"}),
 )
 _AVX512_ISA = VectorIsa(
     vector_bytes=64,
@@ -258,7 +268,7 @@ _AVX512_ISA = VectorIsa(
     integer_scales=False,
     slow_decoder=True,
     prelude=_at_width(512, _PRELUDE) + _PRELUDE_512,
-    others=_spell(512, _SPELLINGS_512),
+    others=_spell(512, _SPELLINGS_512 | _VNNI),
     costs=_COSTS,
 )
 
@@ -278,7 +288,9 @@ AVX_VNNI = replace(
     name="avx-vnni",
     needs=_AVX_VNNI_NEEDS,
     flags=_flags(_AVX_VNNI_NEEDS),
-    schedule=replace(AVX2.schedule, gemv_vectors=4),  # two chains of VPDPBUSD would wait on its latency
+    schedule=replace(
+        AVX2.schedule, gemv_vectors=4, rounded_tokens=6
+    ),  # two chains of VPDPBUSD would wait on its latency
     isa=_AVX_VNNI_ISA,
     attentions=(_attention("avx-vnni", _AVX_VNNI_NEEDS, _AVX_VNNI_ISA),),
 )
@@ -288,7 +300,7 @@ AVX512_VNNI = Target(
     needs=_AVX512_VNNI_NEEDS,
     flags=_flags(_AVX512_VNNI_NEEDS),
     rows=16,
-    schedule=Schedule(4, 2, 4, 40960, 8192, prefetch_level=2),
+    schedule=Schedule(4, 2, 4, 40960, 8192, prefetch_level=2, rounded_tokens=8),
     core="x86-avx512-vnni",
     isa=_AVX512_ISA,
     attentions=(

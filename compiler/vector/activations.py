@@ -18,9 +18,10 @@ class Sums:
     words: int32, times `multiplier`, plus `addend`. floats: f32, times `multiplier`. shorts: int16.
     pairs: two int16, times `multiplier`: over the lower pair of every four activations, and over the upper.
     planes: high bytes, then low ones, for each `outer`.
+    run: int32, times `multiplier`, over a whole run of blocks, in the first of them.
     """
 
-    encoding: Literal["words", "pairs", "floats", "shorts", "planes"]
+    encoding: Literal["words", "pairs", "floats", "shorts", "planes", "run"]
     outer: Digits
     middle: Digits
     multiplier: float = 1
@@ -28,7 +29,7 @@ class Sums:
 
     @property
     def size(self) -> int:
-        return (4 if self.encoding in ("words", "pairs", "floats") else 2) << len(self.outer + self.middle)
+        return (4 if self.encoding in ("words", "pairs", "floats", "run") else 2) << len(self.outer + self.middle)
 
     def number(self, outer_k: int, middle_k: int) -> int:
         return positions(self.outer).index(outer_k) << len(self.middle) | positions(self.middle).index(middle_k)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from layoutc.compiler.ir.graph import Graph, GraphFull
-from layoutc.compiler.ir.nodes import READS_TOKENS, Node, Value, Variable
+from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Node, Value, Variable
 from layoutc.compiler.ir.operations import ORIGIN_STEPS
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Factor
@@ -24,21 +24,23 @@ class BlockGraph:
     values: list[Value]
     reductions: dict[Variable, Value]  # the sums over all blocks, and their next values
     outputs: dict[tuple[int, int], Node]  # the rows that those give in the end, by token and vector
+    resumed: dict[Variable, Node]  # and the reverse: the sums that gave the rows at the `earlier_results`
 
 
 def lower_block(plan: KernelPlan, kernel: Microkernel) -> BlockGraph:
-    block = BlockGraph([], {}, {})
+    block = BlockGraph([], {}, {}, {})
     for first in range(0, kernel.vectors, kernel.pass_vectors):
         # Passes share nothing: loading again is cheaper than keeping.
         build = Graph(plan.isa, MOST_VALUES - len(block.values))
         lanes = Lanes(build, plan, kernel, range(first, min(first + kernel.pass_vectors, kernel.vectors)))
         try:
             results = _results(lanes)
-            block.outputs.update(_outputs(lanes))
+            block.outputs.update(outputs_of(lanes))
+            block.resumed.update(resumed_sums(lanes))
         except GraphFull:
             raise TooLarge("its kernels would take too long to compile") from None
         block.values.extend(build.needed_for(results.values()))
-        block.reductions.update({_reduced(lanes, slot): value for slot, value in results.items()})
+        block.reductions.update({sum_variable(lanes, slot): value for slot, value in results.items()})
     return block
 
 
@@ -83,23 +85,43 @@ def _finish(lanes: Lanes, results: Registers, terms: Registers, powers: _Powers)
     lanes.begin("the activations' scale")
 
     def added(slot: Slot) -> Value:
-        value, scale = terms[slot], build("as_floats", lanes.of_tokens(slot, offset))
+        value = terms[slot]
+        scale: Node = build("as_floats", lanes.of_tokens(slot, offset))
         for factor, k in powers:
             value = build("float_multiply", value, scale)
             scale = lanes.of_rows(lanes.factors.half_power(factor, slot.vector, k), slot)
-        return build("float_multiply_add", results.get(slot) or _reduced(lanes, slot), value, scale)
+        return build("float_multiply_add", results.get(slot) or sum_variable(lanes, slot), value, scale)
 
     return {slot: added(slot) for slot in lanes.slots}
 
 
-def _outputs(lanes: Lanes) -> dict[tuple[int, int], Node]:
+def outputs_of(lanes: Lanes) -> dict[tuple[int, int], Node]:
     build = lanes.build
-    sums: dict[Slot, Node] = {slot: _reduced(lanes, slot) for slot in lanes.slots}
+    sums: dict[Slot, Node] = {slot: sum_variable(lanes, slot) for slot in lanes.slots}
     if lanes.kernel.from_origin:
         steps = build("splat_float", float(ORIGIN_STEPS))
         sums = {slot: build("float_multiply", each, steps) for slot, each in sums.items()}
     return lanes.by_token(sums)
 
 
-def _reduced(lanes: Lanes, slot: Slot) -> Variable:
+def earlier_results(token: int) -> Variable:
+    return Variable(f"earlier{token}", Type.INPUT)
+
+
+def resumed_sums(lanes: Lanes) -> dict[Variable, Node]:
+    """Bit for bit what they were, so that the length of a panel changes no result."""
+    build = lanes.build
+
+    def rows(token: int, vector: int) -> Node:
+        stored = build(
+            "as_floats", build("load", Address(earlier_results(token), vector * lanes.plan.isa.vector_bytes))
+        )
+        if lanes.kernel.from_origin:
+            return build("float_multiply", stored, build("splat_float", 1 / ORIGIN_STEPS))
+        return stored
+
+    return {sum_variable(lanes, slot): each for slot, each in lanes.by_slot(rows).items()}
+
+
+def sum_variable(lanes: Lanes, slot: Slot) -> Variable:
     return Variable(lanes.name("y", slot), Type.FLOATS, READS_TOKENS)

@@ -12,7 +12,14 @@ from layoutc.compiler.vector.operands import Operand
 from layoutc.compiler.vector.plan import DotTerm, KernelPlan, Microkernel, SumTerm
 
 MULTIPLY_ADDS = 256  # operations are counted per this many
-_ENCODINGS = {"words": "int32", "pairs": "two int16", "floats": "f32", "shorts": "int16", "planes": "two int8 planes"}
+_ENCODINGS = {
+    "words": "int32",
+    "pairs": "two int16",
+    "floats": "f32",
+    "shorts": "int16",
+    "planes": "two int8 planes",
+    "run": "int32, over its run",
+}
 
 
 def plan_text(lowered: Lowered) -> str:
@@ -36,6 +43,10 @@ def plan_text(lowered: Lowered) -> str:
         f"{counts} tokens: {plan.streams[-1].dot.mnemonic}, unpacked in registers",
         *_kernel_text(plan, "gemm", plan.sweep, f"over an unpacked panel of {_counted(lowered.panel_blocks, 'block')}"),
     ]
+    if plan.rounded:
+        shape = f"{plan.rows(plan.rounded)} rows x {plan.rounded.tokens} tokens"
+        run = plan.run_blocks * plan.layout.format.block_size
+        lines.append(f"fast gemm: {plan.rounded.dot.mnemonic}, {shape}, over int8 weights with a scale for every {run}")
     return "\n".join(lines)
 
 
@@ -72,13 +83,20 @@ def _term_text(kernel: Microkernel, term: DotTerm | SumTerm) -> Iterator[str]:
 
 
 def _operand_text(operand: Operand, bias: int) -> str:
+    if operand.scale:
+        product = f"{'-' * operand.negated}{_factor_text(operand.scale)} * {_operand_text(Operand(operand.pieces), 0)}"
+        return product + _less(bias)
     if lone := operand.lone:
         return _factor_text(replace(lone, offset=lone.offset - bias))
     pieces = (
         [str(each.multiplier)] * (each.multiplier != 1) + list(map(_factor_text, each.factors))
         for each in operand.pieces
     )
-    return " + ".join(map(" * ".join, pieces)) + (f" {'-' if bias > 0 else '+'} {abs(bias)}" if bias else "")
+    return " + ".join(map(" * ".join, pieces)) + _less(bias)
+
+
+def _less(bias: int) -> str:
+    return f" {'-' if bias > 0 else '+'} {abs(bias)}" if bias else ""
 
 
 def _factor_text(factor: Factor) -> str:

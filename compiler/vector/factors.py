@@ -31,6 +31,11 @@ def fits_byte(factor: Factor) -> bool:
     return (low >= 0 and high <= 255) or (low >= -128 and high <= 127)
 
 
+def _place_among_four(factor: Factor, k: int) -> int:
+    lowest = factor.array.digits[:2]
+    return positions(lowest).index(k & mask_of(lowest))
+
+
 class Factors(Gatherer):
     """`vector` numbers the groups of rows that fill the 32-bit lanes of one register."""
 
@@ -41,10 +46,7 @@ class Factors(Gatherer):
 
     def _gather_scale(self, factor: Factor, vector: int, ks: tuple[int, ...]) -> Value:
         """A factor that fits a byte, widened: at one k to 32 bits, or at two neighbouring ones to 16 bits each."""
-        lowest = factor.array.digits[:2]
-        mask = mask_of(lowest)
-        four = [ks[0] & ~mask | low for low in (positions(lowest) * 4)[:4]]
-        picks = [positions(lowest).index(k & mask) for k in ks]
+        picks = [_place_among_four(factor, k) for k in ks]
         signed = not factor.is_float and factor.bounds[0] < 0
         width = 4 // len(ks)
         padding = [ZERO] * (width - 1)
@@ -54,10 +56,23 @@ class Factors(Gatherer):
             for pick in picks
             for byte in ([*padding, 4 * lane % PART + pick] if signed else [4 * lane % PART + pick, *padding])
         ]
-        elements = [Element(row, k) for row in self.rows(vector) for k in four]
-        stored = self._float_codes(factor, elements) if factor.is_float else self.bytes_of(factor, 0, elements)
-        value = self.build("shuffle", stored, self.build.constant(index))
+        value = self.build("shuffle", self._four_scales(factor, vector, ks[0]), self.build.constant(index))
         return self.build(f"shift_signed{8 * width}", value, 8 * width - 8) if signed else value
+
+    def spread(self, factor: Factor, negated: bool, elements: Sequence[Element]) -> Value:
+        """A scale that fits a byte, for each of an operand's weights, which all lie among four of its own."""
+        four = self._four_scales(factor, elements[0].row // self.isa.lanes, elements[0].k)
+        if negated:
+            four = self.build("subtract8", self.repeated(0), four)
+        index = (4 * each.row % PART + _place_among_four(factor, each.k) for each in elements)
+        return self.build("shuffle", four, self.build.constant(index))
+
+    def _four_scales(self, factor: Factor, vector: int, k: int) -> Value:
+        """In each row's lane, the bytes of the scale at k and of its three neighbours."""
+        lowest = factor.array.digits[:2]
+        four = [k & ~mask_of(lowest) | low for low in (positions(lowest) * 4)[:4]]
+        elements = [Element(row, k) for row in self.rows(vector) for k in four]
+        return self._float_codes(factor, elements) if factor.is_float else self.bytes_of(factor, 0, elements)
 
     def _float_codes(self, factor: Factor, elements: Sequence[Element]) -> Value:
         """The seven bits of each ue4m3. One more than the code for "not a number" leaves 0 in them."""
@@ -72,6 +87,14 @@ class Factors(Gatherer):
         for factor in sorted(factors, key=lambda each: len(each.array.digits)):
             values.append(self._floats(factor, vector, k & mask_of(factor.array.digits)))
         return reduce(lambda a, b: self.build("float_multiply", a, b), values)
+
+    def whole_product(self, coefficient: float, factors: Sequence[Factor], vector: int, k: int) -> Value:
+        """The same of any factors, for a caller that can do without the ends of a float's range."""
+        powers, others = list(filter(is_power, factors)), [factor for factor in factors if not is_power(factor)]
+        value = self.product(coefficient * 2 ** len(powers), others, vector, k)
+        for factor in powers:
+            value = self.build("float_multiply", value, self.half_power(factor, vector, k & mask_of(factor.digits)))
+        return value
 
     def half_power(self, factor: Factor, vector: int, k: int) -> Value:
         """Half of each scale, since the greatest, 2 ** 128, is no float."""

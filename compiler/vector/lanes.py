@@ -45,7 +45,15 @@ def group_pointer(group: int) -> Variable:
 class Lanes:
     """The accumulators that share the registers at one time."""
 
-    def __init__(self, build: Graph, plan: KernelPlan, kernel: Microkernel, vectors: range) -> None:
+    def __init__(
+        self,
+        build: Graph,
+        plan: KernelPlan,
+        kernel: Microkernel,
+        vectors: range,
+        groups: Callable[[int], Variable] = group_pointer,
+    ) -> None:
+        self._groups = groups
         self.build, self.plan, self.kernel, self.dot = build, plan, kernel, kernel.dot
         self.factors = Factors(build, plan.layout, plan.isa)
         self._unpacker = Unpacker(self.factors)
@@ -65,7 +73,7 @@ class Lanes:
     def name(self, role: str, slot: Slot) -> str:
         return f"{role}_r{slot.vector * self.plan.isa.lanes + 2 * slot.half}_t{slot.token}"
 
-    def accumulate(self, registers: Registers, slot: Slot, role: str, operation: str, *arguments: Value) -> None:
+    def accumulate(self, registers: Registers, slot: Slot, role: str, operation: str, *arguments: Node) -> None:
         name = self.name(role, slot)
         if slot in registers:
             registers[slot] = self.build(f"{operation}_add", registers[slot], *arguments, name=name)
@@ -101,27 +109,30 @@ class Lanes:
                 for slot, value in narrow.items():
                     self.accumulate(sums, slot, "sum", "widen", value)
         else:
-            sums = self._wide_sums(sums, steps)
+            sums = self.wide_sums(sums, steps)
         if not partial:
             return sums
         whole = {slot: self._add_pairs(sums[slot], sums[slot._replace(half=1)]) for slot in self.slots}
         return {slot: self.build("add", start[slot], value) if start else value for slot, value in whole.items()}
 
-    def _wide_sums(self, start: Registers, steps: list[DotStep]) -> Registers:
+    def wide_sums(self, start: Mapping[Slot, Node], steps: list[DotStep]) -> Registers:
         """In a long sum for one token, operands stay unshifted, and have a sum for each shift."""
-        build, by_shift = self.build, {0: start}
-        lazy = self.kernel.tokens == 1 and self.kernel is not self.plan.sweep and len(steps) >= _LONG_SUM
+        build = self.build
+        by_shift: dict[int, Registers] = {0: {}}
+        swept = self.kernel is self.plan.sweep or self.kernel is self.plan.rounded
+        lazy = self.kernel.tokens == 1 and not swept and len(steps) >= _LONG_SUM
         for step in steps:
             for slot, shifted in self._operands(step):
                 operand, shift = self._unshifted(shifted) if lazy else (shifted, 0)
                 operation, *activations = self._activations(slot, step)
                 sums = by_shift.setdefault(shift, {})
-                previous = sums.get(slot) or build("zero")
+                previous = sums.get(slot) or (not shift and start.get(slot)) or build("zero")
                 sums[slot] = build(operation, previous, operand, *activations, name=self.name("sum", slot))
         totals = by_shift.pop(0)
         for shift, sums in by_shift.items():
             for slot, value in sums.items():
-                totals[slot] = build("add", totals.get(slot) or build("zero"), build("shift_signed32", value, shift))
+                earlier = totals.get(slot) or start.get(slot) or build("zero")
+                totals[slot] = build("add", earlier, build("shift_signed32", value, shift))
         return totals
 
     def _unshifted(self, operand: Value) -> tuple[Value, int]:
@@ -166,7 +177,7 @@ class Lanes:
 
     # Between the lanes of sums and those of rows or tokens
 
-    def of_rows(self, by_row: Value, slot: Slot) -> Value:
+    def of_rows(self, by_row: Node, slot: Slot) -> Node:
         """From a register with one row in each lane, the row of each of the slot's sums."""
         picks = tuple(2 * slot.half + row for row, _ in self._words)
         if picks == (0, 1, 2, 3):
@@ -189,6 +200,16 @@ class Lanes:
                 rows[slot.token + token, slot.vector] = self._shuffled(shuffle, *halves) if shuffle else halves[0]
         return rows
 
+    def by_slot(self, rows: Callable[[int, int], Node]) -> dict[Slot, Node]:
+        """The reverse, from the register of each token and vector."""
+        sums = {}
+        for slot in self.slots:
+            tokens = [rows(slot.token + token, slot.vector) for token in range(self.dot.tokens)]
+            picks = tuple(4 * token + 2 * slot.half + row for row, token in self._words)
+            shuffle = next((name for name, its in WORD_SHUFFLES.items() if its == picks), None)
+            sums[slot] = self._shuffled(shuffle, *tokens) if shuffle else tokens[0]
+        return sums
+
     def _shuffled(self, shuffle: str, *registers: Node) -> Value:
         if type_of(registers[0]) is Type.INTS:
             return self.build(shuffle, *registers)
@@ -203,7 +224,7 @@ class Lanes:
         return self.build("load", self._address(slot, offset - offset % PART))
 
     def _address(self, slot: Slot, offset: int) -> Address:
-        return Address(group_pointer(slot.token // self.plan.activations.group), offset)
+        return Address(self._groups(slot.token // self.plan.activations.group), offset)
 
 
 def _number(letter: str, digits: Sequence[str], lane: int) -> int:

@@ -1,47 +1,41 @@
 """The functions that live in registers: a loop over blocks that reduces into the results, and an epilogue."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.nodes import (
     Address,
-    Do,
     Expression,
     Function,
-    Index,
     Loop,
-    Node,
     Statement,
     Variable,
     apply,
-    below,
-    choose,
 )
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
-from layoutc.compiler.vector.activations import CACHE_LINE
-from layoutc.compiler.vector.block import BlockGraph, lower_block
+from layoutc.compiler.vector.access import ACCESS
+from layoutc.compiler.vector.block import BlockGraph, earlier_results, lower_block
 from layoutc.compiler.vector.gather import tile_pointer
 from layoutc.compiler.vector.lanes import group_pointer
 from layoutc.compiler.vector.panel import FROM_PANEL, TO_PANEL, Panel, split
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
+from layoutc.compiler.vector.prefetching import with_prefetches
 from layoutc.compiler.vector.refusals import TooLarge
 
 GEMV_TURN = 128  # weights of a row in one turn of the loop, below which its overhead shows
 MOST_PANEL_BYTES = 96 * 1024  # it lies on the stack, of which a thread under musl has 128 KiB
 
 _FETCHING_PERIODS = (1, 2, 4)  # phases may share a register of signs
-_BLOCKS, _BLOCKS_LEFT, _AHEAD = indices("blocks left ahead")
-
-Epilogue = Callable[[Address, Node], Node]  # from the place and the results of some rows, what is stored there
+BLOCKS, DONE, _BLOCKS_LEFT = indices("blocks done left")
 
 
 @dataclass(frozen=True)
 class Lowered:
     plan: KernelPlan
-    streams: tuple[BlockGraph, ...]
+    streams: tuple[BlockGraph, ...]  # and then the other gemvs
     panel: Panel
 
     @property
@@ -53,7 +47,7 @@ def lower_plan(plan: KernelPlan) -> Lowered:
     panel = split(lower_block(plan, plan.sweep), plan.isa.vector_bytes)
     if panel.block_bytes > MOST_PANEL_BYTES:
         raise TooLarge("its unpacked blocks would not fit a thread's stack")
-    return Lowered(plan, tuple(lower_block(plan, kernel) for kernel in plan.streams), panel)
+    return Lowered(plan, tuple(lower_block(plan, kernel) for kernel in (*plan.streams, *plan.other_gemvs)), panel)
 
 
 class _Walk(NamedTuple):
@@ -64,19 +58,29 @@ class _Walk(NamedTuple):
     stride: int
 
 
+class Turn(NamedTuple):
+    """Of a sweep's loop, in which DONE counts the blocks before it."""
+
+    statements: Sequence[Statement]
+    sums: Mapping[Variable, Expression]  # their next values
+    blocks: int
+    panel_bytes: int
+
+
 def stream(plan: KernelPlan, kernel: Microkernel, block: BlockGraph) -> Function:
-    """Takes the count of blocks, then a pointer for each tile, each group of tokens, and each token's results."""
+    """Takes the access, the count of blocks, and a pointer for each tile, group of tokens, and token's results."""
     body, outputs = Body(), _output_pointers(kernel)
     block, sequence = _rolled(body, plan, block) or (block, Sequencer(block.values))
     tiles, groups = list(map(tile_pointer, plan.tiles(kernel))), list(map(group_pointer, plan.groups(kernel)))
     walks = [*_walks(tiles, plan.layout.tile_bytes), *_walks(groups, plan.activations.block_bytes)]
     blocks_a_turn = GEMV_TURN // plan.layout.format.block_size if kernel.tokens == 1 else 1
-    statements = _with_prefetches(plan, kernel, sequence.statements)
+    statements = with_prefetches(body, plan, kernel, sequence.statements, BLOCKS, _BLOCKS_LEFT)
     _over_blocks(body, statements, walks, _sums(block, sequence), blocks_a_turn if blocks_a_turn > 1 else None)
-    _store(body, plan, block, outputs, _overwrite)
+    _store(body, plan, block, outputs)
     comment = f"{plan.rows(kernel)} rows x {kernel.tokens}, with {kernel.dot.mnemonic}, unpacked in registers."
-    parameters = (_BLOCKS, *map(_first, tiles + groups), *outputs)
-    return Function(f"stream{kernel.tokens}", comment, parameters, body.statements, fills_registers=True)
+    parameters = (ACCESS, BLOCKS, *map(_first, tiles + groups), *outputs)
+    name = f"stream{kernel.tokens}" + f"_of_{len(tiles)}" * (kernel in plan.other_gemvs)
+    return Function(name, comment, parameters, body.statements, fills_registers=True)
 
 
 def _rolled(body: Body, plan: KernelPlan, block: BlockGraph) -> tuple[BlockGraph, Sequencer] | None:
@@ -97,26 +101,36 @@ def fill_panel(plan: KernelPlan, panel: Panel) -> Function:
     walks = [*_walks(tiles, plan.layout.tile_bytes), *_walks([TO_PANEL], panel.block_bytes)]
     _over_blocks(body, Sequencer(panel.fill).statements, walks, {})
     comment = f"Unpacks {plan.rows(plan.sweep)} rows and their scales, in the order in which sweep_panel reads them."
-    parameters = (_BLOCKS, *map(_first, [TO_PANEL, *tiles]))
+    parameters = (BLOCKS, *map(_first, [TO_PANEL, *tiles]))
     return Function("fill_panel", comment, parameters, body.statements, fills_registers=True)
 
 
 def sweep_panel(plan: KernelPlan, panel: Panel) -> Function:
+    sequence = Sequencer(panel.sweep.values, [1] * plan.isa.slow_decoder)
+    turn = Turn(sequence.statements, _sums(panel.sweep, sequence), 1, panel.block_bytes)
+    return sweep("sweep_panel", plan, plan.sweep, panel.sweep, turn)
+
+
+def sweep(name: str, plan: KernelPlan, kernel: Microkernel, block: BlockGraph, turn: Turn) -> Function:
     """Takes the count of blocks, the panel, the first group of tokens and the stride to the next, whether the results
     hold the sums of earlier blocks, and a pointer for each token's results."""
-    body, block, outputs = Body(), panel.sweep, _output_pointers(plan.sweep)
-    x, x_stride, add = Variable("x", Type.INPUT), Variable("x_stride", Type.INDEX), Variable("add", Type.FLAG)
-    sequence, stride = Sequencer(block.values, [1] * plan.isa.slow_decoder), plan.activations.block_bytes
-    # Not folded for n = 0, or a sweep of one group would leave x_stride unused, and a C compiler would warn.
-    groups = (_Walk(group_pointer(n), Address(x, apply("times", n, x_stride)), stride) for n in plan.groups(plan.sweep))
-    _over_blocks(body, sequence.statements, [*groups, *_walks([FROM_PANEL], panel.block_bytes)], _sums(block, sequence))
-    with body.when(add):
-        _store(body, plan, block, outputs, _add_to)
-    with body.otherwise():
-        _store(body, plan, block, outputs, _overwrite)
-    comment = f"The panel times {plan.sweep.tokens} tokens, with {plan.sweep.dot.mnemonic}."
-    parameters = (_BLOCKS, _first(FROM_PANEL), x, x_stride, add, *outputs)
-    return Function("sweep_panel", comment, parameters, body.statements, fills_registers=True)
+    body, outputs = Body(), _output_pointers(kernel)
+    x, x_stride, resume = Variable("x", Type.INPUT), Variable("x_stride", Type.INDEX), Variable("resume", Type.FLAG)
+    for token, output in enumerate(outputs):
+        body.let(earlier_results(token).name, apply("choose_input", resume, output, bytes(4 * plan.rows(kernel))))
+    with body.loop(DONE.name, 0, BLOCKS, turn.blocks) as loop:
+        body.add(turn.statements)
+        for variable, next in turn.sums.items():
+            loop.reduce(variable, block.resumed[variable], next)
+        for n in plan.groups(kernel):
+            # Not folded for n = 0, or a sweep of one group would leave x_stride unused, and a C compiler would warn.
+            start, group = Address(x, apply("times", n, x_stride)), group_pointer(n)
+            loop.reduce(group, start, Address(group, turn.blocks * plan.activations.block_bytes))
+        loop.reduce(FROM_PANEL, _first(FROM_PANEL), Address(FROM_PANEL, turn.panel_bytes))
+    _store(body, plan, block, outputs)
+    comment = f"The panel times {kernel.tokens} tokens, with {kernel.dot.mnemonic}."
+    parameters = (BLOCKS, _first(FROM_PANEL), x, x_stride, resume, *outputs)
+    return Function(name, comment, parameters, body.statements, fills_registers=True)
 
 
 def _over_blocks(
@@ -126,7 +140,7 @@ def _over_blocks(
     sums: Mapping[Variable, Expression],
     unroll: int | None = None,
 ) -> None:
-    with body.loop(_BLOCKS_LEFT.name, _BLOCKS, 0, -1, unroll) as loop:
+    with body.loop(_BLOCKS_LEFT.name, BLOCKS, 0, -1, unroll) as loop:
         body.add(statements)
         for variable, next in sums.items():
             loop.reduce(variable, apply("zero_floats"), next)
@@ -138,51 +152,9 @@ def _sums(block: BlockGraph, sequence: Sequencer) -> dict[Variable, Expression]:
     return {variable: sequence.expression(value) for variable, value in block.reductions.items()}
 
 
-def _store(body: Body, plan: KernelPlan, block: BlockGraph, outputs: Sequence[Variable], epilogue: Epilogue) -> None:
+def _store(body: Body, plan: KernelPlan, block: BlockGraph, outputs: Sequence[Variable]) -> None:
     for (token, vector), rows in sorted(block.outputs.items()):
-        place = Address(outputs[token], vector * plan.isa.vector_bytes)
-        body.do("store", place, apply("as_ints", epilogue(place, rows)))
-
-
-def _overwrite(_: Address, rows: Node) -> Node:
-    return rows
-
-
-def _add_to(place: Address, rows: Node) -> Node:
-    return apply("float_add", apply("as_floats", apply("load", place)), rows)
-
-
-def _with_prefetches(plan: KernelPlan, kernel: Microkernel, statements: list[Statement]) -> Sequence[Statement]:
-    """Spreads one prefetch for each cache line of the block evenly through it."""
-    if not plan.schedule.prefetch:
-        return statements
-    tiles, tile_bytes = plan.tiles(kernel), plan.layout.tile_bytes
-    offsets = range(0, max(tile_bytes - CACHE_LINE // 4, 1), CACHE_LINE)
-    # With more tokens arithmetic is the limit, and reading from L2 costs about a tenth.
-    operation = "prefetch_far" if plan.schedule.prefetch_level == 2 and kernel.tokens <= 2 else "prefetch_near"
-
-    def among(others: Sequence[Statement], places: Iterable[Index]) -> list[Statement]:
-        prefetches = [Do(apply(operation, tile_pointer(tile), _AHEAD + at)) for at in places for tile in tiles]
-        mixed = list(others)
-        for number, prefetch in reversed(list(enumerate(prefetches))):
-            mixed.insert(number * len(others) // len(prefetches), prefetch)
-        return mixed
-
-    def in_turns(loop: Loop) -> Loop:
-        lines = offsets[: -(-len(offsets) // cast(int, loop.stop))]
-        places = (loop.counter * (len(lines) * CACHE_LINE) + at for at in lines)
-        return replace(loop, body=tuple(among(loop.body, places)))
-
-    if rolled := next((each for each in statements if isinstance(each, Loop)), None):
-        spread = [in_turns(rolled) if each is rolled else each for each in statements]
-    else:
-        spread = among(statements, offsets)
-    # At the end of its rows, each pointer looks ahead to the rows that it will read in the next call.
-    share, body = plan.schedule.prefetch // len(tiles), Body()
-    leap = choose(below(share, _BLOCKS_LEFT * tile_bytes), 0, _BLOCKS * (tiles[-1] * tile_bytes))
-    body.let(_AHEAD.name, share + leap if len(tiles) > 1 else share)
-    body.add(spread)
-    return body.statements
+        body.do("store", Address(outputs[token], vector * plan.isa.vector_bytes), apply("as_ints", rows))
 
 
 def _walks(pointers: Sequence[Variable], stride: int) -> list[_Walk]:

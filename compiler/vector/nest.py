@@ -1,24 +1,42 @@
 """The loops around the microkernels. Unpacked weights stay in the L1 cache, and a slab of activations in the L2."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from layoutc.compiler.ir.body import Body, indices
-from layoutc.compiler.ir.nodes import Address, Function, Index, Program, Variable, apply, below, between, choose, least
+from layoutc.compiler.ir.nodes import (
+    Address,
+    Call,
+    Function,
+    Index,
+    Program,
+    Variable,
+    apply,
+    below,
+    between,
+    choose,
+    least,
+)
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector import microkernels, quantiser
+from layoutc.compiler.vector.access import ACCESS, Access, chosen
 from layoutc.compiler.vector.activations import CACHE_LINE
-from layoutc.compiler.vector.microkernels import Lowered
+from layoutc.compiler.vector.microkernels import MOST_PANEL_BYTES, Lowered
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
+from layoutc.compiler.vector.rounded_sweep import sweep_rounded
+from layoutc.compiler.vector.rounding import RoundedPanel, fill_rounded
 
-SLAB_BYTES = 320 * 1024  # leaves room for weights and results in an L2 cache of 512 KiB
+PANEL_ROOM = 48 * 1024  # the largest that a caller can choose, unless the schedule's is larger
+REPAYING = 256  # tokens. A panel is cut short until a slab holds so many, rather than be filled again for the next
 FEWEST_SWEPT = 16  # tokens: filling a panel costs about as much as three, and pays for itself at about this many
+FEWEST_ROUNDED = 32  # likewise, where filling it costs about fourteen
 
 
 class _Job(NamedTuple):
     """The first parameters of every function of the nest. Strides count bytes."""
 
+    access: Variable = ACCESS
     results: Variable = Variable("results", Type.OUTPUT)
     results_stride: Variable = Variable("results_stride", Type.INDEX)
     y_index: Variable = Variable("y_index", Type.INDICES)
@@ -51,50 +69,90 @@ class _Span:
 _JOB = _Job()
 
 
+class _Gemm(NamedTuple):
+    """A way to multiply many tokens. Its panel is made of units, each of so many blocks and bytes."""
+
+    name: str
+    kernel: Microkernel
+    fill: Function
+    sweep: Function
+    unit_blocks: int
+    unit_bytes: int
+    fewest_tokens: int
+
+
 def whole_kernel(lowered: Lowered) -> Program:
-    """Its entry points are `act_size`, `scale_offset`, `quantize` and `matmul`."""
+    """Its entry points are `act_size`, `scale_offset`, `quantize`, `matmul` and `matmul_as`. If it can round weights,
+    they are also `quantize_in_runs`, `rounded_matmul` and `rounded_matmul_as`."""
     plan = lowered.plan
     sizes = quantiser.act_size(plan.activations), quantiser.scale_offset(plan.activations)
-    streams = [microkernels.stream(plan, *pair) for pair in zip(plan.streams, lowered.streams, strict=True)]
+    pairs = zip((*plan.streams, *plan.other_gemvs), lowered.streams, strict=True)
+    streams = {kernel: microkernels.stream(plan, kernel, block) for kernel, block in pairs}
+    few = _few_tokens(plan, streams)
     fill, sweep = microkernels.fill_panel(plan, lowered.panel), microkernels.sweep_panel(plan, lowered.panel)
-    few, many = _few_tokens(plan, streams), _many_tokens(lowered, fill, sweep)
-    functions = (*sizes, quantiser.quantize(plan), *streams, few, fill, sweep, many, _matmul(plan, few, many))
-    return Program(plan.isa, functions)
+    exact = _Gemm("", plan.sweep, fill, sweep, 1, lowered.panel.block_bytes, FEWEST_SWEPT)
+    functions = [*sizes, quantiser.quantize(plan), *streams.values(), few, *_matmuls(plan, exact, few)]
+    if plan.rounded and (rounder := fill_rounded(panel := RoundedPanel(plan, plan.rounded))):
+        units = plan.run_blocks, panel.run_bytes
+        rounded = _Gemm("rounded_", plan.rounded, rounder, sweep_rounded(panel), *units, FEWEST_ROUNDED)
+        functions += [quantiser.quantize(plan, in_runs=True), *_matmuls(plan, rounded, few, functions[-2])]
+    return Program(plan.isa, tuple(functions))
 
 
-def _matmul(plan: KernelPlan, few_tokens: Function, many_tokens: Function) -> Function:
+def _matmuls(plan: KernelPlan, gemm: _Gemm, few_tokens: Function, for_fewer: Function | None = None) -> list[Function]:
+    """With all that they need but `few_tokens`. `for_fewer` is another matmul, for too few tokens to repay this one."""
     y, w, act = Variable("y", Type.FLOAT_OUTPUT), Variable("w", Type.ANY_INPUT), Variable("act", Type.ANY_INPUT)
-    body, (y_stride, rows, tokens, k) = Body(), indices("y_stride rows tokens k")
+    body, (y_stride, rows, tokens, k), many_tokens = Body(), indices("y_stride rows tokens k"), _many_tokens(plan, gemm)
+    parameters, choices = (y, y_stride, _JOB.y_index, w, act, rows, tokens, k), Variable("choices", Type.ANY_INPUT)
+    body.let(_JOB.access.name, apply("for_reading", choices))
     body.let(_JOB.results.name, apply("for_writing", y))
     body.let(_JOB.results_stride.name, y_stride * 4)
     body.let(_JOB.tiles.name, apply("for_reading", w))
     body.let(_JOB.groups.name, apply("for_reading", act))
     body.let(_JOB.groups_stride.name, plan.activations.group_bytes(k))
     body.let(_JOB.blocks.name, k // plan.layout.format.block_size)
-    many = apply("both", below(max(FEWEST_SWEPT, plan.sweep.tokens) - 1, tokens), below(0, k))
-    panel_rows = body.let("panel_rows", choose(many, rows - rows % plan.rows(plan.sweep), 0))
-    with body.when(below(0, panel_rows)):
-        swept = body.let("swept", tokens - tokens % plan.sweep.tokens)
+    many = body.let("many", apply("both", below(max(gemm.fewest_tokens, gemm.kernel.tokens) - 1, tokens), below(0, k)))
+    with body.when(many):
+        panel_rows = body.let("panel_rows", rows - rows % plan.rows(gemm.kernel))
+        swept = body.let("swept", tokens - tokens % gemm.kernel.tokens)
         body.call(many_tokens, *_JOB, panel_rows, swept)
         body.call(few_tokens, *_JOB, 0, panel_rows, swept, tokens)
-    body.call(few_tokens, *_JOB, panel_rows, rows, 0, tokens)
+        body.call(few_tokens, *_JOB, panel_rows, rows, 0, tokens)
+    with body.otherwise():
+        if for_fewer:
+            body.call(for_fewer, *parameters, choices)
+        else:
+            body.call(few_tokens, *_JOB, 0, rows, 0, tokens)
     comment = "Rows and tokens that fill no whole sweep go through the kernels for a few tokens."
-    return Function("matmul", comment, (y, y_stride, _JOB.y_index, w, act, rows, tokens, k), body.statements)
+    matmul_as = Function(f"{gemm.name}matmul_as", comment, (*parameters, choices), body.statements)
+    usual = Call(matmul_as, (*parameters, Access.default(plan).packed()))
+    matmul = Function(f"{gemm.name}matmul", "With the schedule's own access.", parameters, (usual,))
+    return [gemm.fill, gemm.sweep, many_tokens, matmul_as, matmul]
 
 
-def _few_tokens(plan: KernelPlan, streams: Sequence[Function]) -> Function:
+def _few_tokens(plan: KernelPlan, streams: Mapping[Microkernel, Function]) -> Function:
     body, most = Body(), plan.streams[-1].tokens
     first_row, end_row, first_token, end_token = ranges = indices("first_row end_row first_token end_token")
     several_calls = below(most, end_token - first_token)
     turn = body.let("turn", choose(several_calls, plan.rows(plan.streams[0]), end_row - first_row))
+
+    def multiply(rows: _Span, tokens: _Span, kernel: Microkernel, *others: Microkernel) -> None:
+        """With whichever of `others` has the chosen count of streams, or else with `kernel`."""
+        if not others:
+            return _down_rows(body, plan, kernel, streams[kernel], rows, tokens)
+        with body.when(apply("equal", chosen("streams"), len(plan.tiles(others[0])))):
+            multiply(rows, tokens, others[0])
+        with body.otherwise():
+            multiply(rows, tokens, kernel, *others[1:])
+
     with body.each("start", first_row, end_row, turn) as start:
         rows = _Span(start, body.let("rows", least(turn, end_row - start)))
         with body.each("token", first_token, end_token, most) as token:
             count, fewest = body.let("count", least(end_token - token, most)), 1
-            for kernel, function in zip(plan.streams, streams, strict=True):
+            for kernel in plan.streams:
                 with body.when(between(fewest, count, kernel.tokens)):
                     tokens = _Span(token, fewest if fewest == kernel.tokens else count)
-                    _down_rows(body, plan, kernel, function, rows, tokens)
+                    multiply(rows, tokens, kernel, *plan.other_gemvs * (kernel.tokens == 1))
                 fewest = kernel.tokens + 1
     comment = "Reads each weight from memory once: if the tokens need several calls, those take rows in turns."
     return Function("few_tokens", comment, (*_JOB, *ranges), body.statements)
@@ -116,57 +174,68 @@ def _down_rows(
             choose(below(n, direct), Address(result, row * 4), Address(spare, n * spare_bytes))
             for n, result in enumerate(results)
         )
-        body.call(function, _JOB.blocks, *(_JOB.tile(plan, start, 0) for start in starts), *groups, *outputs)
+        body.call(
+            function, _JOB.access, _JOB.blocks, *(_JOB.tile(plan, start, 0) for start in starts), *groups, *outputs
+        )
         with body.each("kept", direct, tokens.count) as kept:
             place = _JOB.result(tokens.first + kept, row)
             body.do("copy", place, Address(spare, kept * spare_bytes), (rows.end - row) * 4)
 
 
-def _many_tokens(lowered: Lowered, fill: Function, sweep: Function) -> Function:
-    body, plan, (rows, tokens) = Body(), lowered.plan, indices("rows tokens")
-    panel = body.buffer("panel", lowered.panel_blocks * lowered.panel.block_bytes)
-    slab_blocks = _equal_share(body, "blocks", _JOB.blocks, lowered.panel_blocks)
-    sweep_bytes = slab_blocks * (plan.activations.block_bytes * len(plan.groups(plan.sweep)))
-    fitting = body.let("fitting", SLAB_BYTES // least(sweep_bytes, SLAB_BYTES))
-    slab_tokens = _equal_share(body, "sweeps", tokens // plan.sweep.tokens, fitting) * plan.sweep.tokens
+def _many_tokens(plan: KernelPlan, gemm: _Gemm) -> Function:
+    body, kernel, (rows, tokens) = Body(), gemm.kernel, indices("rows tokens")
+    room = max(min(max(plan.schedule.panel_bytes, PANEL_ROOM), MOST_PANEL_BYTES) // gemm.unit_bytes, 1)
+    panel, slab_bytes = body.buffer("panel", room * gemm.unit_bytes), body.let("slab_bytes", chosen("slab_bytes"))
+    token_bytes = gemm.unit_blocks * plan.activations.block_bytes // plan.activations.group  # that meet one unit
+    repaid = slab_bytes // (least(tokens, REPAYING) * token_bytes)
+    most_units = body.let(
+        "most_units", _at_least_one(least(least(chosen("panel_bytes") // gemm.unit_bytes, room), repaid))
+    )
+    units = _equal_share(body, "units", (_JOB.blocks + (gemm.unit_blocks - 1)) // gemm.unit_blocks, most_units)
+    fitting = body.let("fitting", _at_least_one(slab_bytes // (units * (token_bytes * kernel.tokens))))
+    slab_tokens = _equal_share(body, "sweeps", tokens // kernel.tokens, fitting) * kernel.tokens
     with body.each("first", 0, tokens, slab_tokens) as first:
         slab = _Span(first, body.let("tokens_here", least(slab_tokens, tokens - first)))
-        with body.each("block", 0, _JOB.blocks, slab_blocks) as block:
-            blocks = _Span(block, body.let("blocks_here", least(slab_blocks, _JOB.blocks - block)))
-            with body.each("row", 0, rows, plan.rows(plan.sweep)) as row:
-                starts = (row + n * plan.layout.rows for n in plan.tiles(plan.sweep))
+        with body.each("block", 0, _JOB.blocks, units * gemm.unit_blocks) as block:
+            blocks = _Span(block, body.let("blocks_here", least(units * gemm.unit_blocks, _JOB.blocks - block)))
+            with body.each("row", 0, rows, plan.rows(kernel)) as row:
+                starts = (row + n * plan.layout.rows for n in plan.tiles(kernel))
                 tiles = [body.let(f"w{n}", _JOB.tile(plan, start, block)) for n, start in enumerate(starts)]
-                body.call(fill, blocks.count, panel, *tiles)
-                _sweep_slab(body, plan, sweep, panel, tiles, row, blocks, slab)
+                body.call(gemm.fill, blocks.count, panel, *tiles)
+                _sweep_slab(body, plan, gemm, panel, tiles, row, blocks, slab)
     comment = "Unpacks a panel of rows, and sweeps a slab of tokens over it while the next panel's weights arrive."
-    return Function("many_tokens", comment, (*_JOB, rows, tokens), body.statements)
+    # Merged into its caller, the panel would take the stack of a call with one token too.
+    return Function(f"{gemm.name}many_tokens", comment, (*_JOB, rows, tokens), body.statements, fills_registers=True)
 
 
 def _sweep_slab(
     body: Body,
     plan: KernelPlan,
-    sweep: Function,
+    gemm: _Gemm,
     panel: Variable,
     tiles: Sequence[Variable],
     row: Index,
     blocks: _Span,
     tokens: _Span,
 ) -> None:
-    kernel, tile_bytes, fetched = plan.sweep, plan.layout.tile_bytes, Variable("fetched", Type.INDEX)
+    kernel, tile_bytes, fetched = gemm.kernel, plan.layout.tile_bytes, Variable("fetched", Type.INDEX)
     per_sweep = body.let("per_sweep", blocks.count * (tile_bytes * kernel.tokens) // tokens.count + 1)
     with body.loop("token", tokens.first, tokens.end, kernel.tokens) as loop:
         loop.reduce(fetched, 0, fetched + per_sweep)
-        if plan.schedule.prefetch:
-            next_line = (fetched + (CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
-            with body.each("line", next_line, fetched + per_sweep, CACHE_LINE) as line:
-                for tile in tiles:
-                    body.do("prefetch_far", tile, _JOB.blocks * (len(tiles) * tile_bytes) + line)
+        next_line = (fetched + (CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
+        with body.each("line", next_line, fetched + per_sweep, CACHE_LINE) as line:
+            for tile in tiles:
+                body.do("prefetch_far", tile, _JOB.blocks * (len(tiles) * tile_bytes) + line)
         outputs = [body.let(f"y{n}", _JOB.result(loop.counter + n, row)) for n in range(kernel.tokens)]
-        for output in outputs:  # tokens lie far apart
+        for output in outputs:  # tokens lie far apart, so their next rows are fetched a whole panel ahead
             for offset in range(0, plan.rows(kernel) * 4, CACHE_LINE):
-                body.do("prefetch_output", output, offset)
+                body.do("prefetch_output", output, plan.rows(kernel) * 4 + offset)
         group = _JOB.group(plan, loop.counter, blocks.first)
-        body.call(sweep, blocks.count, panel, group, _JOB.groups_stride, below(0, blocks.first), *outputs)
+        body.call(gemm.sweep, blocks.count, panel, group, _JOB.groups_stride, below(0, blocks.first), *outputs)
+
+
+def _at_least_one(count: Index) -> Index:
+    return choose(below(count, 1), 1, count)
 
 
 def _equal_share(body: Body, unit: str, total: Index, most: Index) -> Variable:

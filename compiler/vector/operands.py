@@ -1,6 +1,7 @@
 """Divides a formula into products: scales, times at most one operand of a dot instruction."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -33,9 +34,11 @@ class Piece:
 
 @dataclass(frozen=True)
 class Operand:
-    """A sum of pieces, which becomes one byte for each weight."""
+    """A sum of pieces, perhaps times an integer scale, which becomes one byte for each weight."""
 
     pieces: tuple[Piece, ...]
+    scale: Factor | None = None
+    negated: bool = False  # of the scale
 
     @staticmethod
     def of(factor: Factor) -> "Operand":
@@ -48,7 +51,7 @@ class Operand:
     @property
     def lone(self) -> Factor | None:
         """Its factor, if it is no more than an array or a table."""
-        return self.factors[0] if len(self.factors) == 1 and not self.factors[0].reading else None
+        return self.factors[0] if len(self.factors) == 1 and not (self.factors[0].reading or self.scale) else None
 
     @property
     def has_book(self) -> bool:
@@ -56,6 +59,10 @@ class Operand:
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
+        if self.scale:
+            sign = -1 if self.negated else 1
+            corners = [sign * a * b for a in self.scale.bounds for b in Operand(self.pieces).bounds]
+            return min(corners), max(corners)
         top = max(digit for factor in self.factors for digit in (0, *factor.digits))
         ends = [piece.bounds for piece in self.pieces]
         serving = {tuple(piece.serves(k) for piece in self.pieces) for k in range(2 << top)}
@@ -91,6 +98,21 @@ def products_of(format: Format) -> list[Product]:
         else:
             products.append(product)
     return products
+
+
+def folded(product: Product, scales: Iterable[Factor]) -> Product:
+    """With one of these scales multiplied into its operand, if the results span a byte. Signed bytes come first."""
+    if product.operand is None:
+        return product
+    finest_first = sorted(scales, key=lambda scale: -len(scale.digits))
+    for scale in (scale for scale in finest_first if scale.digits):
+        plain, negated = (Operand(product.operand.pieces, scale, negated) for negated in (False, True))
+        signed = [each for each in (plain, negated) if each.bounds[0] >= -_BYTE_MAX - 1 and each.bounds[1] <= _BYTE_MAX]
+        if plain.bounds[1] - plain.bounds[0] <= 2 * _BYTE_MAX + 1:
+            operand, others = (*signed, plain)[0], list(product.scales)
+            others.remove(scale)
+            return Product(-product.coefficient if operand.negated else product.coefficient, tuple(others), operand)
+    return product
 
 
 def _product(term: Term) -> Product:

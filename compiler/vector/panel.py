@@ -55,7 +55,8 @@ def _sweep(block: BlockGraph, late: list[Value], offsets: dict[Value, int], pane
         arguments = (copies.get(each, each) if isinstance(each, Value) else each for each in value.arguments)
         copies[value] = replace(value, arguments=tuple(arguments))
         values.append(copies[value])
-    return BlockGraph(values, {variable: copies[value] for variable, value in block.reductions.items()}, block.outputs)
+    reductions = {variable: copies[value] for variable, value in block.reductions.items()}
+    return replace(block, values=values, reductions=reductions)
 
 
 def _on_weights(operation: str, phase: str, *arguments: Expression) -> Value:

@@ -14,13 +14,16 @@ from layoutc.compiler.vector.activations import PLANE_SHIFT, Activations, Sums
 from layoutc.compiler.vector.books import cheapest_multiple, is_fetched
 from layoutc.compiler.vector.digits import Digits, digits_of, without
 from layoutc.compiler.vector.factors import Factors, fits_byte
-from layoutc.compiler.vector.operands import Operand, Product, products_of
+from layoutc.compiler.vector.operands import Operand, Product, folded, products_of
 from layoutc.compiler.vector.refusals import NotVectorisable
 from layoutc.compiler.vector.unpacking import Unpacker
 
 ACTIVATION_MAX = 127
 INT16_MAX = 2**15 - 1
 INT32_MAX = 2**31 - 1
+RUN = 256  # weights that share a scale once they are rounded. Longer runs gain 3%, and spread an outlier's harm wider
+UNSIGNED_ZERO = 128  # a rounded weight's, for an instruction that takes them unsigned
+GEMV_VECTORS = (1, 2, 4)  # one core reads memory fastest in one stream, and another in four
 FETCHED_ROWS = 8  # of a stream: look-ups bound it long before memory does, and more would only lengthen its code
 
 
@@ -91,7 +94,19 @@ class KernelPlan:
     repeats_in_registers: bool  # activations are loaded 16 bytes at a time, and not a word at a time
     activations: Activations
     streams: tuple[Microkernel, ...]  # for a few tokens, fewest first
+    other_gemvs: tuple[Microkernel, ...]  # the first of those, for other counts of tiles
     sweep: Microkernel  # for many: it reads a panel of weights unpacked beforehand
+    products: tuple[Product, ...]
+    rounded: Microkernel | None  # for many, over a panel rounded to int8: if that was asked for, and is faster
+
+    @property
+    def run_blocks(self) -> int:
+        return max(RUN // self.layout.format.block_size, 1)
+
+    @property
+    def run_sums(self) -> Sums | None:
+        """What a sum of rounded weights starts from."""
+        return next((sums for sums in self.activations.sums if sums.encoding == "run"), None)
 
     @property
     def fetches(self) -> bool:
@@ -107,7 +122,7 @@ class KernelPlan:
         return range(-(-kernel.tokens // self.activations.group))
 
 
-def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> KernelPlan:
+def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule, fast: bool = False) -> KernelPlan:
     products = [_at_least_cost(product, isa) for product in products_of(layout.format)]
     _check_vectorisable(layout, products)
     operands = [product.operand for product in products if product.operand]
@@ -130,19 +145,38 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule) -> KernelPlan:
         pass_vectors = max(min(vectors, accumulators // (tokens // dot.tokens * chunk // 4)), 1)
         return Microkernel(dot, chunk, tokens, vectors, pass_vectors, from_origin, terms)
 
-    def stream(tokens: int) -> Microkernel:
+    def stream(tokens: int, vectors: int) -> Microkernel:
         # Memory is faster in several streams of rows, but past two passes the code outgrows the decoder's cache.
         two_passes = 1 << (2 * isa.accumulators // tokens).bit_length() - 1
         most = max(FETCHED_ROWS // isa.lanes, 1) if any(map(is_fetched, layout.format.factors)) else two_passes
-        return kernel(tokens, min(schedule.gemv_vectors, most), isa.accumulators, False)
+        return kernel(tokens, min(vectors, most), isa.accumulators, False)
 
-    streams = tuple(map(stream, isa.stream_tokens))
+    streams = tuple(stream(tokens, schedule.gemv_vectors) for tokens in isa.stream_tokens)
+    gemvs = {each.vectors: each for each in (stream(1, vectors) for vectors in GEMV_VECTORS)}
+    other_gemvs = tuple(each for vectors, each in gemvs.items() if vectors != streams[0].vectors)
     sweep_tokens = _round_up(schedule.gemm_tokens, group)
     sweep = kernel(sweep_tokens, schedule.gemm_vectors, sweep_tokens * schedule.gemm_vectors, True)
-    wanted = (term.sums if isinstance(term, SumTerm) else term.start for k in (sweep, *streams) for term in k.terms)
+    wanted = [term.sums if isinstance(term, SumTerm) else term.start for k in (sweep, *streams) for term in k.terms]
+    rounded = None
+    if fast and _gains_by_rounding(sweep, products, max(stored_chunk, sweep.chunk)):
+        vectors = _round_up(schedule.rounded_vectors, max(layout.rows // isa.lanes, 1))
+        tokens = _round_up(schedule.rounded_tokens, group)
+        from_origin = spares_conversion and layout.format.block_size <= RUN and not sweep.dot.unsigned_weights
+        rounded = Microkernel(sweep.dot, sweep.chunk, tokens, vectors, vectors, from_origin, ())
+        wanted += [Sums("run", (), (), -UNSIGNED_ZERO)] * sweep.dot.unsigned_weights
     repeats = isa.cheapest({False: {"broadcast4": 1}, True: {"load": 1 / 4, "repeat4": 1}})
     activations = Activations.holding(layout.format.block_size, group, PART if repeats else 4, filter(None, wanted))
-    return KernelPlan(layout, isa, schedule, stored_chunk, shuffles > 0, repeats, activations, streams, sweep)
+    kernels = streams, other_gemvs, sweep, tuple(products), rounded
+    return KernelPlan(layout, isa, schedule, stored_chunk, shuffles > 0, repeats, activations, *kernels)
+
+
+def _gains_by_rounding(sweep: Microkernel, products: Sequence[Product], chunk: int) -> bool:
+    """16-bit sums have no room for two whole bytes' products, and an exact sweep may be dot instructions alone."""
+    first, *others = sweep.terms
+    dots_alone = not others and 1 << len(first.factoring.inner) >= RUN
+    scales = digits_of(scale for product in products for scale in product.scales)
+    steady = all(1 << digit >= chunk for digit in scales)  # over the weights that an operand holds of a row
+    return steady and any(product.operand for product in products) and not (sweep.dot.narrow or dots_alone)
 
 
 def _at_least_cost(product: Product, isa: VectorIsa) -> Product:
@@ -222,6 +256,8 @@ class _TermPlanner:
     def terms(self, products: Sequence[Product]) -> tuple[DotTerm | SumTerm, ...]:
         planned: list[DotTerm | SumTerm] = []
         for term in products:
+            if self.unpacked and not self.dot.narrow:  # larger operands would shorten the runs of 16-bit sums
+                term = folded(term, filter(fits_byte, term.scales))
             planned += self._dot_term(term, term.operand) if term.operand else [self._sum_term(term)]
         return tuple(sorted(planned, key=lambda term: isinstance(term, SumTerm)))
 

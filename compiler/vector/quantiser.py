@@ -5,7 +5,19 @@ from itertools import product
 from typing import NamedTuple
 
 from layoutc.compiler.ir.body import Body, indices
-from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Value, Variable, apply, below, choose
+from layoutc.compiler.ir.nodes import (
+    Address,
+    Expression,
+    Function,
+    Index,
+    Node,
+    Value,
+    Variable,
+    apply,
+    below,
+    choose,
+    least,
+)
 from layoutc.compiler.ir.operations import PART
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.activations import PLANE_SHIFT, Activations, Sums
@@ -39,7 +51,8 @@ def scale_offset(activations: Activations) -> Function:
     return Function("scale_offset", "Where a block's scale lies in them.", parameters, (), apply("to_size", offset))
 
 
-def quantize(plan: KernelPlan) -> Function:
+def quantize(plan: KernelPlan, in_runs: bool = False) -> Function:
+    """`in_runs` gives all the blocks of a run one scale, as a rounded panel needs. Any kernel can multiply those."""
     act, x = Variable("act", Type.ANY_OUTPUT), Variable("x", Type.FLOAT_INPUT)
     x_index, (x_stride, tokens, k) = Variable("x_index", Type.INDICES), indices("x_stride tokens k")
     body, activations = Body(), plan.activations
@@ -48,40 +61,67 @@ def quantize(plan: KernelPlan) -> Function:
         offset = token // activations.group * activations.group_bytes(k)
         group = body.let("group", Address(apply("for_writing", act), offset))
         if activations.group == 1:
-            _quantise_row(body, plan, group, [0], row, k)
+            _quantise_row(body, plan, group, [0], row, k, in_runs)
         else:
             place = body.let("place", token % activations.group)
             with body.when(apply("both", apply("equal", place, 0), apply("equal", token, tokens - 1))):
-                _quantise_row(body, plan, group, range(activations.group), row, k)  # a lone token fills its group
+                _quantise_row(
+                    body, plan, group, range(activations.group), row, k, in_runs
+                )  # a lone token fills its group
             with body.otherwise():
-                _quantise_row(body, plan, group, [place], row, k)
-    comment = "Rounds each block of each token to int8, and adds the sums that the kernels need."
-    return Function("quantize", comment, (act, x, x_stride, x_index, tokens, k), body.statements)
+                _quantise_row(body, plan, group, [place], row, k, in_runs)
+    name, unit = ("quantize_in_runs", "run") if in_runs else ("quantize", "block")
+    comment = f"Rounds each {unit} of each token to int8, and adds the sums that the kernels need."
+    return Function(name, comment, (act, x, x_stride, x_index, tokens, k), body.statements)
 
 
 def _quantise_row(
-    body: Body, plan: KernelPlan, group: Variable, places: Sequence[Index], row: Variable, k: Index
+    body: Body, plan: KernelPlan, group: Variable, places: Sequence[Index], row: Variable, k: Index, in_runs: bool
 ) -> None:
-    activations, block = plan.activations, Variable("block", Type.OUTPUT)
-    with body.loop("done", 0, k, activations.block_size) as loop:
-        loop.reduce(block, group, Address(block, activations.block_bytes))
+    activations, first = plan.activations, Variable("first_block", Type.OUTPUT)
+    size, blocks = activations.block_size, plan.run_blocks if in_runs else 1
+    with body.loop("done", 0, k, blocks * size) as loop:
+        loop.reduce(first, group, Address(first, blocks * activations.block_bytes))
         floats = body.let("floats_in", Address(row, loop.counter * 4))
-        largest = body.let("largest", apply("greatest_magnitude", _magnitudes(body, plan, floats)))
+        length = body.let("length", least(blocks * size, k - loop.counter)) if blocks > 1 else size
+        largest = body.let("largest", apply("greatest_magnitude", _magnitudes(body, plan, floats, length)))
         negligible = body.let("negligible", below(largest, NEGLIGIBLE))
         inverse = apply("float_over", float(ACTIVATION_MAX), largest)
         factor = body.let("factor", apply("splat_float", choose(negligible, 0.0, inverse)))
-        pieces: _Pieces = {}
-        totals: list[_Total] = []
-        for first in range(0, activations.block_size, PART):
-            rounded = (apply("round", apply("float_multiply", x, factor)) for x in _registers(plan, floats, first))
-            pieces[first] = body.let(f"values{first}", apply(_NARROWING[plan.isa.lanes], *rounded))
-            _write_values(body, activations, block, places, first, pieces[first])
-            totals += _finished_totals(body, activations, pieces)
         scale = choose(negligible, 0.0, apply("float_over", largest, float(ACTIVATION_MAX)))
-        for place in places:
-            for operation, offset, value in (write for each in totals for write in _writes(activations, each, place)):
-                body.do(operation, Address(block, offset), value)
-            body.do("write_float", Address(block, activations.offset(None) + 4 * place), scale)
+        if blocks == 1:
+            total: Index = _quantise_block(body, plan, first, places, floats, factor, scale)
+        else:
+            block, so_far = Variable("block", Type.OUTPUT), Variable("total", Type.INDEX)
+            total, shared = so_far, body.let("scale", scale)
+            with body.loop("within", 0, length, size) as inner:
+                inner.reduce(block, first, Address(block, activations.block_bytes))
+                its_floats = body.let("its_floats", Address(floats, inner.counter * 4))
+                its_total = _quantise_block(body, plan, block, places, its_floats, factor, shared)
+                if plan.run_sums:
+                    inner.reduce(so_far, 0, so_far + its_total)
+        if in_runs and (sums := plan.run_sums):
+            for place in places:
+                body.do("write32", Address(first, activations.word(sums, 0) + 4 * place), total * int(sums.multiplier))
+
+
+def _quantise_block(
+    body: Body, plan: KernelPlan, block: Variable, places: Sequence[Index], floats: Variable, factor: Node, scale: Node
+) -> Index:
+    """Gives the sum of all its values, which costs nothing unless it is used."""
+    activations, pieces, totals = plan.activations, _Pieces(), list[_Total]()
+    for first in range(0, activations.block_size, PART):
+        rounded = (apply("round", apply("float_multiply", x, factor)) for x in _registers(plan, floats, first))
+        pieces[first] = body.let(f"values{first}", apply(_NARROWING[plan.isa.lanes], *rounded))
+        _write_values(body, activations, block, places, first, pieces[first])
+        totals += _finished_totals(body, activations, pieces)
+    for place in places:
+        for operation, offset, value in (write for each in totals for write in _writes(activations, each, place)):
+            body.do(operation, Address(block, offset), value)
+        body.do("write_float", Address(block, activations.offset(None) + 4 * place), scale)
+    if totals:
+        return sum(each.every for each in totals if each.sums == totals[0].sums)
+    return _sum_of(pieces, range(activations.block_size))
 
 
 def _registers(plan: KernelPlan, floats: Variable, k: Index) -> list[Value]:
@@ -90,8 +130,8 @@ def _registers(plan: KernelPlan, floats: Variable, k: Index) -> list[Value]:
     return [apply("as_floats", apply("load", address)) for address in addresses]
 
 
-def _magnitudes(body: Body, plan: KernelPlan, floats: Variable) -> Variable:
-    """A register that holds the block's greatest."""
+def _magnitudes(body: Body, plan: KernelPlan, floats: Variable, length: Index) -> Variable:
+    """A register that holds the greatest."""
 
     def greatest(registers: list[Value]) -> Value:
         if len(registers) == 1:
@@ -99,7 +139,7 @@ def _magnitudes(body: Body, plan: KernelPlan, floats: Variable) -> Variable:
         return apply("greater_magnitude", *(greatest(registers[half::2]) for half in (0, 1)))
 
     most = Variable("most", Type.FLOATS)
-    with body.loop("at", PART, plan.activations.block_size, PART) as loop:
+    with body.loop("at", PART, length, PART) as loop:
         next = apply("greater_magnitude", most, greatest(_registers(plan, floats, loop.counter)))
         loop.reduce(most, greatest(_registers(plan, floats, 0)), next)
     return most
@@ -116,7 +156,7 @@ def _write_values(
 
 def _finished_totals(body: Body, activations: Activations, pieces: _Pieces) -> Iterator[_Total]:
     """Those that end in the latest piece, so that no piece stays in a register for longer than it must."""
-    for number, sums in enumerate(activations.sums):
+    for number, sums in enumerate(sums for sums in activations.sums if sums.encoding != "run"):
         summed = positions(without(range(activations.block_size.bit_length() - 1), sums.outer, sums.middle))
         for outer_k, middle_k in product(positions(sums.outer), positions(sums.middle)):
             ks = [outer_k | middle_k | each for each in summed]

@@ -36,6 +36,10 @@ class Unpacker:
         return [self._bytes(operand, bias, [Element(row, k) for row in rows for k in ks]) for rows in halves]
 
     def _bytes(self, operand: Operand, bias: int, elements: Sequence[Element]) -> Value:
+        if operand.scale:
+            scales = self.factors.spread(operand.scale, operand.negated, elements)
+            product = self.build("multiply8", self._bytes(Operand(operand.pieces), 0, elements), scales)
+            return self.factors.add_to_bytes(product, -bias)
         ks = {element.k for element in elements}
         pieces = [piece for piece in operand.pieces if any(map(piece.serves, ks))]
         values = [self._piece(piece, 0 if number else -bias, elements) for number, piece in enumerate(pieces)]

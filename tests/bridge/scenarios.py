@@ -6,7 +6,7 @@ python -m tests.bridge.scenarios SCENARIO PLAIN.gguf REWRITTEN.gguf [ARGUMENT]
 import ctypes
 import sys
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
@@ -123,6 +123,29 @@ def last_rows():
         check_product(HEAD, tokens, threads)
         for broadcast in (False, True):
             check_experts(RAGGED_EXPERTS, tokens, broadcast, threads)
+
+
+def calibrating():
+    """A large graph, run until each size of batch has its choice."""
+    for tokens, graphs in ((1, 24), (3, 18), (128, 5)):
+        ctx, x = context(), activations(tokens, 512)
+        nodes = [product(ctx, TALL, x) for _ in range(64)]
+        total = reduce(lambda a, b: op("add", ctx, a, b), nodes)
+        results = {compute(ctx, total, 2).tobytes() for _ in range(graphs)}
+        assert len(results) == 1
+        call("ggml_free", ctx)
+
+
+def fast():
+    for name in (TALL, LONG, SMALL_BLOCKS, HEAD):
+        check_product(name, 31, threads=3)
+        ctx, x = context(), activations(77, model()[name].ne[0])
+        y, wanted = compute(ctx, product(ctx, name, x), 3).reshape(77, -1), x @ matrices(name)[0].T
+        print(np.linalg.norm(y - wanted) / np.linalg.norm(wanted))
+    ctx, x, ids = context(), activations(200, 1, 256), rng.integers(0, 6, (200, 3), np.int32)
+    y = compute(ctx, op("mul_mat_id", ctx, model()[EXPERTS[0]], from_array(ctx, x), from_array(ctx, ids)), 3)
+    wanted = (matrices(EXPERTS[0])[ids] @ x[..., None])[..., 0]
+    print(np.linalg.norm(y.reshape(wanted.shape) - wanted) / np.linalg.norm(wanted))
 
 
 def few_bits():

@@ -1,7 +1,10 @@
 """The traps that need a hand-built graph, and the faults that users reported of other tools, on both ggml versions."""
 
+import os
+import shutil
 import sys
 from math import prod
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,3 +156,20 @@ def test_a_gpu_is_refused_only_where_weights_are_interleaved(scenario, build):
 @pytest.mark.parametrize(("drift", "words"), [("LARGER_TENSOR", "another size"), ("MOVED_FIELD", "other fields")])
 def test_a_ggml_whose_structures_differ_is_refused(scenario, drift, words):
     assert_says(scenario("look_ups", env=mock(drift), ok=False), DENSE, words, ORIGINAL)
+
+
+def test_calibration_changes_no_bit_and_is_remembered(scenario):
+    remembered = Path(os.environ["LAYOUTC_CACHE"], "calibration")
+    shutil.rmtree(remembered, ignore_errors=True)
+    for news in ("has found", "is remembered"):
+        lines = said(scenario("calibrating", env={"LAYOUTC_VERBOSE": 1}))
+        assert sum(news in line for line in lines) >= 3 or host_target() == "portable", lines
+
+
+def test_fast_rounds_large_batches_alone(scenario):
+    assert max(map(float, scenario("fast").stdout.split())) < 1e-5
+    result = scenario("fast", env={"LAYOUTC_FAST": 1})
+    errors, rounds = list(map(float, result.stdout.split())), host_target() not in ("avx2", "neon", "portable")
+    assert_says(result, "--fast", "to int8" if rounds else "changes nothing")
+    assert max(errors) < 0.02 and (min(errors) > 1e-5) == rounds, errors
+    assert_says(scenario("fast", env={"LAYOUTC_FAST": "yes"}, ok=False), "LAYOUTC_FAST", "1 or 0")

@@ -51,3 +51,17 @@ def test_a_result_is_modelled_once(chain, monkeypatch):
 def test_failures_give_no_figure(chain, steps, core, said):
     with pytest.raises(LayoutcError, match=said):
         cycles.model(chain, [steps], [core])
+
+
+@pytest.mark.parametrize(
+    ("lines", "cycles_each"),
+    [
+        (["add x1, x0, #1", "add x2, x0, #1", "add v1.4s, v0.4s, v0.4s", "add v2.4s, v0.4s, v0.4s"], 1),
+        (["add x1, x0, #1", "add x2, x0, #1", "ldr q1, [x0, #0x10]", "ldr q2, [x0]"], 1),
+        (["scvtf v1.4s, v0.4s"], 2),
+        (["scvtf v1.4s, v0.4s, #0x4"], 2),
+    ],
+)
+def test_the_n1_follows_arms_guide_where_llvm_does_not(lines, cycles_each):
+    short, long = (cycles._schedule(lines * count, "neoverse-n1") for count in (100, 300))
+    assert long - short == 200 * cycles_each

@@ -97,6 +97,10 @@ static int64_t call(int64_t function, const int64_t *n) {
     case 10: wide->dequantize_row(P(0), P(1), n[2], n[3]); break;
     case 11: memcpy(P(0), wide, offsetof(struct layoutc_kernel, layout)); break;
     case 12: wide->round_scales(P(0), n[1], n[2]); break;
+    case 13:
+        if (wide->rounding && n[5] >= wide->fewest_rounded) wide = wide->rounding;
+        wide->matmul_as(P(0), n[1], NULL, P(2), P(3), n[4], n[5], n[6], P(7));
+        break;
     default: fail("no such function");
     }
     return 0;

@@ -39,6 +39,7 @@ KERNEL_H = ROOT / "compiler/kernel.h"
 
 _SIMPLE = ("pack", "unpack", "act_size", "quantize", "matmul")
 _FUNCTIONS = (*_SIMPLE, *(f"wide_{name}" for name in _SIMPLE), "dequantize_row", "facts", "round_scales")
+_FUNCTIONS += ("matmul_as",)
 _NUMBER, _INPUT, _OUTPUT = range(3)
 Facts = namedtuple("Facts", "abi tile_rows block_size block_bytes token_group row_step token_step act_format")
 
@@ -143,11 +144,11 @@ class Way:
 class Machine:
     """One layout on one target. `options` choose the Way, whose `flags` tune a real build."""
 
-    def __init__(self, layout, target, compiler="clang", *, schedule=None, sanitize=False, **options):
+    def __init__(self, layout, target, compiler="clang", *, schedule=None, fast=False, sanitize=False, **options):
         self.layout, self.target = layout, target
         way = Way(target, compiler, **options)
         checks = SANITIZE if sanitize else ()
-        self.text = kernel_text(layout, target, schedule)
+        self.text = kernel_text(layout, target, schedule, fast)
         flags = [*C_FLAGS, "-shared", *way.flags, *checks]
         self.library = compile_c(way.source(self.text.source), way.compiler, flags, ".so")
         driver = Path(__file__).with_suffix(".c").read_text().replace('#include "kernel.h"', KERNEL_H.read_text())
@@ -218,6 +219,12 @@ class Machine:
         (tokens, k), rows = x.shape, len(packed)
         y = np.full((tokens, rows), np.nan, np.float32)
         return self.call("matmul", y, rows, packed, self.quantize(x), rows, tokens, k)
+
+    def matmul_as(self, packed, x, access):
+        """Through the wide door, with the kernel that the simple one would pick."""
+        (tokens, k), rows = x.shape, len(packed)
+        y, access = np.full((tokens, rows), np.nan, np.float32), np.array(access, np.int64)
+        return self.call("matmul_as", y, rows, packed, self.quantize(x), rows, tokens, k, access)
 
     def dequantize_row(self, packed, row):
         k = self.k_of(packed)

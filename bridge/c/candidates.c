@@ -1,0 +1,41 @@
+/* What is worth trying for each size of batch. docs/tuning.md says what was found to matter, and what not to. */
+#include "contest.h"
+
+#define AT_EACH_DISTANCE(count, cache)                                                                                \
+    {.streams = count, .ahead = 512, .level = cache}, {.streams = count, .ahead = 2048, .level = cache},              \
+        {.streams = count, .ahead = 4096, .level = cache}, {.streams = count, .ahead = 8192, .level = cache}
+#define INTO_EACH_CACHE(count) AT_EACH_DISTANCE(count, 1), AT_EACH_DISTANCE(count, 2)
+#define WITH_EACH_SLAB(kib)                                                                                           \
+    {.panel_kib = kib, .slab_kib = 128}, {.panel_kib = kib, .slab_kib = 320}, {.panel_kib = kib, .slab_kib = 768}
+#define COUNT(list) (int)(sizeof list / sizeof *list)
+
+static const struct lc_candidate for_one[] = {{0}, INTO_EACH_CACHE(1), INTO_EACH_CACHE(2), INTO_EACH_CACHE(4)};
+static const struct lc_candidate for_few[] = {{0}, INTO_EACH_CACHE(0)};
+static const struct lc_candidate for_many[] = {{0}, WITH_EACH_SLAB(20), WITH_EACH_SLAB(32), WITH_EACH_SLAB(48)};
+_Static_assert(COUNT(for_one) <= MOST_CANDIDATES, "the longest list fits a contest");
+
+const struct lc_candidate *lc_candidates(enum lc_batch batch) {
+    return batch == ONE_TOKEN ? for_one : batch == FEW_TOKENS ? for_few : for_many;
+}
+
+int lc_candidate_count(enum lc_batch batch) {
+    return batch == ONE_TOKEN ? COUNT(for_one) : batch == FEW_TOKENS ? COUNT(for_few) : COUNT(for_many);
+}
+
+struct layoutc_access lc_access_of(const struct lc_candidate *candidate, kernel *code) {
+    struct layoutc_access access = code->access;
+    if (candidate->streams & code->stream_counts) access.streams = candidate->streams;
+    if (candidate->ahead) access.prefetch = candidate->ahead * access.streams;
+    if (candidate->level) access.prefetch_level = candidate->level;
+    if (candidate->panel_kib) access.panel_bytes = candidate->panel_kib * 1024;
+    if (candidate->slab_kib) access.slab_bytes = candidate->slab_kib * 1024;
+    return access;
+}
+
+void lc_describe_candidate(char text[CANDIDATE_TEXT], const struct lc_candidate *each) {
+    if (each->streams)
+        snprintf(text, CANDIDATE_TEXT, "streams %d, prefetch %d bytes into L%d", each->streams, each->ahead, each->level);
+    else if (each->ahead) snprintf(text, CANDIDATE_TEXT, "prefetch %d bytes into L%d", each->ahead, each->level);
+    else if (each->panel_kib) snprintf(text, CANDIDATE_TEXT, "panel %d KiB, slab %d KiB", each->panel_kib, each->slab_kib);
+    else snprintf(text, CANDIDATE_TEXT, "the kernel's own schedule");
+}

@@ -1,0 +1,16 @@
+/* The variables of the environment. An empty one counts as unset. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "bridge.h"
+
+const char *lc_setting(const char *name) {
+    const char *text = getenv(name);
+    return text && text[0] ? text : NULL;
+}
+
+bool lc_switch(const char *name, bool usually) {
+    const char *text = lc_setting(name);
+    if (text && strcmp(text, "0") && strcmp(text, "1")) lc_stop("%s is '%s'; set it to 1 or 0", name, text);
+    return text ? text[0] == '1' : usually;
+}
