@@ -22,4 +22,5 @@
     .stream_counts = $stream_counts,
     .fewest_rounded = $fewest_rounded,
     .rounding = $rounding,
+    .swiglu = $swiglu,
 };

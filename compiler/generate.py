@@ -43,6 +43,7 @@ class _Door:
     quantize: str = "quantize"
     matmul: str = "matmul"
     matmul_as: str = "NULL"
+    swiglu: str = "NULL"
     access: str = "0"
     stream_counts: int = 0
 
@@ -116,6 +117,7 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
         token_step=plan.sweep.tokens,
         act_format=repr(plan.activations),
         matmul_as="matmul_as",
+        swiglu="swiglu",
         access=", ".join(map(str, Access.default(plan))),
         stream_counts=sum(count for count in map(len, map(plan.tiles, gemvs)) if count.bit_count() == 1),
     )

@@ -54,6 +54,8 @@ struct layoutc_kernel {
        to int8. It multiplies any range of them, but only as its own `quantize` wrote it. */
     int32_t fewest_rounded;
     const struct layoutc_kernel *rounding;
+    /* NULL in plain C. x = gate / (1 + e^-gate) * up, for the k floats of one token. */
+    void (*swiglu)(float *x, const float *gate, const float *up, int64_t k);
 };
 
 #endif

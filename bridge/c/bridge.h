@@ -3,6 +3,7 @@
    No file calls one above it.
 
    compute.c   readies a whole graph just before it is computed                         (inputs.c)
+   fusing.c    spares the passes over memory that lie next to our products              (weighted_sum.c)
    observer.c  shows a program that watches the graph the stock ops
    attending.c takes over its flash attention                                           (flash.c, cache_types.c)
    guard.c     refuses every use of an interleaved tensor in a graph but ours
@@ -121,6 +122,9 @@ attention *lc_find_attention(int key_type, int value_type);
 /* on_demand.c: fills the gaps in `found`, and tells whether it could try. */
 bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *target, kernel **found);
 bool lc_build_attention(const char *target, const char *key, const char *value, attention **found);
+
+/* observer.c */
+extern atomic_bool lc_is_observed; /* has the program ever set an observer? */
 
 /* guard.c: false, with a message, if this scheduler must not be given these nodes. */
 bool lc_admit(scheduler *sched, graph *nodes);

@@ -2,6 +2,7 @@
    nodes in place but not add any, and is undone or done anew each time: the program reuses its graphs. */
 #include "attending.h"
 #include "calibration.h"
+#include "fusing.h"
 #include "inputs.h"
 
 static int compute(scheduler *sched, graph *nodes) {
@@ -12,8 +13,10 @@ static int compute(scheduler *sched, graph *nodes) {
     if (lc_plan_inputs(&inputs, each, count)) {
         lc_plan_trials(each, count);
         struct lc_attending *taken = lc_take_attention(sched, each, count);
+        struct lc_fusions *fusions = lc_fuse(sched, each, count);
         status = REAL(ggml_backend_sched_graph_compute_async)(sched, nodes);
-        if (inputs.count || taken) REAL(ggml_backend_sched_synchronize)(sched);
+        if (inputs.count || taken || fusions) REAL(ggml_backend_sched_synchronize)(sched);
+        lc_unfuse(fusions);
         lc_return_attention(taken);
     } else {
         lc_say("there is no memory to quantise a batch; use a smaller one (--ubatch-size)");

@@ -41,7 +41,7 @@ static void fill_input(char *input, const tensor *node, int thread, int threads)
         int64_t batch = group / groups, first = group % groups * code->token_group;
         int64_t count = MIN(code->token_group, batches.tokens - first);
         for (int64_t i = 0; i < count; i++) offsets[i] = token_offset(x, batch * batches.tokens + first + i);
-        lc_quantize(code, input + batch * batches.stride + code->act_size(first, k), x->data, 1, offsets, count, k);
+        lc_quantize_tokens(node, input + batch * batches.stride + code->act_size(first, k), offsets, count);
     }
 }
 

@@ -91,9 +91,8 @@ static void fill_input(char *input, const tensor *node, int thread, int threads)
         }
     for (int64_t expert = 0; expert < experts; expert++) {
         int64_t first = MAX(next_place[expert] - counts[expert], from), end = MIN(next_place[expert], to);
-        if (first >= end) continue;
-        char *act = scratch.act + code->act_size(first, k);
-        lc_quantize(code, act, x->data, 1, scratch.x_offsets + first, end - first, k);
+        if (first < end)
+            lc_quantize_tokens(node, scratch.act + code->act_size(first, k), scratch.x_offsets + first, end - first);
     }
 }
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 enum { SPINS_BEFORE_YIELD = 1024 };
+enum { PREFETCHED_FLOATS = 512 };
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -50,4 +51,33 @@ char *lc_take_input(const tensor *node, size_t size, lc_fill fill, int thread, i
 
 void lc_return_input(const tensor *node, char *input) {
     if (!shared_input(node)) free(input);
+}
+
+static const float *row_of(const tensor *any, int64_t row) { return (const float *)((char *)any->data + row * any->nb[1]); }
+
+/* An expert's tokens are short and scattered, so the hardware would find each too late. */
+static void prefetch_start(const float *row, int64_t k) {
+    for (int64_t at = 0; at < MIN(k, PREFETCHED_FLOATS); at += 16) __builtin_prefetch(row + at);
+}
+
+void lc_quantize_tokens(const tensor *node, char *act, const int64_t *offsets, int64_t tokens) {
+    kernel *code = lc_params(node).code;
+    const tensor *x = node->src[1];
+    int64_t k = x->ne[0], stride = (int64_t)(x->nb[1] / sizeof(float));
+    if (!shared_input(node) || !shared_input(node)->gated) {
+        lc_quantize(code, act, x->data, 1, offsets, tokens, k);
+        return;
+    }
+    float *group = malloc((size_t)(code->token_group * k) * sizeof *group); /* it stays in the cache */
+    if (!group) lc_stop("there is no memory for the input of tensor '%s'", node->src[0]->name);
+    for (int64_t first = 0; first < tokens; first += code->token_group) {
+        int64_t count = MIN(code->token_group, tokens - first);
+        for (int64_t i = 0; i < count; i++) {
+            int64_t row = offsets[first + i] / stride, next = offsets[MIN(first + i + 1, tokens - 1)] / stride;
+            for (int source = 0; next != row && source < 2; source++) prefetch_start(row_of(x->src[source], next), k);
+            code->swiglu(group + i * k, row_of(x->src[0], row), row_of(x->src[1], row), k);
+        }
+        lc_quantize(code, act + code->act_size(first, k), group, k, NULL, count, k);
+    }
+    free(group);
 }

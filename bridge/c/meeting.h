@@ -17,6 +17,7 @@ struct lc_input {
     size_t size;
     int slot;
     char *memory; /* NULL if it cannot be shared */
+    bool gated;   /* x is a SwiGLU node that is skipped */
     struct lc_barrier filled;
 };
 
@@ -33,6 +34,8 @@ static inline void lc_set_input(tensor *node, struct lc_input *input) {
 /* Every thread of a node calls these. The first returns once `fill` has written all of the input. */
 typedef void (*lc_fill)(char *input, const tensor *node, int thread, int threads);
 char *lc_take_input(const tensor *node, size_t size, lc_fill fill, int thread, int threads);
+/* For `fill`: quantises the tokens that lie at these offsets of x, which count floats. */
+void lc_quantize_tokens(const tensor *node, char *act, const int64_t *offsets, int64_t tokens);
 void lc_return_input(const tensor *node, char *input);
 
 #endif

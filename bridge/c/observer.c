@@ -6,6 +6,8 @@
 #include "attending.h"
 #include "nodes.h"
 
+atomic_bool lc_is_observed;
+
 struct observer {
     observer_function function;
     void *userdata;
@@ -49,6 +51,7 @@ static struct observer *remember(observer_function function, void *userdata) {
 }
 
 void WRAPPER(ggml_backend_sched_set_eval_callback)(scheduler *sched, observer_function function, void *userdata) {
+    if (function) lc_is_observed = true;
     if (function && lc_takes_part())
         REAL(ggml_backend_sched_set_eval_callback)(sched, observe, remember(function, userdata));
     else REAL(ggml_backend_sched_set_eval_callback)(sched, function, userdata);

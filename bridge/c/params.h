@@ -13,6 +13,7 @@ struct node_params {
     union {
         kernel *code;
         const struct lc_swap *swap; /* of attention */
+        struct lc_weighted_sum *sum;
     };
 };
 enum { OUR_PARAMS = 8, INPUT = OUR_PARAMS /* a pointer */, MARK = 10 /* calibration.c's */, TICKET = 15 };

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import reduce
 
 from layoutc.compiler.attention.cache_types import PIECE
-from layoutc.compiler.attention.floats import multiply_add
 from layoutc.compiler.attention.plan import has_blocks
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import Address, Index, Node, Value, least
@@ -13,6 +12,7 @@ from layoutc.compiler.ir.operations import PART
 from layoutc.compiler.model import Array, Factor, Layout, Term
 from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.factors import Factors, fits_byte
+from layoutc.compiler.vector.floats import multiply_add
 from layoutc.compiler.vector.gather import ZERO, Element, Field, Place, tile_pointer
 
 _LOADS = {"f16": "load_halves", "bf16": "load_bfloats", "f32": "load"}

@@ -6,7 +6,6 @@ from itertools import product
 from layoutc.compiler.attention import few, many
 from layoutc.compiler.attention.cache_types import PIECE
 from layoutc.compiler.attention.cells import Cells
-from layoutc.compiler.attention.floats import store
 from layoutc.compiler.attention.plan import FEW_POINTERS, KEY, AttentionPlan, Kernel
 from layoutc.compiler.attention.softmax import GROUP, SCORES
 from layoutc.compiler.attention.sums import COUNT, Turn, accumulator, pointer
@@ -14,6 +13,7 @@ from layoutc.compiler.ir.body import Body, OpenLoop
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import Address, Function, Index, Value, Variable
 from layoutc.compiler.ir.operations import PART
+from layoutc.compiler.vector.floats import store
 
 # A piece of a query is WORDS words of bytes and then these, each in a run of its own: its scale; what to start a sum
 # from, to cancel the keys' bias; and the sum of its values, for the terms that are the same for a whole block.

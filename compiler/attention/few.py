@@ -6,7 +6,6 @@ from itertools import product
 
 from layoutc.compiler.attention.cache_types import PIECE
 from layoutc.compiler.attention.cells import Cells, piece_offset
-from layoutc.compiler.attention.floats import floats_at, store
 from layoutc.compiler.attention.plan import KEY, LINE, VALUE, AttentionPlan, Kernel, listed
 from layoutc.compiler.attention.softmax import CELLS, GROUP, SCORES
 from layoutc.compiler.attention.sums import COUNT, SIZE, Turn, accumulator, pointer
@@ -15,6 +14,7 @@ from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Vari
 from layoutc.compiler.ir.operations import PART
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Layout
+from layoutc.compiler.vector.floats import floats_at, store
 from layoutc.compiler.vector.gather import tile_pointer
 
 _ROWS = Variable("rows", Type.INPUT)

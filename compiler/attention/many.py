@@ -5,7 +5,6 @@ from itertools import product
 
 from layoutc.compiler.attention.cache_types import PIECE
 from layoutc.compiler.attention.cells import Cells, piece_offset
-from layoutc.compiler.attention.floats import floats_at, store
 from layoutc.compiler.attention.plan import KEY, LINE, VALUE, AttentionPlan, Kernel, listed, padded
 from layoutc.compiler.attention.softmax import CELLS, GROUP, SCORES
 from layoutc.compiler.attention.sums import COUNT, SIZE, Turn, accumulator, pointer, scalars_at_once
@@ -16,6 +15,7 @@ from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets.target import VectorIsa
+from layoutc.compiler.vector.floats import floats_at, store
 from layoutc.compiler.vector.gather import tile_pointer
 
 KEYS, VALUES = Variable("keys", Type.INPUT), Variable("values", Type.INPUT)

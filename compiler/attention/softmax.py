@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
-from layoutc.compiler.attention.floats import floats_at, powers_of_two, splat, store, tanh
 from layoutc.compiler.attention.plan import COLUMN, HIDDEN, MASK_ROW, ROW_BYTES, SLOPE, Kernel, listed
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.nodes import Address, Expression, Function, Variable, apply, below, choose
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import VectorIsa
+from layoutc.compiler.vector.floats import floats_at, powers_of_two, splat, store, tanh
 
 SCORES, GROUP = Variable("scores", Type.OUTPUT), Variable("group", Type.OUTPUT)
 CELLS, MASK = Variable("cells", Type.INPUT), Variable("mask", Type.INPUT)

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from layoutc.compiler.attention.floats import floats_at, multiply_add
 from layoutc.compiler.ir.body import Body, OpenLoop, indices
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Expression, Node, Value, Variable, apply
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import VectorIsa
+from layoutc.compiler.vector.floats import floats_at, multiply_add
 
 COUNT, SIZE = indices("count size")  # of the cells that a product takes, and of each
 

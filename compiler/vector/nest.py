@@ -22,6 +22,7 @@ from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector import microkernels, quantiser
 from layoutc.compiler.vector.access import ACCESS, Access, chosen
 from layoutc.compiler.vector.activations import CACHE_LINE
+from layoutc.compiler.vector.gating import swiglu
 from layoutc.compiler.vector.microkernels import MOST_PANEL_BYTES, Lowered
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 from layoutc.compiler.vector.rounded_sweep import sweep_rounded
@@ -82,8 +83,9 @@ class _Gemm(NamedTuple):
 
 
 def whole_kernel(lowered: Lowered) -> Program:
-    """Its entry points are `act_size`, `scale_offset`, `quantize`, `matmul` and `matmul_as`. If it can round weights,
-    they are also `quantize_in_runs`, `rounded_matmul` and `rounded_matmul_as`."""
+    """Its entry points are `act_size`, `scale_offset`, `swiglu`, `quantize`, `matmul` and `matmul_as`.
+
+    If it can round weights, they are also `quantize_in_runs`, `rounded_matmul` and `rounded_matmul_as`."""
     plan = lowered.plan
     sizes = quantiser.act_size(plan.activations), quantiser.scale_offset(plan.activations)
     pairs = zip((*plan.streams, *plan.other_gemvs), lowered.streams, strict=True)
@@ -91,7 +93,14 @@ def whole_kernel(lowered: Lowered) -> Program:
     few = _few_tokens(plan, streams)
     fill, sweep = microkernels.fill_panel(plan, lowered.panel), microkernels.sweep_panel(plan, lowered.panel)
     exact = _Gemm("", plan.sweep, fill, sweep, 1, lowered.panel.block_bytes, FEWEST_SWEPT)
-    functions = [*sizes, quantiser.quantize(plan), *streams.values(), few, *_matmuls(plan, exact, few)]
+    functions = [
+        *sizes,
+        swiglu(plan.isa),
+        quantiser.quantize(plan),
+        *streams.values(),
+        few,
+        *_matmuls(plan, exact, few),
+    ]
     if plan.rounded and (rounder := fill_rounded(panel := RoundedPanel(plan, plan.rounded))):
         units = plan.run_blocks, panel.run_bytes
         rounded = _Gemm("rounded_", plan.rounded, rounder, sweep_rounded(panel), *units, FEWEST_ROUNDED)
