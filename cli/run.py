@@ -5,7 +5,7 @@ import click
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option(
-    "--fast", is_flag=True, help="Read prompts faster, by rounding weights to int8. Generating tokens stays exact."
+    "--fast", is_flag=True, help="Read prompts faster, by rounding weights to int8. Batches under 32 tokens stay exact."
 )
 @click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...", type=click.UNPROCESSED)
 def command(words: tuple[str, ...], fast: bool) -> None:

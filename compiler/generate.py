@@ -119,18 +119,18 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
         matmul_as="matmul_as",
         swiglu="swiglu",
         access=", ".join(map(str, Access.default(plan))),
-        stream_counts=sum(count for count in map(len, map(plan.tiles, gemvs)) if count.bit_count() == 1),
+        stream_counts=sum({count for count in map(len, map(plan.tiles, gemvs)) if count.bit_count() == 1}),
     )
     rounding_door = None
-    if plan.rounded and any(function.name == "rounded_matmul" for function in program.functions):
+    if plan.rounded and any(function.name == "matmul_rounded" for function in program.functions):
         rounding_door = replace(
             door,
-            row_step=lcm(door.row_step, plan.rows(plan.rounded)),
+            row_step=plan.rows(plan.rounded),
             token_step=plan.rounded.tokens,
             act_format=f"{door.act_format} in runs",
             quantize="quantize_in_runs",
-            matmul="rounded_matmul",
-            matmul_as="rounded_matmul_as",
+            matmul="matmul_rounded",
+            matmul_as="matmul_rounded_as",
         )
     return _TargetCode(
         prelude=target.isa.prelude,

@@ -14,7 +14,8 @@ struct layoutc_access {
 };
 
 /* The wide door to a generated kernel, for callers that own threads, such as the llama.cpp bridge.
-   It may change between releases: check `abi` first.
+   It may change between releases: check `abi` first. That stays the same when fields are added at the end, so a
+   caller must not be built with a later release's declaration than the kernel's.
 
    Activations are independent groups of `token_group` tokens. If `first` is a multiple of that, the tokens from
    `first` on start at `act + act_size(first, k)`, a multiple of 64 bytes, and are an `act` in their own right.
@@ -49,10 +50,9 @@ struct layoutc_kernel {
     void (*matmul_as)(float *y, int64_t y_stride, const int64_t *y_index, const void *w, const void *act, int64_t rows,
                       int64_t tokens, int64_t k, const void *access);
     struct layoutc_access access;
-    int32_t stream_counts; /* the sum of those that it has, which are powers of two */
-    /* NULL, or a kernel for batches of at least `fewest_rounded` tokens that is faster and not exact: it rounds weights
-       to int8. It multiplies any range of them, but only as its own `quantize` wrote it. */
-    int32_t fewest_rounded;
+    int32_t stream_counts;  /* those that it has, as bits: each is a power of two */
+    int32_t fewest_rounded; /* tokens, for which `rounding` is worth it */
+    /* NULL, or a kernel that is faster and not exact: it rounds the weights to int8. It needs its own `quantize`. */
     const struct layoutc_kernel *rounding;
     /* NULL in plain C. x = gate / (1 + e^-gate) * up, for the k floats of one token. */
     void (*swiglu)(float *x, const float *gate, const float *up, int64_t k);

@@ -14,7 +14,7 @@ class Schedule:
     gemm_vectors: int  # rows of the register tile
     gemm_tokens: int  # tokens of the register tile
     panel_bytes: int  # unpacked weights that gemm keeps in the L1 cache
-    prefetch: int  # bytes ahead of the weights being read, shared among their streams; 0 for none
+    prefetch: int  # bytes ahead of the weights being read, shared among their streams
     prefetch_level: int = 1  # the cache that they are fetched into for one token or two: 1 or 2
     rounded_vectors: int = 2  # the register tile over a panel of rounded weights, which needs no room for scales
     rounded_tokens: int = 4

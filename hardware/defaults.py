@@ -33,10 +33,9 @@ def default_layout(source: "Layout", target: str, rows: int | None = None) -> "L
     return interleave(source, rows or choice["rows"], choice["chunk"])
 
 
-def reason_to_stay_plain(source: "Layout", target: str, repacked: bool = True) -> str | None:
-    """Why llama.cpp's own kernel is the better one for this format, if it is. It cannot repack every tensor."""
-    choice = _choice(source, target)
-    reason: str | None = choice.get("plain") or (choice.get("plain_if_repacked") if repacked else None)
+def reason_to_stay_plain(source: "Layout", target: str) -> str | None:
+    """Why llama.cpp's own kernel is the better one for this format, if it is."""
+    reason: str | None = _choice(source, target).get("plain")
     return reason
 
 

@@ -7,7 +7,8 @@ extern const struct layoutc_kernel KERNEL;
 int main(int argc, char **argv) {
     if (argc != 5) return 2;
     const struct work work = work_from(argv);
-    const struct layoutc_kernel *code = KERNEL.rounding && work.tokens >= KERNEL.fewest_rounded ? KERNEL.rounding : &KERNEL;
+    const int rounds = KERNEL.rounding && work.tokens >= KERNEL.fewest_rounded;
+    const struct layoutc_kernel *code = rounds ? KERNEL.rounding : &KERNEL;
     void *act = zeros(KERNEL.act_size(work.tokens, work.k));
     if (work.quantize) {
         const float *x = noise(work);

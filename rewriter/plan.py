@@ -18,7 +18,6 @@ from layoutc.rewriter.tensors import Tensor
 from layoutc.rewriter.values import Value
 
 _FEWEST_ROWS = 4
-_REPACKED_ROWS = 4  # llama.cpp repacks only whole groups of rows, and no matrices for each head
 UNLESS_INCLUDED = {
     Role.LOOKUP: "a table that is only looked up, never multiplied",
     Role.DOUBTFUL: "an MLA weight, which some versions of llama.cpp take views of",
@@ -133,8 +132,7 @@ def _default(tensor: Tensor, options: Options) -> Layout | str:
     if name not in builtin_texts("formats"):
         return f"no built-in layout describes {name}"
     source = source_layout(name)
-    repacked = tensor.rows % _REPACKED_ROWS == 0 and role_of(tensor.name) is not Role.PER_HEAD
-    if not options.include and (reason := defaults.reason_to_stay_plain(source, options.target, repacked)):
+    if not options.include and (reason := defaults.reason_to_stay_plain(source, options.target)):
         return reason
     layout = defaults.default_layout(source, options.target)
     if tensor.rows < _FEWEST_ROWS:

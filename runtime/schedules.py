@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from layoutc.compiler.schedule import Schedule
-from layoutc.runtime.cache import cache_dir
+from layoutc.runtime.cache import cache_dir, preferred_cache_dir
 
 if TYPE_CHECKING:
     from layoutc.compiler.model import Layout
@@ -34,8 +34,8 @@ def remember(layout: "Layout", target: str, schedule: Schedule) -> Path:
 
 def forget() -> int:
     """Goes back to the defaults, and has the bridge calibrate again. Returns how many schedules there were."""
-    paths = [*_paths(), *cache_dir().glob("calibration/*")]
-    for path in paths:
+    paths = _paths()
+    for path in (*paths, *preferred_cache_dir().glob("calibration/*")):
         path.unlink(missing_ok=True)
     return len(paths)
 

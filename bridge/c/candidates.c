@@ -33,9 +33,9 @@ struct layoutc_access lc_access_of(const struct lc_candidate *candidate, kernel 
 }
 
 void lc_describe_candidate(char text[CANDIDATE_TEXT], const struct lc_candidate *each) {
-    if (each->streams)
-        snprintf(text, CANDIDATE_TEXT, "streams %d, prefetch %d bytes into L%d", each->streams, each->ahead, each->level);
-    else if (each->ahead) snprintf(text, CANDIDATE_TEXT, "prefetch %d bytes into L%d", each->ahead, each->level);
-    else if (each->panel_kib) snprintf(text, CANDIDATE_TEXT, "panel %d KiB, slab %d KiB", each->panel_kib, each->slab_kib);
-    else snprintf(text, CANDIDATE_TEXT, "the kernel's own schedule");
+    int used = each->streams ? snprintf(text, CANDIDATE_TEXT, "streams %d, ", each->streams) : 0;
+    size_t room = CANDIDATE_TEXT - (size_t)used;
+    if (each->ahead) snprintf(text + used, room, "prefetch %d bytes into L%d", each->ahead, each->level);
+    else if (each->panel_kib) snprintf(text, room, "panel %d KiB, slab %d KiB", each->panel_kib, each->slab_kib);
+    else snprintf(text, room, "the kernel's own schedule");
 }

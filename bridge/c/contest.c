@@ -30,7 +30,9 @@ struct lc_contest *lc_new_contest(enum lc_batch batch, kernel *code) {
     return contest;
 }
 
-int lc_draw(const struct lc_contest *contest, uint32_t lot) { return contest->running[lot % (uint32_t)contest->runners]; }
+int lc_draw(const struct lc_contest *contest, uint32_t lot) {
+    return contest->running[lot % (uint32_t)contest->runners];
+}
 
 /* A prompt has as many products as one token has, and each is long enough to average out much of the noise. */
 static int timings_wanted(const struct lc_contest *contest) {

@@ -119,33 +119,41 @@ static struct lc_part slot_part(const struct lc_job *job, int64_t choice) {
                             .y = (float *)job->node->data + choice * weights->ne[1]};
 }
 
-/* Refuses ids that are out of range, zeroes this thread's share of the skipped slots, and counts the rest. */
-static int64_t check_slots(tensor *node, int thread, int threads) {
+/* Refuses ids that are out of range, and counts the slots that are not skipped. */
+static int64_t check_slots(const tensor *node) {
     const tensor *weights = node->src[0], *ids = node->src[2];
-    int64_t slot = 0, used = 0;
+    int64_t used = 0;
     for (int64_t token = 0; token < ids->ne[1]; token++)
-        for (int64_t choice = 0; choice < ids->ne[0]; choice++, slot++) {
+        for (int64_t choice = 0; choice < ids->ne[0]; choice++) {
             int32_t expert = lc_id(ids, choice, token, 0);
             if (expert < SKIP || expert >= weights->ne[2])
                 lc_stop("the program asks for expert %" PRId32 " of tensor '%s', which has %" PRId64
                         "; check its input", expert, weights->name, weights->ne[2]);
-            if (expert != SKIP) used++;
-            else if (slot % threads == thread) memset((char *)node->data + slot * node->nb[1], 0, node->nb[1]);
+            used += expert != SKIP;
         }
     return used;
 }
 
+/* Not before the input is quantised: that of a fused gate may lie under the results. */
+static void zero_skipped(tensor *node, int thread, int threads) {
+    const tensor *ids = node->src[2];
+    for (int64_t slot = thread; slot < ids->ne[0] * ids->ne[1]; slot += threads)
+        if (lc_id(ids, slot % ids->ne[0], slot / ids->ne[0], 0) == SKIP)
+            memset((char *)node->data + slot * node->nb[1], 0, node->nb[1]);
+}
+
 void lc_multiply_experts(tensor *node, int thread, int threads, void *code) {
-    struct lc_job job = {.node = node, .code = code, .tokens = check_slots(node, thread, threads)};
+    struct lc_job job = {.node = node, .code = code, .tokens = check_slots(node)};
     size_t size = lc_experts_input_size(node);
-    if (size == 0) {
+    char *input = size ? lc_take_input(node, size, fill_input, thread, threads) : NULL;
+    zero_skipped(node, thread, threads);
+    if (!input) {
         job.parts = node->ne[1];
         job.part = slot_part;
         job.private_act = job.code->act_size(1, node->src[0]->ne[0]);
         lc_run(&job, thread, threads);
         return;
     }
-    char *input = lc_take_input(node, size, fill_input, thread, threads);
     struct scratch scratch = divide_input(input, node);
     job.parts = scratch.routing->run_count;
     job.part = run_part;

@@ -41,16 +41,18 @@ static int gate_length(tensor **nodes, int count) {
 
 /* Flags also say which branch of a graph is computed. */
 static bool may_be_skipped(tensor **nodes, int length) {
-    for (int n = 0; n < length - 1; n++)
-        if (nodes[n]->flags != (nodes[length - 1]->flags & ~FLAG_OUTPUT) || (nodes[n]->view_src && nodes[n]->view_src != nodes[0]))
-            return false;
+    for (int n = 0; n < length - 1; n++) {
+        bool writes_elsewhere = nodes[n]->view_src && nodes[n]->view_src != nodes[0];
+        if (writes_elsewhere || nodes[n]->flags != (nodes[length - 1]->flags & ~FLAG_OUTPUT)) return false;
+    }
     return length > 0;
 }
 
 static void find_fusions(struct lc_fusions *fusions, int count) {
     for (int n = 0; n < count; n++) {
         tensor **nodes = fusions->nodes + n;
-        int summing = lc_weighted_sum_length(nodes, count - n), length = summing ? summing : gate_length(nodes, count - n);
+        int summing = lc_weighted_sum_length(nodes, count - n);
+        int length = summing ? summing : gate_length(nodes, count - n);
         if (!may_be_skipped(nodes, length)) continue;
         struct fusion *fusion = &fusions->each[fusions->count++];
         *fusion = (struct fusion){.first = n, .last = n + length - 1};
@@ -66,14 +68,18 @@ static void number_skipped(const struct lc_fusions *fusions, bool numbered) {
             fusions->nodes[n]->op_params[TICKET] = numbered ? i + 1 : 0;
 }
 
+static void note_reading(struct lc_fusions *fusions, const tensor *source, int place) {
+    uint32_t number = (uint32_t)source->op_params[TICKET] - 1;
+    struct fusion *fusion = number < (uint32_t)fusions->count ? &fusions->each[number] : NULL;
+    if (fusion && (place < fusion->first || place > fusion->last)) fusion->wanted_elsewhere = true;
+}
+
 static void find_other_readers(struct lc_fusions *fusions, int count) {
     number_skipped(fusions, true);
     for (int n = 0; n < count; n++)
         for (int i = 0; i < MAX_SOURCES; i++) {
             const tensor *source = fusions->nodes[n]->src[i];
-            uint32_t number = source ? (uint32_t)source->op_params[TICKET] - 1 : UINT32_MAX;
-            struct fusion *fusion = number < (uint32_t)fusions->count ? &fusions->each[number] : NULL;
-            if (fusion && (n < fusion->first || n > fusion->last)) fusion->wanted_elsewhere = true;
+            for (; source; source = source->view_src) note_reading(fusions, source, n);
         }
     number_skipped(fusions, false);
 }

@@ -53,7 +53,9 @@ void lc_return_input(const tensor *node, char *input) {
     if (!shared_input(node)) free(input);
 }
 
-static const float *row_of(const tensor *any, int64_t row) { return (const float *)((char *)any->data + row * any->nb[1]); }
+static const float *row_of(const tensor *any, int64_t row) {
+    return (const float *)((const char *)any->data + row * any->nb[1]);
+}
 
 /* An expert's tokens are short and scattered, so the hardware would find each too late. */
 static void prefetch_start(const float *row, int64_t k) {

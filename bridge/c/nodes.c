@@ -36,7 +36,7 @@ static kernel *for_batch(const tensor *weights, int64_t tokens) {
     return exact->rounding && tokens >= exact->fewest_rounded && lc_is_fast() ? exact->rounding : exact;
 }
 
-/* `tokens` is the most that meet one matrix. */
+/* `tokens` is how many meet one matrix, on average. */
 static tensor *new_node(context *ctx, const int64_t ne[4], tensor **sources, int count, node_function function,
                         int64_t tokens) {
     lc_announce_kernels();
@@ -76,7 +76,8 @@ tensor *WRAPPER(ggml_mul_mat_id)(context *ctx, tensor *weights, tensor *x, tenso
                 divides(x->ne[1], ids->ne[0]),
             weights, "one list of I32 expert ids for each token");
     const int64_t ne[] = {weights->ne[1], ids->ne[0], ids->ne[1], 1};
-    return new_node(ctx, ne, (tensor *[]){weights, x, ids}, 3, lc_multiply_experts, ids->ne[1]);
+    int64_t tokens = ids->ne[0] * ids->ne[1] / MAX(weights->ne[2], 1);
+    return new_node(ctx, ne, (tensor *[]){weights, x, ids}, 3, lc_multiply_experts, tokens);
 }
 
 tensor *WRAPPER(ggml_get_rows)(context *ctx, tensor *table, tensor *ids) {

@@ -26,7 +26,8 @@ static const char *kind_of_layouts(void) { return lc_is_fast() ? "fast" : "layou
 
 /* `name` is a layout's digest, or two cache types. */
 static void library_path(char *path, const char *kind, const char *name, const char *target) {
-    snprintf(path, MAX_PATH, "%s/%s-%s%s.so", getenv("LAYOUTC_KERNELS"), name, target, strcmp(kind, "fast") ? "" : "-fast");
+    const char *variant = strcmp(kind, "fast") ? "" : "-fast";
+    snprintf(path, MAX_PATH, "%s/%s-%s%s.so", getenv("LAYOUTC_KERNELS"), name, target, variant);
 }
 
 /* The builder ends a library with the checksum of the rest. The loader would run a damaged one, or crash on it. */

@@ -25,7 +25,9 @@ static inline struct node_params lc_params(const tensor *node) {
 }
 
 /* Of a product. With experts, each token counts once, however many it chooses. */
-static inline int64_t lc_tokens_of(const tensor *node) { return (node->src[2] ? 1 : node->ne[1]) * node->ne[2] * node->ne[3]; }
+static inline int64_t lc_tokens_of(const tensor *node) {
+    return (node->src[2] ? 1 : node->ne[1]) * node->ne[2] * node->ne[3];
+}
 
 enum { ACT_ALIGNMENT = 64 };
 

@@ -1,6 +1,7 @@
 /* Each calibration is one line in a file of its own, in the cache that the `layoutc` command uses too. It only affects
    speed: if it cannot be written, or does not name a candidate, it is found again. */
 #define _GNU_SOURCE
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -17,11 +18,11 @@
 enum { MAX_PATH = 4096 };
 
 static bool find_path(char path[MAX_PATH], uint64_t key) {
-    const char *chosen = lc_setting("LAYOUTC_CACHE"), *caches = lc_setting("XDG_CACHE_HOME"), *home = lc_setting("HOME");
-    const char *start = chosen ? chosen : caches ? caches : home;
+    const char *chosen = lc_setting("LAYOUTC_CACHE"), *caches = lc_setting("XDG_CACHE_HOME");
+    const char *home = lc_setting("HOME"), *start = chosen ? chosen : caches ? caches : home;
     const char *rest = chosen ? "" : caches ? "/layoutc" : CACHES_AT_HOME "/layoutc";
     if (chosen && chosen[0] == '~') start = chosen[1] == '/' ? home : NULL, rest = chosen + 1;
-    return start && snprintf(path, MAX_PATH, "%s%s/calibration/%016llx", start, rest, (unsigned long long)key) < MAX_PATH;
+    return start && snprintf(path, MAX_PATH, "%s%s/calibration/%016" PRIx64, start, rest, key) < MAX_PATH;
 }
 
 const struct lc_candidate *lc_recall(uint64_t key, enum lc_batch batch) {

@@ -48,7 +48,7 @@ static void add(float *totals, const float *results, float weight, int64_t count
         for (int i = 0; i < LINE; i += 4) {
             four_floats *total = (four_floats *)(totals + line + i);
             const four_floats term = *(const four_floats *)(results + line + i) * weight;
-            *total = first ? term : *total + term; /* a statement of its own, so that it rounds twice, as ggml does */
+            *total = first ? term : *total + term; /* ISO C fuses no two statements, so this rounds as ggml does */
         }
     }
 }
@@ -62,7 +62,8 @@ void lc_add_weighted(tensor *node, int thread, int threads, void *userdata) {
     int64_t first_token = first / pieces, count = (CEIL_DIV(end, pieces) - first_token) * choices;
     float *weights = malloc((size_t)count * sizeof *weights + 1);
     if (!weights) lc_stop("there is no memory left to add up the experts' results");
-    for (int64_t i = 0; i < count; i++) weights[i] = *(const float *)row(sum->weights, i % choices, first_token + i / choices);
+    for (int64_t i = 0; i < count; i++)
+        weights[i] = *(const float *)row(sum->weights, i % choices, first_token + i / choices);
     if (overlap(node, sum->weights)) lc_meet(&sum->barrier, threads);
 
     for (int64_t piece = first; piece < end; piece++) {

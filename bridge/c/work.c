@@ -61,10 +61,10 @@ static void multiply(struct worker *worker, const struct lc_part *part, int64_t 
     const tensor *matrices = worker->job->node->src[0];
     const void *act = part->act ? part->act : worker->private_act;
     int64_t tiled = MIN(end, lc_tiled_rows(matrices, code));
+    int64_t rows = tiled - first, k = worker->k;
     float *y = part->y + first;
-    if (code->matmul_as)
-        code->matmul_as(y, worker->rows, part->y_index, weights, act, tiled - first, part->tokens, worker->k, worker->access);
-    else code->matmul(y, worker->rows, part->y_index, weights, act, tiled - first, part->tokens, worker->k);
+    if (!code->matmul_as) code->matmul(y, worker->rows, part->y_index, weights, act, rows, part->tokens, k);
+    else code->matmul_as(y, worker->rows, part->y_index, weights, act, rows, part->tokens, k, worker->access);
     worker->done += (end - first) * (part->tokens + FETCH_COST);
     if (tiled < end) lc_multiply_last_rows(matrices, code, part, act);
 }
@@ -107,7 +107,8 @@ void lc_run(const struct lc_job *job, int thread, int threads) {
     struct worker worker = {job, .k = weights->ne[0], .rows = weights->ne[1], .row_bytes = MAX(weights->nb[1], 1)};
     bool fixed = lc_is_numa();
     bool plenty = worker.rows * (fixed ? 1 : job->parts) >= (int64_t)job->code->row_step * threads;
-    worker.step = plenty ? job->code->row_step : job->code->tile_rows;
+    bool rounds = job->code != lc_kernel_of(weights); /* only whole steps are rounded, whichever thread has them */
+    worker.step = plenty || rounds ? job->code->row_step : job->code->tile_rows;
     worker.steps = CEIL_DIV(worker.rows, worker.step);
     char stack[job->private_act + ACT_ALIGNMENT];
     worker.private_act = lc_aligned(stack);

@@ -288,9 +288,8 @@ AVX_VNNI = replace(
     name="avx-vnni",
     needs=_AVX_VNNI_NEEDS,
     flags=_flags(_AVX_VNNI_NEEDS),
-    schedule=replace(
-        AVX2.schedule, gemv_vectors=4, rounded_tokens=6
-    ),  # two chains of VPDPBUSD would wait on its latency
+    # Two chains of VPDPBUSD would wait on its latency.
+    schedule=replace(AVX2.schedule, gemv_vectors=4, rounded_tokens=6),
     isa=_AVX_VNNI_ISA,
     attentions=(_attention("avx-vnni", _AVX_VNNI_NEEDS, _AVX_VNNI_ISA),),
 )

@@ -113,9 +113,8 @@ def resumed_sums(lanes: Lanes) -> dict[Variable, Node]:
     build = lanes.build
 
     def rows(token: int, vector: int) -> Node:
-        stored = build(
-            "as_floats", build("load", Address(earlier_results(token), vector * lanes.plan.isa.vector_bytes))
-        )
+        place = Address(earlier_results(token), vector * lanes.plan.isa.vector_bytes)
+        stored = build("as_floats", build("load", place))
         if lanes.kernel.from_origin:
             return build("float_multiply", stored, build("splat_float", 1 / ORIGIN_STEPS))
         return stored

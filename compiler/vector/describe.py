@@ -43,10 +43,6 @@ def plan_text(lowered: Lowered) -> str:
         f"{counts} tokens: {plan.streams[-1].dot.mnemonic}, unpacked in registers",
         *_kernel_text(plan, "gemm", plan.sweep, f"over an unpacked panel of {_counted(lowered.panel_blocks, 'block')}"),
     ]
-    if plan.rounded:
-        shape = f"{plan.rows(plan.rounded)} rows x {plan.rounded.tokens} tokens"
-        run = plan.run_blocks * plan.layout.format.block_size
-        lines.append(f"fast gemm: {plan.rounded.dot.mnemonic}, {shape}, over int8 weights with a scale for every {run}")
     return "\n".join(lines)
 
 

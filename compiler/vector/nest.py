@@ -73,7 +73,7 @@ _JOB = _Job()
 class _Gemm(NamedTuple):
     """A way to multiply many tokens. Its panel is made of units, each of so many blocks and bytes."""
 
-    name: str
+    suffix: str  # of its functions
     kernel: Microkernel
     fill: Function
     sweep: Function
@@ -85,7 +85,7 @@ class _Gemm(NamedTuple):
 def whole_kernel(lowered: Lowered) -> Program:
     """Its entry points are `act_size`, `scale_offset`, `swiglu`, `quantize`, `matmul` and `matmul_as`.
 
-    If it can round weights, they are also `quantize_in_runs`, `rounded_matmul` and `rounded_matmul_as`."""
+    If it can round weights, they are also `quantize_in_runs`, `matmul_rounded` and `matmul_rounded_as`."""
     plan = lowered.plan
     sizes = quantiser.act_size(plan.activations), quantiser.scale_offset(plan.activations)
     pairs = zip((*plan.streams, *plan.other_gemvs), lowered.streams, strict=True)
@@ -101,10 +101,11 @@ def whole_kernel(lowered: Lowered) -> Program:
         few,
         *_matmuls(plan, exact, few),
     ]
+    exact_matmul_as = next(function for function in functions if function.name == "matmul_as")
     if plan.rounded and (rounder := fill_rounded(panel := RoundedPanel(plan, plan.rounded))):
         units = plan.run_blocks, panel.run_bytes
-        rounded = _Gemm("rounded_", plan.rounded, rounder, sweep_rounded(panel), *units, FEWEST_ROUNDED)
-        functions += [quantiser.quantize(plan, in_runs=True), *_matmuls(plan, rounded, few, functions[-2])]
+        rounded = _Gemm("_rounded", plan.rounded, rounder, sweep_rounded(panel), *units, FEWEST_ROUNDED)
+        functions += [quantiser.quantize(plan, in_runs=True), *_matmuls(plan, rounded, few, exact_matmul_as)]
     return Program(plan.isa, tuple(functions))
 
 
@@ -133,9 +134,9 @@ def _matmuls(plan: KernelPlan, gemm: _Gemm, few_tokens: Function, for_fewer: Fun
         else:
             body.call(few_tokens, *_JOB, 0, rows, 0, tokens)
     comment = "Rows and tokens that fill no whole sweep go through the kernels for a few tokens."
-    matmul_as = Function(f"{gemm.name}matmul_as", comment, (*parameters, choices), body.statements)
+    matmul_as = Function(f"matmul{gemm.suffix}_as", comment, (*parameters, choices), body.statements)
     usual = Call(matmul_as, (*parameters, Access.default(plan).packed()))
-    matmul = Function(f"{gemm.name}matmul", "With the schedule's own access.", parameters, (usual,))
+    matmul = Function(f"matmul{gemm.suffix}", "With the schedule's own access.", parameters, (usual,))
     return [gemm.fill, gemm.sweep, many_tokens, matmul_as, matmul]
 
 
@@ -161,7 +162,7 @@ def _few_tokens(plan: KernelPlan, streams: Mapping[Microkernel, Function]) -> Fu
             for kernel in plan.streams:
                 with body.when(between(fewest, count, kernel.tokens)):
                     tokens = _Span(token, fewest if fewest == kernel.tokens else count)
-                    multiply(rows, tokens, kernel, *plan.other_gemvs * (kernel.tokens == 1))
+                    multiply(rows, tokens, kernel, *(plan.other_gemvs if kernel.tokens == 1 else ()))
                 fewest = kernel.tokens + 1
     comment = "Reads each weight from memory once: if the tokens need several calls, those take rows in turns."
     return Function("few_tokens", comment, (*_JOB, *ranges), body.statements)
@@ -214,7 +215,7 @@ def _many_tokens(plan: KernelPlan, gemm: _Gemm) -> Function:
                 _sweep_slab(body, plan, gemm, panel, tiles, row, blocks, slab)
     comment = "Unpacks a panel of rows, and sweeps a slab of tokens over it while the next panel's weights arrive."
     # Merged into its caller, the panel would take the stack of a call with one token too.
-    return Function(f"{gemm.name}many_tokens", comment, (*_JOB, rows, tokens), body.statements, fills_registers=True)
+    return Function(f"many_tokens{gemm.suffix}", comment, (*_JOB, rows, tokens), body.statements, fills_registers=True)
 
 
 def _sweep_slab(

@@ -21,7 +21,7 @@ from layoutc.compiler.vector.unpacking import Unpacker
 ACTIVATION_MAX = 127
 INT16_MAX = 2**15 - 1
 INT32_MAX = 2**31 - 1
-RUN = 256  # weights that share a scale once they are rounded. Longer runs gain 3%, and spread an outlier's harm wider
+RUN = 256  # weights that share a scale once they are rounded. A longer run's sum could pass ORIGIN_RANGE
 UNSIGNED_ZERO = 128  # a rounded weight's, for an instruction that takes them unsigned
 GEMV_VECTORS = (1, 2, 4)  # one core reads memory fastest in one stream, and another in four
 FETCHED_ROWS = 8  # of a stream: look-ups bound it long before memory does, and more would only lengthen its code

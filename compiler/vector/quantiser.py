@@ -65,9 +65,8 @@ def quantize(plan: KernelPlan, in_runs: bool = False) -> Function:
         else:
             place = body.let("place", token % activations.group)
             with body.when(apply("both", apply("equal", place, 0), apply("equal", token, tokens - 1))):
-                _quantise_row(
-                    body, plan, group, range(activations.group), row, k, in_runs
-                )  # a lone token fills its group
+                # A lone token fills its group.
+                _quantise_row(body, plan, group, range(activations.group), row, k, in_runs)
             with body.otherwise():
                 _quantise_row(body, plan, group, [place], row, k, in_runs)
     name, unit = ("quantize_in_runs", "run") if in_runs else ("quantize", "block")

@@ -141,7 +141,8 @@ class _Rounder:
     def write_scales(self, body: Body, run: Variable) -> None:
         lanes = self._lanes()
         build, size = lanes.build, max(map(abs, self.sloped[0][1].bounds)) if self.lone else 1
-        # A slope is off by up to 1/512, so a weight far from its pivot could pass the bound.
+        # Slopes and bases are each off by half a unit, so a weight is off by up to (reach + 1) / 2 of them. Rounding
+        # leaves _ONE / 2 spare; for each further half of _ONE, the limit gives up a whole step.
         reach = sum(max(abs(end - _pivot(operand)) for end in operand.bounds) for _, operand in self.sloped)
         limit = 127 - (reach + 2) // _ONE
         for vector in range(self.panel.kernel.vectors):

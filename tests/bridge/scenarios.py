@@ -6,7 +6,7 @@ python -m tests.bridge.scenarios SCENARIO PLAIN.gguf REWRITTEN.gguf [ARGUMENT]
 import ctypes
 import sys
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 
@@ -50,7 +50,7 @@ TENSORS = {  # type, and shape in GGUF order
     HEAD: ("Q4_K", (512, 531)),
     RAGGED_EXPERTS: ("Q4_K", (256, 21, 6)),
 }
-QUANTIZE, MATMUL = 11, 12  # words of struct layoutc_kernel
+QUANTIZE, MATMUL, MATMUL_AS = 11, 12, 15  # words of struct layoutc_kernel
 rng = np.random.default_rng(0)
 
 
@@ -127,21 +127,26 @@ def last_rows():
 
 def calibrating():
     """A large graph, run until each size of batch has its choice."""
+    weights = in_backend_memory(TALL)
     for tokens, graphs in ((1, 24), (3, 18), (128, 5)):
-        ctx, x = context(), activations(tokens, 512)
-        nodes = [product(ctx, TALL, x) for _ in range(64)]
-        total = reduce(lambda a, b: op("add", ctx, a, b), nodes)
-        results = {compute(ctx, total, 2).tobytes() for _ in range(graphs)}
+        ctx, sched, x = context(no_alloc=True), scheduler(), constant(activations(tokens, 512))
+        total = reduce(partial(op, "add", ctx), (op("mul_mat", ctx, weights, x) for _ in range(64)))
+        graph, results = graph_of(ctx, total), set()
+        for _ in range(graphs):
+            assert call("ggml_backend_sched_graph_compute", sched, graph, result=c_int) == 0
+            results.add(total.array().tobytes())
         assert len(results) == 1
-        call("ggml_free", ctx)
 
 
 def fast():
     for name in (TALL, LONG, SMALL_BLOCKS, HEAD):
         check_product(name, 31, threads=3)
         ctx, x = context(), activations(77, model()[name].ne[0])
-        y, wanted = compute(ctx, product(ctx, name, x), 3).reshape(77, -1), x @ matrices(name)[0].T
+        node, wanted = product(ctx, name, x), x @ matrices(name)[0].T
+        y = compute(ctx, node, 1).reshape(77, -1).copy()
+        assert np.allclose(compute(ctx, node, 14).reshape(77, -1), y, 1e-5, 1e-5 * abs(y).max())
         print(np.linalg.norm(y - wanted) / np.linalg.norm(wanted))
+    check_experts(EXPERTS[0], 63, False, threads=2)  # on average an expert has too few
     ctx, x, ids = context(), activations(200, 1, 256), rng.integers(0, 6, (200, 3), np.int32)
     y = compute(ctx, op("mul_mat_id", ctx, model()[EXPERTS[0]], from_array(ctx, x), from_array(ctx, ids)), 3)
     wanted = (matrices(EXPERTS[0])[ids] @ x[..., None])[..., 0]
@@ -265,7 +270,7 @@ def raw_reads():
 
 def copy_of_kernel(address):
     """As words, so that a test may replace its functions."""
-    return np.frombuffer(ctypes.string_at(address, 120), np.uint64).copy()
+    return np.frombuffer(ctypes.string_at(address, 192), np.uint64).copy()
 
 
 def count_quantised_tokens(node, counts):
@@ -413,7 +418,7 @@ def row_ranges(node, threads):
     def matmul(y, y_stride, y_index, w, act, rows, tokens, k):
         calls[-1].append(((w - weights.data) // weights.nb[1], rows, tokens))
 
-    spy[MATMUL] = ctypes.cast(matmul, c_void_p).value
+    spy[MATMUL], spy[MATMUL_AS] = ctypes.cast(matmul, c_void_p).value, 0
     for thread in range(threads):
         calls.append([])
         CFUNCTYPE(None, c_void_p, c_int, c_int, c_void_p)(function)(

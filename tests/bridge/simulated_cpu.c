@@ -1,7 +1,7 @@
 /* The bridge's calibration, on a machine that is only arithmetic: a big core, a little one, and a noisy neighbour.
 
-   Usage: simulated_cpu TOKENS GRAPHS GAIN SEED. The big core's best access is GAIN times as fast as any other, and so is
-   the little one's, which differs. Prints, for each core, the accesses that it used in the last graph. */
+   Usage: simulated_cpu TOKENS GRAPHS GAIN SEED. The big core's best access is GAIN times as fast as any other, and so
+   is the little one's, which differs. Prints, for each core, the accesses that it used in the last graph. */
 #define _GNU_SOURCE
 #include <stdarg.h>
 #include <stdlib.h>
@@ -12,7 +12,8 @@
 
 enum { NODES = 112, CORES = 2 };
 static const struct layoutc_access best_for_one[CORES] = {{1, 4096, 1, 100, 100}, {2, 1024, 2, 100, 100}};
-static const struct layoutc_access best_for_many[CORES] = {{4, 100, 2, 48 << 10, 768 << 10}, {4, 100, 2, 20 << 10, 128 << 10}};
+static const struct layoutc_access best_for_many[CORES] = {{4, 100, 2, 48 << 10, 768 << 10},
+                                                           {4, 100, 2, 20 << 10, 128 << 10}};
 static int64_t now;
 static int core;
 
@@ -29,8 +30,8 @@ void lc_stop(const char *format, ...) {
     exit(1);
 }
 
-static void any_matmul(float *y, int64_t a, const int64_t *b, const void *c, const void *d, int64_t e, int64_t f, int64_t g,
-                       const void *h) {}
+static void any_matmul(float *y, int64_t a, const int64_t *b, const void *c, const void *d, int64_t e, int64_t f,
+                       int64_t g, const void *h) {}
 
 int main(int argc, char **argv) {
     const int tokens = atoi(argv[1]), graphs = atoi(argv[2]);
@@ -53,14 +54,15 @@ int main(int argc, char **argv) {
             if (drand48() < 0.005) neighbour = 1 + drand48() / 4;
             for (core = 0; core < CORES; core++) {
                 const struct lc_trial trial = lc_begin_trial(each[n], CORES);
-                const struct layoutc_access *used = &trial.access, *best = (tokens == 1 ? best_for_one : best_for_many) + core;
+                const struct layoutc_access *best = (tokens == 1 ? best_for_one : best_for_many) + core;
+                const bool is_best = !memcmp(&trial.access, best, sizeof *best);
+                const bool is_own = !memcmp(&trial.access, &code.access, sizeof *best);
                 double cost = (1 + core) * (2 - n % 4 * 0.25) * neighbour * (1 + drand48() / 10);
-                if (!memcmp(used, best, sizeof *best)) cost /= gain;
+                if (is_best) cost /= gain;
                 if (drand48() < 0.03) cost *= 20; /* the thread loses its core */
                 now += (int64_t)(cost * 100 * (double)nodes[n].ne[0]);
                 lc_end_trial(&trial, each[n], nodes[n].ne[0]);
-                if (graph == graphs - 1)
-                    printf("%d %s\n", core, !memcmp(used, best, sizeof *best) ? "best" : !memcmp(used, &code.access, sizeof *best) ? "own" : "other");
+                if (graph == graphs - 1) printf("%d %s\n", core, is_best ? "best" : is_own ? "own" : "other");
             }
         }
     }

@@ -44,11 +44,11 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def scenario(files, tmp_path):
-    def play(name, *args, build="native", files=files, file="host", env=None, **options):
+    def play(name, *args, build="native", files=files, file="host", module="scenarios", env=None, **options):
         env = {"LD_PRELOAD": bridged_environment()["LD_PRELOAD"], "PYTHONPATH": ROOT, **(env or {})}
         env["LD_PRELOAD"] += f":{llama.library_dir(build) / 'libggml-cpu.so'}"
         env |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": 1}  # many threads may share two cores
-        command = [sys.executable, "-m", "tests.bridge.scenarios", name, files["plain"], files[file], *args]
+        command = [sys.executable, "-m", f"tests.bridge.{module}", name, files["plain"], files[file], *args]
         return run(*command, env=env, cwd=tmp_path, **options)
 
     return play
@@ -173,3 +173,19 @@ def test_fast_rounds_large_batches_alone(scenario):
     assert_says(result, "--fast", "to int8" if rounds else "changes nothing")
     assert max(errors) < 0.02 and (min(errors) > 1e-5) == rounds, errors
     assert_says(scenario("fast", env={"LAYOUTC_FAST": "yes"}, ok=False), "LAYOUTC_FAST", "1 or 0")
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [
+        ("gates", "SwiGLU"),
+        ("skipped_slots", "SwiGLU"),
+        ("sums", "weighted sum"),
+        ("other_readers", None),
+        ("observed", None),
+    ],
+)
+def test_fusions(scenario, build, name, fused):
+    lines = said(scenario(name, module="fusion_scenarios", build=build, env={"LAYOUTC_VERBOSE": 1}))
+    possible = fused and not (fused == "SwiGLU" and host_target() == "portable")
+    assert [fused in line for line in lines if "fused" in line] == [True] * bool(possible)

@@ -127,7 +127,7 @@ def test_the_interpreter_rounds_too(target):
     check(program)
     act, y = np.full(run(program, "act_size", 36, 64), 0xFF, np.uint8), np.full((36, case.rows), np.nan, np.float32)
     run(program, "quantize_in_runs", act, case.x, 64, None, 36, 64)
-    run(program, "rounded_matmul", y, case.rows, None, case.packed, act, case.rows, 36, 64)
+    run(program, "matmul_rounded", y, case.rows, None, case.packed, act, case.rows, 36, 64)
     assert within_int8_rounding(y, layout, case.blocks, case.x) and not within_rounding(y, case.y, case.sizes)
     assert not within_int8_rounding(y * 1.1, layout, case.blocks, case.x)
 

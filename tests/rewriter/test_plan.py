@@ -101,13 +101,12 @@ def test_the_tallest_tile_that_fits_is_used(choose, target):
     assert digest(choice.layout) == digest(default)
 
 
-@pytest.mark.parametrize(("name", "target"), [("Q4_0", "neon-dotprod"), ("TQ2_0", "portable")])
-def test_a_type_stays_plain_where_we_would_be_slower(choose, tmp_path, name, target):
+def test_a_type_stays_plain_where_we_would_be_slower(choose, tmp_path):
+    name, target = "TQ2_0", "portable"
     assert "faster" in choose(weight("attn_q", name), target=target).reason
     assert choose(weight("attn_q", name), target=target, layouts=[layout_file(tmp_path, name)]).layout
     assert choose(weight("attn_q", name), target=target, include=["attn_q"]).layout
-    for never_repacked in weight("attn_v_b", name, (256, 32, 2)), Tensor("output.weight", name, (256, 515)):
-        assert bool(choose(never_repacked, target=target).layout) == (name == "Q4_0")
+    assert choose(weight("attn_q", "Q4_0"), target="neon-dotprod").layout
 
 
 def test_a_given_layout_replaces_the_default_for_its_format_alone(choose, tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import arm, peer_arm, regression_guards
+from benchmarks import arm, fast, peer_arm, regression_guards
 from layoutc.hardware.costs import core_named
 from layoutc.hardware.defaults import default_layout
 from layoutc.measure.choices import formats
@@ -50,6 +50,15 @@ def test_the_cost_table_describes_todays_kernels(target, type_name):
     recorded, model = core_named(core).layout(layout), arm.modelled(layout, target)
     now = [model.unit_cycles(work, [core])[core] for work in (GEMV, GEMM)]
     assert now == pytest.approx([recorded.gemv, recorded.gemm], rel=0.1), "run python -m benchmarks.costs"
+
+
+@pytest.mark.parametrize(("type_name", "core"), [("Q6_K", "neoverse-n1"), ("Q8_0", "neoverse-n2")])
+def test_fast_gemm_is_near_the_peak(type_name, core):
+    assert fast.share_of_peak(type_name, core, fast=True) >= fast.FLOOR
+
+
+def test_scales_that_fit_a_byte_leave_exact_gemm_near_the_peak():
+    assert fast.share_of_peak("Q3_K", "neoverse-n1", fast=False) >= fast.FLOOR
 
 
 @pytest.mark.llama
