@@ -8,7 +8,7 @@
 struct layoutc_access {
     int64_t streams;        /* tiles of rows that one token reads side by side; a count that it lacks means its own */
     int64_t prefetch;       /* bytes ahead, shared among the streams; 0 or more */
-    int64_t prefetch_level; /* the cache that they are fetched into, for one token or two: 1 or 2 */
+    int64_t prefetch_level; /* the cache that they are fetched into, for one token: 1 or 2 */
     int64_t panel_bytes;    /* of unpacked weights, which many tokens meet in the L1 cache */
     int64_t slab_bytes;     /* of their activations, which stay in the L2 cache */
 };

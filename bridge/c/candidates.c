@@ -10,7 +10,7 @@
 #define COUNT(list) (int)(sizeof list / sizeof *list)
 
 static const struct lc_candidate for_one[] = {{0}, INTO_EACH_CACHE(1), INTO_EACH_CACHE(2), INTO_EACH_CACHE(4)};
-static const struct lc_candidate for_few[] = {{0}, INTO_EACH_CACHE(0)};
+static const struct lc_candidate for_few[] = {{0}, AT_EACH_DISTANCE(0, 0)};
 static const struct lc_candidate for_many[] = {{0}, WITH_EACH_SLAB(20), WITH_EACH_SLAB(32), WITH_EACH_SLAB(48)};
 _Static_assert(COUNT(for_one) <= MOST_CANDIDATES, "the longest list fits a contest");
 
@@ -33,9 +33,10 @@ struct layoutc_access lc_access_of(const struct lc_candidate *candidate, kernel 
 }
 
 void lc_describe_candidate(char text[CANDIDATE_TEXT], const struct lc_candidate *each) {
-    int used = each->streams ? snprintf(text, CANDIDATE_TEXT, "streams %d, ", each->streams) : 0;
-    size_t room = CANDIDATE_TEXT - (size_t)used;
-    if (each->ahead) snprintf(text + used, room, "prefetch %d bytes into L%d", each->ahead, each->level);
+    const size_t room = CANDIDATE_TEXT;
+    if (each->streams)
+        snprintf(text, room, "streams %d, prefetch %d bytes into L%d", each->streams, each->ahead, each->level);
+    else if (each->ahead) snprintf(text, room, "prefetch %d bytes", each->ahead);
     else if (each->panel_kib) snprintf(text, room, "panel %d KiB, slab %d KiB", each->panel_kib, each->slab_kib);
     else snprintf(text, room, "the kernel's own schedule");
 }

@@ -67,19 +67,19 @@ class Turn(NamedTuple):
     panel_bytes: int
 
 
-def stream(plan: KernelPlan, kernel: Microkernel, block: BlockGraph) -> Function:
+def stream(plan: KernelPlan, kernel: Microkernel, block: BlockGraph, level: int) -> Function:
     """Takes the access, the count of blocks, and a pointer for each tile, group of tokens, and token's results."""
     body, outputs = Body(), _output_pointers(kernel)
     block, sequence = _rolled(body, plan, block) or (block, Sequencer(block.values))
     tiles, groups = list(map(tile_pointer, plan.tiles(kernel))), list(map(group_pointer, plan.groups(kernel)))
     walks = [*_walks(tiles, plan.layout.tile_bytes), *_walks(groups, plan.activations.block_bytes)]
     blocks_a_turn = GEMV_TURN // plan.layout.format.block_size if kernel.tokens == 1 else 1
-    statements = with_prefetches(body, plan, kernel, sequence.statements, BLOCKS, _BLOCKS_LEFT)
+    statements = with_prefetches(body, plan, kernel, level, sequence.statements, BLOCKS, _BLOCKS_LEFT)
     _over_blocks(body, statements, walks, _sums(block, sequence), blocks_a_turn if blocks_a_turn > 1 else None)
     _store(body, plan, block, outputs)
     comment = f"{plan.rows(kernel)} rows x {kernel.tokens}, with {kernel.dot.mnemonic}, unpacked in registers."
     parameters = (ACCESS, BLOCKS, *map(_first, tiles + groups), *outputs)
-    name = f"stream{kernel.tokens}" + f"_of_{len(tiles)}" * (kernel in plan.other_gemvs)
+    name = f"stream{kernel.tokens}" + f"_of_{len(tiles)}" * (kernel in plan.other_gemvs) + "_far" * (level == 2)
     return Function(name, comment, parameters, body.statements, fills_registers=True)
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.nodes import (
     Address,
     Call,
+    Expression,
     Function,
+    If,
     Index,
     Program,
     Variable,
@@ -25,6 +28,7 @@ from layoutc.compiler.vector.activations import CACHE_LINE
 from layoutc.compiler.vector.gating import swiglu
 from layoutc.compiler.vector.microkernels import MOST_PANEL_BYTES, Lowered
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
+from layoutc.compiler.vector.prefetching import levels_for
 from layoutc.compiler.vector.rounded_sweep import sweep_rounded
 from layoutc.compiler.vector.rounding import RoundedPanel, fill_rounded
 
@@ -89,7 +93,10 @@ def whole_kernel(lowered: Lowered) -> Program:
     plan = lowered.plan
     sizes = quantiser.act_size(plan.activations), quantiser.scale_offset(plan.activations)
     pairs = zip((*plan.streams, *plan.other_gemvs), lowered.streams, strict=True)
-    streams = {kernel: microkernels.stream(plan, kernel, block) for kernel, block in pairs}
+    streams = {
+        kernel: [microkernels.stream(plan, kernel, block, level) for level in levels_for(plan, kernel)]
+        for kernel, block in pairs
+    }
     few = _few_tokens(plan, streams)
     fill, sweep = microkernels.fill_panel(plan, lowered.panel), microkernels.sweep_panel(plan, lowered.panel)
     exact = _Gemm("", plan.sweep, fill, sweep, 1, lowered.panel.block_bytes, FEWEST_SWEPT)
@@ -97,7 +104,7 @@ def whole_kernel(lowered: Lowered) -> Program:
         *sizes,
         swiglu(plan.isa),
         quantiser.quantize(plan),
-        *streams.values(),
+        *chain(*streams.values()),
         few,
         *_matmuls(plan, exact, few),
     ]
@@ -140,7 +147,7 @@ def _matmuls(plan: KernelPlan, gemm: _Gemm, few_tokens: Function, for_fewer: Fun
     return [gemm.fill, gemm.sweep, many_tokens, matmul_as, matmul]
 
 
-def _few_tokens(plan: KernelPlan, streams: Mapping[Microkernel, Function]) -> Function:
+def _few_tokens(plan: KernelPlan, streams: Mapping[Microkernel, Sequence[Function]]) -> Function:
     body, most = Body(), plan.streams[-1].tokens
     first_row, end_row, first_token, end_token = ranges = indices("first_row end_row first_token end_token")
     several_calls = below(most, end_token - first_token)
@@ -169,7 +176,7 @@ def _few_tokens(plan: KernelPlan, streams: Mapping[Microkernel, Function]) -> Fu
 
 
 def _down_rows(
-    body: Body, plan: KernelPlan, kernel: Microkernel, function: Function, rows: _Span, tokens: _Span
+    body: Body, plan: KernelPlan, kernel: Microkernel, by_level: Sequence[Function], rows: _Span, tokens: _Span
 ) -> None:
     """Past the last row or token, the kernel repeats that one, and its results go to a spare buffer."""
     step, spare_bytes = plan.rows(kernel), plan.rows(kernel) * 4
@@ -184,9 +191,10 @@ def _down_rows(
             choose(below(n, direct), Address(result, row * 4), Address(spare, n * spare_bytes))
             for n, result in enumerate(results)
         )
-        body.call(
-            function, _JOB.access, _JOB.blocks, *(_JOB.tile(plan, start, 0) for start in starts), *groups, *outputs
-        )
+        tiles = (_JOB.tile(plan, start, 0) for start in starts)
+        arguments: tuple[Expression, ...] = (_JOB.access, _JOB.blocks, *tiles, *groups, *outputs)
+        near, *far = (Call(function, arguments) for function in by_level)
+        body.add([If(below(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
         with body.each("kept", direct, tokens.count) as kept:
             place = _JOB.result(tokens.first + kept, row)
             body.do("copy", place, Address(spare, kept * spare_bytes), (rows.end - row) * 4)

@@ -5,38 +5,41 @@ from dataclasses import replace
 from typing import cast
 
 from layoutc.compiler.ir.body import Body
-from layoutc.compiler.ir.nodes import Do, If, Index, Loop, Statement, Variable, apply, below, choose
+from layoutc.compiler.ir.nodes import Do, Index, Loop, Statement, Variable, apply, below, choose
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.access import chosen
 from layoutc.compiler.vector.activations import CACHE_LINE
 from layoutc.compiler.vector.gather import tile_pointer
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 
-MOST_FAR_TOKENS = 2  # with more, arithmetic is the limit, and reading from L2 costs about a tenth
-_BURST = 6  # prefetches that share one test of which cache they are for
+_MOST_FAR_TOKENS = 2  # with more, arithmetic is the limit, and reading from L2 costs about a tenth
 _AHEAD = Variable("ahead", Type.INDEX)
 
 
+def levels_for(plan: KernelPlan, kernel: Microkernel) -> tuple[int, ...]:
+    """The caches that a stream can prefetch into. Each is a function: a branch in the loop would make it spill."""
+    if kernel.tokens == 1:
+        return 1, 2
+    return (plan.schedule.prefetch_level if kernel.tokens <= _MOST_FAR_TOKENS else 1,)
+
+
 def with_prefetches(
-    outside: Body, plan: KernelPlan, kernel: Microkernel, statements: list[Statement], blocks: Index, left: Index
+    outside: Body,
+    plan: KernelPlan,
+    kernel: Microkernel,
+    level: int,
+    statements: list[Statement],
+    blocks: Index,
+    left: Index,
 ) -> Sequence[Statement]:
     """`outside` is the code before the loop over `blocks`, of which `left` remain."""
     tiles, tile_bytes = plan.tiles(kernel), plan.layout.tile_bytes
     offsets = range(0, max(tile_bytes - CACHE_LINE // 4, 1), CACHE_LINE)
     share = outside.let("share", chosen("prefetch") // len(tiles))
-    far = outside.let("far", below(1, chosen("prefetch_level"))) if kernel.tokens <= MOST_FAR_TOKENS else None
-
-    def prefetches(lines: Sequence[tuple[int, Index]], operation: str) -> tuple[Statement, ...]:
-        return tuple(Do(apply(operation, tile_pointer(tile), _AHEAD + at)) for tile, at in lines)
+    operation = "prefetch_far" if level == 2 else "prefetch_near"
 
     def among(others: Sequence[Statement], places: Iterable[Index]) -> list[Statement]:
-        lines = [(tile, at) for at in places for tile in tiles]
-        bursts = (lines[first : first + _BURST] for first in range(0, len(lines), _BURST))
-        spread: Sequence[Statement] = (
-            [If(far, prefetches(each, "prefetch_far"), prefetches(each, "prefetch_near")) for each in bursts]
-            if far
-            else prefetches(lines, "prefetch_near")
-        )
+        spread = [Do(apply(operation, tile_pointer(tile), _AHEAD + at)) for at in places for tile in tiles]
         mixed = list(others)
         for number, prefetch in reversed(list(enumerate(spread))):
             mixed.insert(number * len(others) // len(spread), prefetch)
