@@ -67,6 +67,8 @@ def _accuracy_rows(name: str, chunks: int) -> Iterator[list[str]]:
         ways = {"llama.cpp, repack at load": ((), plain), "layoutc": ((*_RUN, "--"), rewritten)}
         for label, (prefix, model) in {**ways, "layoutc, --fast": ((*_RUN, "--fast", "--"), rewritten)}.items():
             output = _perplexity(prefix, model, *base, "--kl-divergence")
+            if "--fast changes nothing" in output:
+                raise LayoutcError("--fast rounds nothing on this CPU. Measure it on one with VNNI or SDOT.")
             yield ["", label, *(_figure(pattern, output) for pattern in _FIGURES)]
 
 
