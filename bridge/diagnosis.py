@@ -35,6 +35,25 @@ class Finding(NamedTuple):
     text: str
 
 
+class Installation(NamedTuple):
+    ggml: Path
+    knows_attention: bool
+    gpus: tuple[str, ...]  # backends, whether or not this machine has their devices
+
+
+def examine_program(name: str | Path) -> Installation | None:
+    """Raises if it cannot run rewritten models. None if there is no telling, as for a script."""
+    found = shutil.which(name)
+    if not (found and sys.platform == "linux" and shutil.which("ldd") and _is_compiled(Path(found))):
+        return None
+    try:
+        return _installation(Path(found))
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    except LayoutcError as error:
+        raise LayoutcError(f"{found} cannot run a rewritten model: {error}.") from error
+
+
 def diagnose(program: str | Path | None = None) -> list[Finding]:
     """Looks at a program or library, or at whatever llama.cpp is on the PATH or in this Python. It starts neither."""
     if sys.platform != "linux":
@@ -55,28 +74,37 @@ def _installed() -> list[Path]:
 
 def _examine(path: Path) -> list[Finding]:
     try:
-        libraries = _libraries(path)
-        base = _ggml_among(libraries, path)
-        knows_attention = _probe(base)
+        base, knows_attention, gpus = _installation(path)
     except (NoCompilerError, OSError, subprocess.TimeoutExpired) as error:
         return [Finding(False, f"{path} could not be checked: {error}")]
     except LayoutcError as error:
         return [Finding(False, f"{path} cannot be used: {error}")]
     findings = [Finding(True, f"{path} can run rewritten models, with {base.resolve().name}")]
     findings.append(Finding(knows_attention, _OUR_ATTENTION if knows_attention else _ITS_ATTENTION))
-    names = [*libraries, *(each.name for each in base.parent.iterdir())]  # plug-ins lie beside it
-    if gpus := sorted({match[1] for match in map(_GPU_BACKEND.match, names) if match}):
+    if gpus:
         findings.append(Finding(True, f"it has a GPU backend ({', '.join(gpus)}): pass `-dev none` with those models"))
     return findings
+
+
+def _installation(path: Path) -> Installation:
+    libraries = _libraries(path)
+    base = _ggml_among(libraries, path)
+    names = [*libraries, *(each.name for each in base.parent.iterdir())]  # plug-ins lie beside it
+    gpus = sorted({match[1] for match in map(_GPU_BACKEND.match, names) if match})
+    return Installation(base, _probe(base), tuple(gpus))
+
+
+def _is_compiled(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\x7fELF"
 
 
 def _libraries(path: Path) -> dict[str, str]:
     """What the loader would load for it, and from where."""
     if path.name == "ollama":
         raise LayoutcError("Ollama reads GGUF files itself and refuses rewritten ones; use llama-server")
-    with path.open("rb") as file:
-        if file.read(4) != b"\x7fELF":
-            raise LayoutcError("it is not a compiled program; if it is a script, name the program that it starts")
+    if not _is_compiled(path):
+        raise LayoutcError("it is not a compiled program; if it is a script, name the program that it starts")
     ldd = shutil.which("ldd") or "/usr/bin/ldd"  # a service's PATH may be bare
     listing = subprocess.run([ldd, path.absolute()], capture_output=True, timeout=_SECONDS).stdout
     libraries = dict(re.findall(r"^\s*(\S+) => (.+?)(?: \(0x\w+\))?$", listing.decode(errors="replace"), re.MULTILINE))

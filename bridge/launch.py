@@ -1,8 +1,10 @@
 """Puts the bridge into a process. This copy holds no kernels: it has each built when a model first needs it."""
 
 import ctypes
+import errno
 import hashlib
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -58,16 +60,24 @@ def bridged_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
     return environment
 
 
-def run(command: Sequence[str], fast: bool = False) -> NoReturn:
-    """Becomes the command."""
-    environment = bridged_environment() | ({"LAYOUTC_FAST": "1"} if fast else {})
+def require_program(name: str) -> None:
+    """So that a typo costs no waiting."""
+    if not (shutil.which(name) or os.path.exists(name)):
+        raise _cannot_run(name, os.strerror(errno.ENOENT))
+
+
+def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
         os.execvpe(command[0], list(command), environment)
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is no program's name"
-        raise LayoutcError(f"cannot run '{command[0]}': {cause}. Give the path of a llama.cpp program.") from error
+        raise _cannot_run(command[0], cause) from error
+
+
+def _cannot_run(name: str, cause: str | None) -> LayoutcError:
+    return LayoutcError(f"cannot run '{name}': {cause}. Give the path of a llama.cpp program.")
 
 
 @cache

@@ -36,6 +36,7 @@ _PLACES = {
 @click.option(
     "--cache-type", "cache_types", multiple=True, metavar="K[/V]", help="Hold attention for this KV cache too."
 )
+@click.option("--all", "everything", is_flag=True, help="Hold every default layout too, as it does with no MODEL.")
 @click.option("-o", "--output", metavar="LIB", type=click.Path(path_type=Path), help="The library to write.")
 @click.option("--source", metavar="DIR", type=click.Path(path_type=Path), help="Write C and a CMake file instead.")
 def command(
@@ -43,14 +44,15 @@ def command(
     device: str | None,
     targets: tuple[str, ...],
     cache_types: tuple[str, ...],
+    everything: bool,
     output: Path | None,
     source: Path | None,
 ) -> None:
     """Build the llama.cpp bridge ahead of time, for a machine with no Python and no compiler.
 
-    It holds every target's default layouts, and those of the models named, and picks the best of its targets when it
-    runs. By default those are all of this machine's architecture, or with --source all that there are. It holds
-    attention for KV caches of f16, q8_0, q8_0/f16 and q4_0.
+    It holds the layouts of the models named, or with none every target's default layouts, and picks the best of its
+    targets when it runs. By default those are all of this machine's architecture, or with --source all that there are.
+    It holds attention for KV caches of f16, q8_0, q8_0/f16 and q4_0.
 
     \b
     Examples:
@@ -69,26 +71,27 @@ def command(
 
     chosen = list(dict.fromkeys([*([device_named(device).target] if device else []), *targets]))
     caches = [*common_caches(), *map(parse_cache_types, cache_types)]
+    chosen = chosen or (targets_of(host_architecture()) if output else list(TARGET_NAMES))
     if output is not None:
         _check_output(output)
-        _build(
-            _layouts(models),
-            caches,
-            chosen or targets_of(host_architecture()),
-            output,
-            stated_system(device) if device else None,
-        )
+        _build(_layouts(models, chosen, everything), caches, chosen, output, stated_system(device) if device else None)
     elif source is not None:
         _check_folder(source)
-        _write(_layouts(models), caches, chosen or list(TARGET_NAMES), source)
+        _write(_layouts(models, chosen, everything), caches, chosen, source)
 
 
-def _layouts(models: tuple[str, ...]) -> list["Layout"]:
+def _layouts(paths: tuple[str, ...], targets: list[str], everything: bool) -> list["Layout"]:
     from layoutc.hardware.defaults import default_layouts
     from layoutc.rewriter.model import open_model
+    from layoutc.rewriter.plan import Options, plan_model
 
-    own = [layout for path in models for layout in open_model(path).layouts]
-    return [*(layout for target in TARGET_NAMES for layout in default_layouts(target)), *own]
+    layouts = [layout for target in TARGET_NAMES if everything or not paths for layout in default_layouts(target)]
+    for model in map(open_model, paths):
+        layouts += model.layouts
+        if not any(shard.stamp for shard in model.shards):
+            say(f"warning: {model.path} is plain, so this holds what `layoutc rewrite` would give it.", err=True)
+            layouts += (layout for target in targets for layout in plan_model(model, Options(target)).layouts)
+    return layouts
 
 
 def _check_output(output: Path) -> None:
@@ -125,7 +128,7 @@ def _build(
     say(f"Copy it to {_PLACES[built.system]}, and there run:")
     say(f"  {preloading_command(built.system, output.name, ['-m', 'MODEL'])}")
     if built.system == "linux" and not built.old_system:
-        say("layoutc: for a device with an older glibc, install the [zig] extra and leave CC unset", err=True)
+        say("warning: a device with an older C library cannot load it: install the [zig] extra, and unset CC", err=True)
 
 
 def _write(layouts: list["Layout"], caches: list["CacheTypes"], targets: list[str], folder: Path) -> None:

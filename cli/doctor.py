@@ -104,12 +104,12 @@ def _compilers() -> Iterator[_Line]:
 
 
 def _model_tools() -> Iterator[_Line]:
-    from layoutc.runtime.toolchain import find_program
+    from layoutc.runtime.toolchain import find_tool
 
     for name, package in (("qemu-aarch64", "qemu-user"), ("llvm-mca", "LLVM 19 or later")):
-        path = find_program(name) or find_program(f"{name}-static")
+        path = find_tool(name)
         yield (
             bool(path),
             name,
-            path or f"not found. Only needed to model Arm cores in bench and tune: install {package}.",
+            path or f"not found. Only needed to check or model Arm code on other CPUs: install {package}.",
         )

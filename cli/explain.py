@@ -1,7 +1,6 @@
 """`layoutc explain`: what a layout stores where, and what its kernels do."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING
 
@@ -20,19 +19,20 @@ _MANY_ROWS = "*"
 
 
 @click.command("explain", short_help="Draw a layout's bytes, and show its kernel plan.")
-@click.argument("file", type=click.Path(path_type=Path, readable=False), required=False)
+@click.argument("file", metavar="[FILE|FORMAT]", required=False)
 @click.option("--attention", metavar="TYPE[/TYPE]", help="Explain attention for a KV cache of this type, not a FILE.")
 @click.option("--target", type=click.Choice(TARGET_NAMES), help="Whose plan to show. [default: this CPU's]")
 @click.option("--name", help="Explain only the layout of this name.")
 @click.option("--ir", is_flag=True, help="Print the whole kernel's IR, and nothing else.")
-def command(file: Path | None, attention: str | None, target: str | None, name: str | None, ir: bool) -> None:
+def command(file: str | None, attention: str | None, target: str | None, name: str | None, ir: bool) -> None:
     """For each multi-row layout in FILE, show its long form, its bytes, its kernel plan and the operation counts.
 
-    A FILE that does not exist is looked up among the built-in layouts.
+    A FILE that does not exist is looked up among the built-in layouts. A FORMAT stands for its default layout.
 
     \b
     Examples:
       layoutc explain q4k_x4.layout --target neon-i8mm
+      layoutc explain Q6_K
       layoutc explain mine.layout --name q6k_x8 --ir
       layoutc explain --attention q8_0/f16 --target neon
     """
@@ -66,16 +66,18 @@ def _explain_attention(cache: str, target: str, ir: bool) -> None:
         click.echo(indent(text.rstrip(), "  "))
 
 
-def _explain_layouts(file: Path, name: str | None, target: str, ir: bool) -> None:
+def _explain_layouts(file: str, name: str | None, target: str, ir: bool) -> None:
     from rich.console import Console
 
     from layoutc.compiler.canonical import layout_text
     from layoutc.compiler.generate import generate
+    from layoutc.measure.choices import layouts_named
     from layoutc.runtime.schedules import schedule_for
-    from layoutc.runtime.sources import read_layout, read_layouts
+    from layoutc.runtime.sources import pick_layout
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    for number, layout in enumerate(read_layouts(file) if name is None else [read_layout(file, name)]):
+    layouts = layouts_named(file, target)
+    for number, layout in enumerate(layouts if name is None else [pick_layout(layouts, name, file)]):
         generated = generate(layout, target, schedule_for(layout, target))
         console.print(("\n" if number else "") + "# " * ir + _summary(layout), style="bold")
         if ir:

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from layoutc.cli import tensors
+from layoutc.cli import hub, tensors
 from layoutc.cli.instructions import library_name, preloading_command
 from layoutc.cli.streaming import (
     announcing_measurement,
     check_output_options,
-    model_argument,
     name_set,
     output_options,
     say,
@@ -26,7 +25,8 @@ if TYPE_CHECKING:
 
 
 @click.command("rewrite")
-@model_argument
+@hub.optional_model
+@hub.hub_option
 @click.option("--device", metavar="NAME", help="Choose layouts for this device; see `layoutc devices`.")
 @click.option(
     "--target", type=click.Choice(TARGET_NAMES), help="Choose layouts for this target.  [default: the host's]"
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     model: tuple[str, ...],
+    hub_name: str | None,
     device: str | None,
     target: str | None,
     program: str | None,
@@ -51,11 +52,12 @@ def command(
     """Interleave a model's weights, reversibly, and say what that gains.
 
     MODEL is a GGUF file, or any shard of a set. The output is model.layoutc.gguf, beside model.gguf, but never
-    inside the Hugging Face cache or another program's store.
+    inside the Hugging Face cache or another program's store. With -hf, it goes into the current folder.
 
     \b
     Examples:
       layoutc rewrite model.gguf
+      layoutc rewrite -hf ggml-org/gemma-3-1b-it-GGUF:Q4_K_M
       layoutc rewrite model.gguf --device rpi5 -o for-pi.gguf
       layoutc rewrite model.gguf --layout q4k_x4.layout --target neon-i8mm
       layoutc rewrite big-00001-of-00009.gguf --replace
@@ -63,16 +65,22 @@ def command(
     from layoutc.hardware.devices import HOST, device_named
     from layoutc.rewriter import rewrite
 
+    hub.require_one(model, hub_name)
     check_output_options(options)
+    if hub_name is not None and options["replace"]:
+        raise click.UsageError("layoutc leaves the Hugging Face cache alone, so --replace cannot be used with -hf.")
     if program and options["layouts"]:
         raise click.UsageError("ik_llama.cpp runs only its own layouts, so --for cannot be used with --layout.")
     if bandwidth is not None and not 0 < bandwidth < math.inf:
         raise click.BadParameter("it must be a positive number.", param_hint="--bandwidth")
     elsewhere = None if device is None or device.lower() == HOST else device
     device_target = None if elsewhere is None else device_named(elsewhere).target
+    source = model if hub_name is None else (hub.header if options["dry_run"] else hub.fetched)(hub_name)
+    if hub_name is not None and options["output"] is None:
+        options["output"] = "."
     with streaming("Rewriting") as progress:
         result = rewrite(
-            model, target=target or device_target, for_ik_llama=bool(program), progress=progress, **options
+            source, target=target or device_target, for_ik_llama=bool(program), progress=progress, **options
         )
     for warning in result.warnings:
         say(f"warning: {warning}", err=True)

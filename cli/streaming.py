@@ -42,6 +42,10 @@ def say(text: str, err: bool = False) -> None:
     click.echo("\n".join(printable(line) for line in text.split("\n")), err=err)
 
 
+def note(text: str) -> None:
+    say(f"layoutc: {text}", err=True)
+
+
 def name_set(paths: tuple[Path, ...]) -> str:
     return printable(str(paths[0])) + (f" and {plural(len(paths) - 1, 'more shard')}" if len(paths) > 1 else "")
 

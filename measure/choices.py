@@ -1,4 +1,4 @@
-"""What the arguments of the measuring commands mean: which layout, on which target."""
+"""What a command's arguments mean: which layout, on which target."""
 
 from pathlib import Path
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from layoutc.errors import LayoutcError
 from layoutc.measure.results import cached_json
-from layoutc.runtime.toolchain import find_program
+from layoutc.runtime.toolchain import find_tool
 
 _METHOD = 1  # raise it when a change here alters results: it is part of their keys in the cache
 _EXECUTED = re.compile(rb"^Trace [^/\n]*/([0-9a-f]+)/[^\]\n]*\] ?(trace_mark$)?", re.M)
@@ -71,7 +71,7 @@ def modeller() -> str:
 
 @functools.cache
 def _tool(name: str) -> str:
-    path = find_program(name) or find_program(f"{name}-static")
+    path = find_tool(name)
     if path is None:
         package = "qemu-user" if name.startswith("qemu") else "LLVM 19 or later"
         raise LayoutcError(f"the Arm cycle model needs {name}, which is not on the PATH: install {package}")

@@ -1,7 +1,6 @@
 """Runs a generated kernel under the Arm cycle model."""
 
 import functools
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,12 @@ from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.hardware.costs import Cost
 from layoutc.measure import cycles
-from layoutc.runtime.building import kernel_object
-from layoutc.runtime.cache import cached, folder_of
+from layoutc.runtime.building import kernel_object, static_program
 from layoutc.runtime.toolchain import Compiler, NoCompilerError, working_compilers
 
 FAMILIES = ("clang", "gcc")
 _HERE = Path(__file__).parent
-_HEADERS = (*sorted(_HERE.glob("cycles*.h")), folder_of("compiler") / "kernel.h")
+_HEADERS = sorted(_HERE.glob("cycles*.h"))
 
 
 @dataclass(frozen=True)
@@ -83,10 +81,4 @@ def arm_compiler(family: str) -> Compiler:
 
 def link(compiler: Compiler, harness: Path, objects: Sequence[Path], flags: Sequence[str]) -> Path:
     """A static program for the model to trace. `harness` includes cycles.h."""
-    contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in (harness, *_HEADERS, *objects)]
-    inputs = [*(f"-I{header.parent}" for header in _HEADERS), str(harness), *map(str, objects)]
-
-    def build(path: Path) -> None:
-        compiler.run([*flags, "-static", *inputs, "-lm", "-o", str(path)])
-
-    return cached(["traced program", compiler.identity, *flags, *contents], ".elf", build)
+    return static_program(compiler, harness, objects, flags, _HEADERS)

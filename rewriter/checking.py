@@ -66,7 +66,7 @@ def _compare(subject: Model, ours: list[Checksums], original: Model, theirs: lis
         )
 
 
-def inspect(model: Paths) -> tuple[Choice, ...]:
+def inspect(model: Paths | Model) -> tuple[Choice, ...]:
     """Each tensor, with the layout that it has now or the reason why it is plain."""
     subject = open_model(model)
     reasons: dict[str, str | None] = {}

@@ -3,7 +3,7 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +13,11 @@ from layoutc.errors import LayoutcError, printable
 from layoutc.rewriter import limits
 from layoutc.rewriter.files import damaged
 from layoutc.rewriter.fingerprints import fingerprints_of
-from layoutc.rewriter.names import ShardName
 from layoutc.rewriter.shard import Shard, open_shard
 from layoutc.rewriter.stamp import Fingerprints, own_keys
 from layoutc.rewriter.tensors import Tensor
 from layoutc.rewriter.values import Value
+from layoutc.shard_names import ShardName
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -85,8 +85,10 @@ def is_tied(tensors: Iterable[Tensor]) -> bool:
     return "token_embd.weight" in names and "output.weight" not in names
 
 
-def open_model(paths: Paths) -> Model:
+def open_model(paths: Paths | Model) -> Model:
     """Takes a file, any shard of a set, several shards of one set, or a glob of them."""
+    if isinstance(paths, Model):
+        return paths
     model = open_shards(paths)
     if mixture := model.describe_mixture():
         raise LayoutcError(
@@ -99,7 +101,7 @@ def open_model(paths: Paths) -> Model:
 def open_shards(paths: Paths) -> Model:
     """As `open_model`, but they may be of several models."""
     first, *others = _expand(paths)
-    model = Model(_open_set(open_shard(first)))
+    model = model_from(open_shard(first), lambda path: _open_sibling(path, first))
     members = {os.path.realpath(shard.path) for shard in model.shards}
     for path in others:
         if os.path.realpath(path) not in members:
@@ -107,6 +109,11 @@ def open_shards(paths: Paths) -> Model:
                 f"{path}: it is not a shard of the same model as {first}. Name one model at a time; "
                 "an output's name goes after -o."
             )
+    return model
+
+
+def model_from(given: Shard, open_sibling: Callable[[Path], Shard]) -> Model:
+    model = Model(_open_set(given, open_sibling))
     for name, count in Counter(tensor.name for tensor in model.tensors).items():
         if count > 1:
             raise damaged(model.path, f"tensor {printable(name)} occurs twice")
@@ -125,7 +132,7 @@ def _place(shard: Shard) -> tuple[Value | None, int]:
     return (shard.header.value("split.no"), count) if isinstance(count, int) and count > 1 else (0, 1)
 
 
-def _open_set(given: Shard) -> tuple[Shard, ...]:
+def _open_set(given: Shard, open_sibling: Callable[[Path], Shard]) -> tuple[Shard, ...]:
     count = _place(given)[1]
     if count == 1:
         return (given,)
@@ -139,7 +146,7 @@ def _open_set(given: Shard) -> tuple[Shard, ...]:
     tensors = keys = 0
     layouts: set[Layout | None] = {None}
     for number in range(1, count + 1):
-        shard = given if number == name.number else _open_sibling(name.path(number), given)
+        shard = given if number == name.number else open_sibling(name.path(number))
         if _place(shard) != (number - 1, count):
             raise LayoutcError(f"{shard.path}: its keys say that it is not shard {number} of {count}. Check its name.")
         shards.append(shard)
@@ -157,7 +164,7 @@ def _open_set(given: Shard) -> tuple[Shard, ...]:
     return tuple(shards)
 
 
-def _open_sibling(path: Path, given: Shard) -> Shard:
+def _open_sibling(path: Path, given: Path) -> Shard:
     if not path.exists():
-        raise LayoutcError(f"{path}: this shard is missing. Put all the shards in the folder of {given.path.name}.")
+        raise LayoutcError(f"{path}: this shard is missing. Put all the shards in the folder of {given.name}.")
     return open_shard(path)

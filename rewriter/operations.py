@@ -40,7 +40,7 @@ class Restored:
 
 
 def rewrite(
-    model: Paths,
+    model: Paths | Model,
     output: PathLike | None = None,
     *,
     target: str | None = None,

@@ -1,5 +1,6 @@
 """From a layout to cached C, objects and libraries. A hit in the cache generates nothing."""
 
+import hashlib
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets import target_named
-from layoutc.runtime.cache import cached, generator_version
+from layoutc.runtime.cache import cached, folder_of, generator_version
 from layoutc.runtime.schedules import schedule_for
 from layoutc.runtime.toolchain import Compiler
 
@@ -62,6 +63,20 @@ def repack_library(layout: Layout, compiler: Compiler) -> Path:
         return "\n".join([*includes, scalar.HELPERS, scalar.emit_repack(layout), *doors, ""])
 
     return compiled(("repack", digest(layout), generator_version()), source, compiler, ["-shared"], ".so")
+
+
+def static_program(
+    compiler: Compiler, main: Path, objects: Sequence[Path], flags: Sequence[str], headers: Sequence[Path] = ()
+) -> Path:
+    """For an emulator to run. `main` may include kernel.h and these headers."""
+    headers = [folder_of("compiler") / "kernel.h", *headers]
+    contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in (main, *headers, *objects)]
+    inputs = [*(f"-I{header.parent}" for header in headers), str(main), *map(str, objects)]
+
+    def build(path: Path) -> None:
+        compiler.run([*flags, "-static", *inputs, "-lm", "-o", str(path)])
+
+    return cached(["static program", compiler.identity, *flags, *contents], ".elf", build)
 
 
 def _key(layout: Layout, target: str, schedule: Schedule, fast: bool) -> tuple[object, ...]:

@@ -10,6 +10,7 @@ from layoutc.compiler import reference
 from layoutc.compiler.model import Layout, Term
 from layoutc.compiler.vector.plan import RUN
 from layoutc.errors import LayoutcError
+from layoutc.runtime.emulated import EmulatedKernels
 from layoutc.runtime.kernels import Bytes, Floats, Kernels
 
 TOKENS = (1, 2, 3, 4, 8, 19)
@@ -23,7 +24,7 @@ ALSO_WITH_FAST = f"; and of {LARGE_BATCH} tokens, to int8 rounding"
 _DEVIATIONS = 7  # of a sum of independent rounding errors
 
 
-def check_kernels(kernels: Kernels) -> None:
+def check_kernels(kernels: Kernels | EmulatedKernels) -> None:
     """Raises LayoutcError at the first difference."""
     layout, rng = kernels.layout, np.random.default_rng(0)
     k = BLOCKS * layout.format.block_size
@@ -46,7 +47,7 @@ def check_kernels(kernels: Kernels) -> None:
     for count in TOKENS:
         y = kernels.matmul(packed, x[:count])
         require(f"matmul of {count} tokens", within_rounding(y, wanted[:count], sizes[:count]))
-    if kernels._kernel.rounding:
+    if kernels._rounds:
         x = rng.standard_normal((LARGE_BATCH, k), np.float32)
         require(f"matmul of {LARGE_BATCH} tokens", within_int8_rounding(kernels.matmul(packed, x), layout, blocks, x))
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layoutc.compiler.model import Layout
+from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import why_not_runnable
+from layoutc.runtime import emulated
 from layoutc.runtime.building import KernelText, kernel_text
 from layoutc.runtime.check import check_kernels
 from layoutc.runtime.kernels import build
@@ -21,6 +23,7 @@ class Outcome:
     target: str
     text: KernelText
     unchecked: str | None  # why it was not run; None if it ran and gave the reference's answers
+    emulated: bool = False
 
     @property
     def header_path(self) -> Path:
@@ -34,7 +37,8 @@ class Outcome:
 def compile_layout(layout: Layout, targets: Sequence[str], check: bool = True, fast: bool = False) -> list[Outcome]:
     def outcome(target: str) -> Outcome:
         text = kernel_text(layout, target, fast=fast)
-        return Outcome(layout.name, target, text, _check(layout, target, fast) if check else "--no-check was given")
+        unchecked = _check(layout, target, fast) if check else "--no-check was given"
+        return Outcome(layout.name, target, text, unchecked, emulated=bool(why_not_runnable(target)))
 
     return list(in_parallel(outcome, targets))
 
@@ -68,10 +72,16 @@ def write_files(folder: Path, outcomes: Sequence[Outcome]) -> None:
 
 
 def _check(layout: Layout, target: str, fast: bool) -> str | None:
+    emulator = None
     if reason := why_not_runnable(target):
-        return reason
+        if target_named(target).architecture != emulated.ARCHITECTURE:
+            return reason
+        if not (emulator := emulated.find_emulator()):
+            return f"{reason}; install qemu-user to check it"
     try:
-        check_kernels(build(layout, target, fast=fast))
+        check_kernels(
+            emulated.EmulatedKernels(layout, target, emulator, fast) if emulator else build(layout, target, fast=fast)
+        )
     except NoCompilerError as error:
         return str(error).partition("\n")[0]
     except CompileError as error:

@@ -119,6 +119,7 @@ class Kernels(_CompiledRepacker):
         super().__init__(layout, path, layout.name, f"{_door()} extern struct layoutc_kernel {layout.name}_kernel;")
         self.target, self.path, self.warnings = target, path, tuple(warnings)
         self._kernel = getattr(self._library, f"{layout.name}_kernel")
+        self._rounds = bool(self._kernel.rounding)
 
     def __repr__(self) -> str:
         return f"<Kernels {self.layout.name} for {self.target}>"

@@ -1,6 +1,7 @@
 """Reads layouts from a user's file, or from the built-in file of that name."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from layoutc.compiler.language import limits, parse
@@ -30,7 +31,11 @@ def read_layouts(path: str | os.PathLike[str]) -> tuple[Layout, ...]:
 
 def read_layout(path: str | os.PathLike[str], name: str | None = None) -> Layout:
     """The multi-row layout of this name, or the only one."""
-    layouts = {layout.name: layout for layout in read_layouts(path)}
+    return pick_layout(read_layouts(path), name, path)
+
+
+def pick_layout(held: Iterable[Layout], name: str | None, path: str | os.PathLike[str]) -> Layout:
+    layouts = {layout.name: layout for layout in held}
     if name is None:
         if len(layouts) > 1:
             raise LayoutcError(f"{path}: holds several layouts; name one of {', '.join(layouts)}")

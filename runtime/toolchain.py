@@ -113,6 +113,11 @@ def find_program(name: str) -> str | None:
     return next(_programs(name), None)
 
 
+def find_tool(name: str) -> str | None:
+    """Or its static build, as which distributions also ship qemu."""
+    return find_program(name) or find_program(f"{name}-static")
+
+
 def _programs(name: str) -> Iterator[str]:
     pattern = re.compile(rf"{re.escape(name)}-(\d+)")
     versions = set()

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import needs
 from tests.support.folders import DEV_CACHE
+from tests.support.hub import serving
 
 os.environ["LAYOUTC_CACHE"] = str(DEV_CACHE / "test-cache")
 
@@ -33,6 +34,12 @@ def pytest_configure(config):
         needs.withhold(Path(programs.name))
         quick = f"not ({' or '.join((*needs.NEEDS, 'slow', 'sweep'))})"
         config.option.markexpr = f"({config.option.markexpr or quick}) and {quick}"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serving(tmp_path / "hf/hub") as mock:
+        yield mock
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@
    observer.c  shows a program that watches the graph the stock ops
    attending.c takes over its flash attention                                           (flash.c, cache_types.c)
    guard.c     refuses every use of an interleaved tensor in a graph but ours
+   share.c     says how much of a model is on our kernels
    nodes.c     turns its matmuls and look-ups into custom graph nodes
    dense.c     and experts.c compute them                                               (meeting.c, work.c, last_rows.c)
    calibration.c times them, to find how this CPU reads memory best  (contest.c, candidates.c, remembered.c, cores.c)

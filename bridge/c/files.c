@@ -112,6 +112,19 @@ static bool open_if_rewritten(FILE *file, const char *path, const void *caller, 
     return rewritten || stray;
 }
 
+/* Under `layoutc run` alone: a library may be preloaded for all of a service's programs. Adapters and projectors have no
+   vocabulary, nor has any shard but the first. */
+static gguf *noting_plain(gguf *opened, const char *path, struct gguf_init_params params) {
+#ifdef LAYOUTC_ON_DEMAND
+    if (opened && params.ctx && REAL(gguf_find_key)(opened, "tokenizer.ggml.model") >= 0 &&
+        REAL(gguf_find_key)(opened, VERSION_KEY) < 0)
+        lc_say_once("%s is plain, so its weights gain nothing; see `layoutc run --auto` and `layoutc rewrite`", path);
+#else
+    (void)path, (void)params;
+#endif
+    return opened;
+}
+
 static _Thread_local bool known_plain; /* the real path variant calls the FILE variant, which is us again */
 
 gguf *WRAPPER(gguf_init_from_file)(const char *path, struct gguf_init_params params) {
@@ -124,14 +137,15 @@ gguf *WRAPPER(gguf_init_from_file)(const char *path, struct gguf_init_params par
     known_plain = true;
     opened = REAL(gguf_init_from_file)(path, params);
     known_plain = false;
-    return opened;
+    return noting_plain(opened, path, params);
 }
 
 gguf *WRAPPER(gguf_init_from_file_ptr)(FILE *file, struct gguf_init_params params) {
     gguf *opened = NULL;
     const void *caller = __builtin_return_address(0);
-    if (file && !known_plain && open_if_rewritten(file, "the model", caller, params, &opened)) return opened;
-    return REAL(gguf_init_from_file_ptr)(file, params);
+    if (!file || known_plain) return REAL(gguf_init_from_file_ptr)(file, params);
+    if (open_if_rewritten(file, "the model", caller, params, &opened)) return opened;
+    return noting_plain(REAL(gguf_init_from_file_ptr)(file, params), "the model", params);
 }
 
 /* Writers see the source type ids too, and would save interleaved bytes under them. */

@@ -1,5 +1,6 @@
 /* In a graph, an interleaved tensor may only be the weights of one of our nodes, on the CPU. */
 #include "nodes.h"
+#include "share.h"
 
 /* Nodes are checked as they join a graph: not every graph meets a scheduler, but each is built by these calls. */
 
@@ -71,7 +72,9 @@ bool lc_admit(scheduler *sched, graph *nodes) {
 }
 
 bool WRAPPER(ggml_backend_sched_reserve)(scheduler *sched, graph *nodes) {
-    return lc_admit(sched, nodes) && REAL(ggml_backend_sched_reserve)(sched, nodes);
+    if (!lc_admit(sched, nodes)) return false;
+    lc_announce_share(nodes);
+    return REAL(ggml_backend_sched_reserve)(sched, nodes);
 }
 
 bool WRAPPER(ggml_backend_sched_alloc_graph)(scheduler *sched, graph *nodes) {

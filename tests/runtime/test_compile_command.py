@@ -1,11 +1,17 @@
 """`layoutc compile` and `layoutc doctor`."""
 
 import shutil
+import subprocess
 
 import pytest
 
 from layoutc.compiler.targets import TARGET_NAMES
+from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_target, runnable_targets
+from layoutc.hardware.defaults import default_layout
+from layoutc.runtime.check import check_kernels
+from layoutc.runtime.emulated import EmulatedKernels, find_emulator
+from layoutc.runtime.sources import read_layout
 from tests.support import llama
 
 TWO = "layout a = interleave Q8_0 rows 2 chunk 4; layout b of Q8_0 rows 4 { d: [r] d; qs: [k r] q; }"
@@ -16,12 +22,41 @@ def files_in(folder):
 
 
 def test_a_builtin_layout_compiles_in_an_empty_folder(cli, tmp_path):
-    lines = cli("compile", "q4k_x4.layout").stdout.splitlines()
+    result = cli("compile", "q4k_x4.layout")
+    lines = result.stdout.splitlines()
+    assert "warning" not in result.stderr and "It suits neon-i8mm" in result.stdout
     assert files_in(tmp_path / "generated") == sorted(["q4k_x4.h", *(f"{name}/q4k_x4.c" for name in TARGET_NAMES)])
     assert "freely" in (tmp_path / "generated/q4k_x4.h").read_text()
     for target in TARGET_NAMES:
         (line,) = (line for line in lines if f"/{target}/" in line)
-        assert ("checked against the reference" if target in runnable_targets() else "not checked: ") in line
+        emulated = target.startswith("neon") and target not in runnable_targets() and bool(find_emulator())
+        assert ("checked against the reference" if target in runnable_targets() or emulated else "not checked") in line
+        assert line.endswith("under qemu") == emulated
+
+
+@pytest.mark.qemu
+def test_the_check_under_qemu_can_fail():
+    layout = read_layout("q4k_x4.layout")
+    kernels = EmulatedKernels(layout, "neon-i8mm", find_emulator(), fast=True)
+    check_kernels(kernels)
+    kernels.layout = default_layout(layout.source, "neon", 4)
+    with pytest.raises(LayoutcError, match="pack differs"):
+        check_kernels(kernels)
+
+
+def test_a_format_stands_for_each_targets_default(cli, tmp_path):
+    cli("compile", "q8_0", "--target", "neon-i8mm", "--target", "neon-dotprod", "--target", "neon", "--no-check")
+    sources = [path for path in files_in(tmp_path / "generated") if path.endswith(".c")]
+    assert sources == ["neon-dotprod/q8_0_r8c4.c", "neon-i8mm/q8_0_r8c8.c", "neon/q8_0_r8c4.c"]
+    assert cli("explain", "Q8_0", "--target", "neon-i8mm").stdout.startswith("q8_0_r8c8")
+
+
+@pytest.mark.toolchains
+def test_the_header_serves_cpp(cli, tmp_path):
+    cli("compile", "q4k_x4.layout", "--target", "portable", "--no-check", "-o", ".")
+    (tmp_path / "main.cpp").write_text('#include "q4k_x4.h"\nint main() { return q4k_x4_act_size(1, 256) < 256; }')
+    for step in ("cc -c portable/q4k_x4.c", "c++ -Wall -Wextra -pedantic -Werror main.cpp q4k_x4.o", "./a.out"):
+        subprocess.run(step.split(), cwd=tmp_path, check=True)
 
 
 def test_several_layouts_for_chosen_targets(cli, tmp_path):

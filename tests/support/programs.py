@@ -35,7 +35,7 @@ class Divergence:
 
 
 @contextmanager
-def server(folder, build, *options):
+def server(folder, build, *options, prefix=(), env=None):
     """Gives a function that posts to it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -48,11 +48,12 @@ def server(folder, build, *options):
         finally:
             connection.close()
 
-    command = [llama.program("llama-server", build), "--host", "127.0.0.1", "--port", port, "--offline", "--no-webui"]
-    command += ["-c", "1024", *ONE_THREAD, *options]
+    command = [llama.program("llama-server", build), "--host", "127.0.0.1", "--port", port, "--no-webui"]
+    command = [*prefix, *command, *["--offline"] * ("-hf" not in options), "-c", "1024", *ONE_THREAD, *options]
+    environment = bridged_environment() | {name: str(value) for name, value in (env or {}).items()}
     log = folder / "server.log"
     with log.open("w") as out:
-        process = subprocess.Popen(list(map(str, command)), env=bridged_environment(), stdout=out, stderr=out)
+        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=out, stderr=out)
     try:
         for _ in range(6000):
             assert process.poll() is None, log.read_text(errors="replace")

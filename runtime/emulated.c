@@ -1,0 +1,42 @@
+/* Makes one call of the kernel that -DKERNEL names, from stdin to stdout: see emulated.py.
+   Usage: emulated pack|unpack|dequantize|matmul ROWS K TOKENS */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel.h"
+
+extern const struct layoutc_kernel KERNEL;
+
+static void *room(size_t size) {
+    void *bytes = aligned_alloc(64, size / 64 * 64 + 64);
+    if (!bytes) exit(1);
+    return bytes;
+}
+
+static void *input(size_t size) {
+    void *bytes = room(size);
+    if (fread(bytes, 1, size, stdin) != size) exit(1);
+    return bytes;
+}
+
+int main(int argc, char **argv) {
+    if (argc != 5) return 2;
+    const int64_t rows = atol(argv[2]), k = atol(argv[3]), tokens = atol(argv[4]);
+    size_t size = rows * k / KERNEL.block_size * KERNEL.block_bytes;
+    const void *weights = input(size);
+    float *result;
+    if (!strcmp(argv[1], "matmul")) {
+        const struct layoutc_kernel *code = &KERNEL;
+        if (code->rounding && tokens >= code->fewest_rounded) code = code->rounding;
+        void *act = room(code->act_size(tokens, k));
+        code->quantize(act, input(tokens * k * sizeof(float)), k, NULL, tokens, k);
+        code->matmul(result = room(size = tokens * rows * sizeof(float)), rows, NULL, weights, act, rows, tokens, k);
+    } else if (!strcmp(argv[1], "dequantize")) {
+        result = room(size = rows * k * sizeof(float));
+        for (int64_t row = 0; row < rows; row++) KERNEL.dequantize_row(result + row * k, weights, row, k);
+    } else {
+        (strcmp(argv[1], "pack") ? KERNEL.unpack : KERNEL.pack)(result = room(size), weights, rows, k);
+    }
+    return fwrite(result, 1, size, stdout) != size;
+}
