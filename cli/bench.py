@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from layoutc.compiler.attention.cache_types import CacheTypes
     from layoutc.compiler.model import Layout
     from layoutc.measure.timing import Sample
+    from layoutc.rewriter.model import Model
 
 COMMON_FORMATS = ("Q4_K", "Q6_K", "Q4_0", "Q8_0")  # few, so that a small board is done within a minute
 USUAL_CACHE = "f16"
@@ -171,30 +172,22 @@ def _attention(types: "CacheTypes", core: str | None, target: str, rounds: int) 
     return {**row, "decode_gb_s": _figure(speed.decode), "prefill_gmac_s": _figure(speed.prefill)}
 
 
-def _checked(program: str, model: Path) -> tuple[Path, Path, bool]:
-    """The program, the model and whether it is rewritten. Asked first, so that a typo costs no waiting."""
+def _checked(program: str, model: Path) -> tuple[Path, "Model"]:
+    """Asked first, so that a typo costs no waiting."""
     from layoutc.rewriter.model import open_model
 
     found = shutil.which(program) or shutil.which(Path.cwd() / program)
     if found is None:
         raise LayoutcError(f"{program}: no such program; give the path of llama.cpp's llama-bench")
-    opened = open_model(model)
-    return Path(found).absolute(), opened.path.absolute(), bool(opened.layouts)
+    return Path(found).absolute(), open_model(model)
 
 
-def _whole_model(
-    program: Path, model: Path, is_rewritten: bool, target: str | None, threads: int, rounds: int, depth: int
-) -> Json:
+def _whole_model(program: Path, model: "Model", target: str | None, threads: int, rounds: int, depth: int) -> Json:
+    from layoutc.compare.forms import both_forms
     from layoutc.measure.bench_llama import LABELS, LAYOUTC, Contender, cases
     from layoutc.measure.timing import Sample, take_turns
-    from layoutc.rewriter import restore, rewrite
-    from layoutc.rewriter.stores import scratch_folder
 
-    with streaming("Copying") as progress, scratch_folder(model) as folder:
-        if is_rewritten:
-            plain, rewritten = restore(model, folder, progress=progress).paths[0], model
-        else:
-            plain, rewritten = model, rewrite(model, folder, target=target, progress=progress).paths[0]
+    with streaming("Copying") as progress, both_forms(model, target, progress) as (plain, rewritten, _):
 
         def speeds(contender: Contender) -> Mapping[str, float]:
             say(f"Timing {LABELS[contender.case]}", err=True)
@@ -208,7 +201,7 @@ def _whole_model(
         for case, turns in runs.items()
     }
     work = {"prompt": PROMPT, "generated": GENERATED, "depth": depth}
-    return {"file": str(model), "threads": threads, **work, "cases": figures}
+    return {"file": str(model.path.absolute()), "threads": threads, **work, "cases": figures}
 
 
 def _figure(sample: "Sample") -> Json:

@@ -14,6 +14,7 @@ from layoutc.errors import NO_MEMORY, NO_THREAD, LayoutcError, printable
 # Each name is a module of this package that defines `command`.
 COMMANDS = (
     "run",
+    "compare",
     "report",
     "rewrite",
     "store",
@@ -49,6 +50,7 @@ def cli() -> None:
     \b
     Examples:
       layoutc run --auto -- llama-server -hf ggml-org/gemma-3-1b-it-GGUF:Q4_K_M
+      layoutc compare model.gguf
       layoutc report model.gguf --device rpi5
       layoutc rewrite model.gguf
       layoutc run -- llama-server -m model.layoutc.gguf

@@ -20,6 +20,7 @@ LABELS = {
     NO_FLASH: "llama.cpp, -fa off",
     LAYOUTC: "layoutc run",
 }
+ALL_IN_ONE = "llama"  # the program that holds every tool as a subcommand
 _SETTINGS = {PLAIN: ("--repack", "0"), NO_FLASH: ("-fa", "0")}
 _UNDER_LAYOUTC = (sys.executable, "-m", "layoutc", "run", "--")
 
@@ -29,6 +30,7 @@ class Run:
     records: list[dict[str, Any]]  # the JSON lines that the program printed
     seconds: float
     peak_mib: float
+    output: str  # on both streams
 
 
 @dataclass
@@ -57,40 +59,57 @@ class Contender:
         self._build_kernels(llama_bench)
         return self._llama_bench(llama_bench, "-p", "0", "-n", "1", "--no-warmup").seconds
 
+    def try_out(self, llama_bench: Path) -> Run:
+        """One token, which also brings the file into the page cache."""
+        run = self._llama_bench(llama_bench, "-p", "0", "-n", "1")
+        self._has_kernels = True
+        return run
+
+    def perplexity(self, program: Path, *work: str) -> str:
+        return self._run(program, "perplexity", *work, *self._repacking).output
+
     def batched(self, batched_bench: Path, widths: Sequence[int], steps: int) -> dict[int, float]:
         """Tokens a second when each step decodes several sequences, as a server does."""
         work = ["-c", "512", "-npp", "2", "-ntg", str(steps), "-npl", ",".join(map(str, widths))]
-        repack = ["--no-repack"] if self.case == PLAIN else []
-        run = self._run(batched_bench, *work, *repack, "--output-format", "jsonl")
+        run = self._run(batched_bench, "batched-bench", *work, *self._repacking, "--output-format", "jsonl")
         return {record["pl"]: record["speed_tg"] for record in run.records}
+
+    @property
+    def _repacking(self) -> list[str]:
+        """As all programs but llama-bench spell it."""
+        return ["--no-repack"] if self.case == PLAIN else []
 
     def _build_kernels(self, llama_bench: Path) -> None:
         """A first run may start the compiler, whose time and memory would count as the model's."""
         if self.case == LAYOUTC and not self._has_kernels:
-            self._llama_bench(llama_bench, "-p", "0", "-n", "1")
-            self._has_kernels = True
+            self.try_out(llama_bench)
 
     def _llama_bench(self, program: Path, *work: str) -> Run:
-        return self._run(program, *work, *_SETTINGS.get(self.case, ()), *self.options, "-r", "1", "-o", "jsonl")
+        return self._run(program, "bench", *work, *_SETTINGS.get(self.case, ()), *self.options, "-r", "1", "-o", "jsonl")
 
-    def _run(self, program: Path, *arguments: str) -> Run:
-        prefix = _UNDER_LAYOUTC if self.case == LAYOUTC else ()
+    def _run(self, program: Path, tool: str, *arguments: str) -> Run:
+        command = [*(_UNDER_LAYOUTC if self.case == LAYOUTC else ()), *_words(program, tool)]
         # With -ngl 0 a GPU still takes work, and the bridge refuses it. Builds without -dev have nothing better.
-        cpu_only = ("-dev", "none") if b"--device" in _usage(program) else ("-ngl", "0")
-        command = [*prefix, str(program), "-m", str(self.model), "-t", str(self.threads), *cpu_only, *arguments]
-        done = run_metered(command, {**os.environ, **self.environment})
+        cpu_only = ("-dev", "none") if b"--device" in _usage(program, tool) else ("-ngl", "0")
+        command += ["-m", str(self.model), "-t", str(self.threads), *cpu_only, *arguments]
+        neutral = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+        done = run_metered(command, {**neutral, **self.environment})
         if done.status:
             said = "\n".join(done.stderr.strip().splitlines()[-5:]) or f"exit status {done.status}"
             raise LayoutcError(f"{program} failed on {self.model} ({LABELS[self.case]}):\n{said}")
         records = [json.loads(line) for line in done.stdout.split("\n") if line.startswith('{"')]
-        return Run(records, done.seconds, done.peak_mib)
+        return Run(records, done.seconds, done.peak_mib, done.stdout + done.stderr)
 
 
 def cases(llama_bench: Path, depth: int = 0) -> tuple[str, ...]:
     """Older builds of llama-bench cannot switch repacking off. Attention matters only at some depth."""
-    return *[PLAIN] * (b"--repack" in _usage(llama_bench)), RUNTIME_REPACK, *[NO_FLASH] * bool(depth), LAYOUTC
+    return *[PLAIN] * (b"--repack" in _usage(llama_bench, "bench")), RUNTIME_REPACK, *[NO_FLASH] * bool(depth), LAYOUTC
+
+
+def _words(program: Path, tool: str) -> list[str]:
+    return [str(program), tool] if program.name == ALL_IN_ONE else [str(program)]
 
 
 @functools.cache
-def _usage(program: Path) -> bytes:
-    return subprocess.run([program, "--help"], env=os.environ, capture_output=True, check=False).stdout
+def _usage(program: Path, tool: str) -> bytes:
+    return subprocess.run([*_words(program, tool), "--help"], env=os.environ, capture_output=True, check=False).stdout

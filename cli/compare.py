@@ -1,0 +1,89 @@
+"""layoutc compare"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from layoutc.cli import hub
+from layoutc.cli.measuring import rounds_option
+from layoutc.cli.streaming import say, streaming
+from layoutc.errors import LayoutcError
+
+_FILE, _TOKENS = click.Path(path_type=Path, readable=False), click.IntRange(1, 1 << 20)
+_SUFFIXES = (".md", ".json")
+
+
+@click.command(short_help="Measure your llama.cpp with and without layoutc.")
+@hub.optional_model
+@hub.hub_option
+@click.option("--llama-cpp", "place", type=_FILE, metavar="PATH", help="Its folder.  [default: found on the PATH]")
+@click.option("--text", type=_FILE, metavar="FILE", help="To compare answers on.  [Python's language reference]")
+@click.option(
+    "--chunks", type=click.IntRange(0, 1024), default=4, metavar="N", help="Of 512 tokens of it; 0 for none.  [4]"
+)
+@click.option("--prompt", type=_TOKENS, metavar="N", help="Tokens to read in each run.  [256]")
+@click.option("--generate", type=_TOKENS, default=32, metavar="N", help="Tokens to write in each run.  [32]")
+@click.option(
+    "--context",
+    "contexts",
+    type=click.IntRange(0, 1 << 20),
+    multiple=True,
+    metavar="N",
+    help="The long context, timed beside an empty one; repeat for more, or 0 for none.  [2048]",
+)
+@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: the big cores]")
+@click.option("--kv-type", default="f16", metavar="K[/V]", help="The KV cache's type: f16, q8_0, q4_0...  [f16]")
+@rounds_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of Markdown.")
+@click.option("-o", "--output", type=_FILE, metavar="NAME", help="Also write NAME.md and NAME.json.")
+def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output: Path | None, **given: Any) -> None:
+    """Measure your own llama.cpp at its best against layoutc: speed, memory, start time, and how far answers move.
+
+    MODEL may be plain or rewritten. The other form is made for the run, so it needs room for one copy. It runs
+    llama-bench and llama-perplexity on the CPU, for some minutes: keep the machine otherwise idle. The table is
+    Markdown, to paste into a bug report.
+
+    \b
+    Examples:
+      layoutc compare model.gguf
+      layoutc compare -hf ggml-org/gemma-3-1b-it-GGUF:Q4_K_M --llama-cpp llama.cpp/build/bin -o result
+      layoutc compare model.gguf --text notes.txt --context 8192 --kv-type q8_0
+      layoutc compare model.gguf --context 0 --chunks 0 --rounds 1
+    """
+    hub.require_one(model, hub_name)
+    from layoutc.compare.answers import text_from
+    from layoutc.compare.comparison import compare
+    from layoutc.compare.forms import both_forms
+    from layoutc.compare.markdown import markdown
+    from layoutc.compare.programs import find_programs
+    from layoutc.compare.settings import Settings, lengths_for
+    from layoutc.compiler.attention.cache_types import parse_cache_types
+    from layoutc.hardware.topology import host_cores
+    from layoutc.rewriter.model import open_model
+
+    outputs = _outputs(output, given["text"]) if output else []
+    cache, text, programs = parse_cache_types(given["kv_type"]), text_from(given["text"]), find_programs(given["place"])
+    opened = open_model(hub.fetched(hub_name) if hub_name else model)
+    prompt, contexts = lengths_for(opened, given["prompt"], given["generate"], given["contexts"])
+    threads = given["threads"] or host_cores().big
+    settings = Settings(threads, cache, prompt, given["generate"], contexts, given["rounds"], given["chunks"])
+    say(f"Comparing with {programs.bench}", err=True)
+    with streaming("Copying") as progress, both_forms(opened, None, progress) as forms:
+        result = compare(opened, forms, programs, settings, text, lambda step: say(step, err=True))
+    views = markdown(result), json.dumps(result.as_json(), indent=2)
+    click.echo(views[as_json])
+    for path, view in zip(outputs, views, strict=False):
+        path.write_text(view + "\n", "utf-8")
+
+
+def _outputs(name: Path, text: Path | None) -> list[Path]:
+    """Checked first, so that a slip costs neither the wait nor the user's text."""
+    if not name.name or not name.parent.is_dir() or name.is_dir():
+        raise LayoutcError(f"{name}: -o takes a name in a folder that exists, such as result.")
+    stem = name.stem if name.suffix in _SUFFIXES else name.name
+    paths = [name.with_name(stem + suffix) for suffix in _SUFFIXES]
+    if text and text.resolve() in map(Path.resolve, paths):
+        raise LayoutcError(f"{text}: -o would overwrite it. Give -o another name.")
+    return paths

@@ -1,0 +1,97 @@
+"""How far a model's predictions move, by llama-perplexity, from those of llama.cpp without repacking."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from math import isfinite
+from pathlib import Path
+
+from layoutc.compare.settings import DEFAULT, NO_REPACK, OURS, Settings
+from layoutc.errors import LayoutcError
+from layoutc.measure.bench_llama import PLAIN, Contender
+from layoutc.text_files import read_text
+
+CHUNK = 512  # tokens, of which the second half are scored
+_SHORTEST_CHUNK = 32  # --fast leaves a smaller batch exact
+_MOST_BYTES = 64 << 20
+_LONG_TOKEN = 16  # characters: no more of a text than this allows for is tokenised
+_LABELS = {"kl_divergence": "Mean +KLD", "same_top_token_percent": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    error: float  # standard
+
+
+@dataclass(frozen=True)
+class Answers:
+    text: str
+    tokens: int  # that were scored
+    figures: dict[str, dict[str, Estimate]]  # by what was measured, then by contender
+
+
+def text_from(path: Path | None) -> Text:
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return Text("Python's language reference", "\n".join(topics[name] for name in sorted(topics)))
+    try:
+        return Text(path.name, read_text(path, _MOST_BYTES))
+    except LayoutcError as error:
+        raise LayoutcError(f"{path}: {error}. Give --text a plain text file.") from None
+
+
+@dataclass(frozen=True)
+class Scorer:
+    program: Path
+    contenders: Mapping[str, Contender]
+    settings: Settings
+    scratch: Path
+    say: Callable[[str], object]
+
+    def answers(self, text: Text, chunk: int) -> Answers:
+        self.say(f"Reading {text.name}: {NO_REPACK}")
+        (self.scratch / "text").write_text(text.content[: (self.settings.chunks + 2) * CHUNK * _LONG_TOKEN], "utf-8")
+        output = self._reference(chunk)
+        if short := re.search(r"tokenizes to only (\d+) tokens", output):  # it wants two whole chunks
+            if (chunk := int(short[1]) // 2) < _SHORTEST_CHUNK:
+                raise LayoutcError(
+                    f"{text.name}: it is only {short[1]} tokens long. Give --text at least {2 * _SHORTEST_CHUNK}."
+                )
+            output = self._reference(chunk)
+        chunks = int(self._found(r"perplexity over (\d+) chunks", output)[1])
+        figures: dict[str, dict[str, Estimate]] = {key: {} for key in _LABELS}
+        for name in filter(self.contenders.__contains__, (DEFAULT, *OURS)):
+            self.say(f"Reading {text.name}: {name}")
+            output = self._run(self.contenders[name], chunk, "--kl-divergence")
+            for key, label in _LABELS.items():
+                figures[key][name] = self._estimate(label, output, name)
+        (self.scratch / "logits").unlink()
+        return Answers(text.name, chunks * (chunk - 1 - chunk // 2), figures)
+
+    def _reference(self, chunk: int) -> str:
+        plain = replace(next(iter(self.contenders.values())), case=PLAIN)
+        return self._run(plain, chunk, "-f", self.scratch / "text", "--no-escape", "--chunks", self.settings.chunks)
+
+    def _run(self, contender: Contender, chunk: int, *work: object) -> str:
+        shared = "-c", chunk, "-b", chunk, *self.settings.cache_options, "--kl-divergence-base", self.scratch / "logits"
+        return contender.perplexity(self.program, *map(str, (*shared, *work)))
+
+    def _estimate(self, label: str, output: str, name: str) -> Estimate:
+        mean, error = map(float, self._found(rf"{label} *: +(\S+) ± +(\S+)", output).groups())
+        if not isfinite(mean):
+            raise LayoutcError(f"{self.program}: the model's predictions are not numbers ({name}). Try another file.")
+        return Estimate(max(mean, 0), error if isfinite(error) else 0)  # stored logits have 16 bits, so 0 may read -0
+
+    def _found(self, pattern: str, output: str) -> re.Match[str]:
+        if found := re.search(pattern, output):
+            return found
+        said = "\n".join(output.strip().splitlines()[-5:])
+        raise LayoutcError(f"{self.program} gave no figures. --chunks 0 compares without it. It said:\n{said}")

@@ -1,0 +1,34 @@
+"""A model both plain and rewritten, whichever it was given as."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from layoutc.errors import LayoutcError
+from layoutc.rewriter import restore, rewrite
+from layoutc.rewriter.model import Model
+from layoutc.rewriter.stores import scratch_folder
+
+
+class Forms(NamedTuple):
+    plain: Path
+    rewritten: Path
+    scratch: Path  # the folder that holds the copy, and goes with it
+
+
+@contextmanager
+def both_forms(model: Model, target: str | None, progress: Callable[[int, int], None]) -> Iterator[Forms]:
+    path = model.path.absolute()
+    try:
+        scratch = scratch_folder(path)
+    except OSError as error:
+        raise LayoutcError(
+            f"{path}: there is no place beside it for a passing copy: {error.strerror}. "
+            "Name the model through a link in a folder that can be written."
+        ) from error
+    with scratch as folder:
+        if model.layouts:
+            yield Forms(restore(path, folder, progress=progress).paths[0], path, Path(folder))
+        else:
+            yield Forms(path, rewrite(path, folder, target=target, progress=progress).paths[0], Path(folder))

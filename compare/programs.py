@@ -1,0 +1,43 @@
+"""Finds the two programs of the user's llama.cpp that a comparison runs."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from layoutc.bridge.diagnosis import examine_program
+from layoutc.errors import LayoutcError
+from layoutc.measure.bench_llama import ALL_IN_ONE
+
+_BUILD_FOLDERS = (".", "bin", "build/bin", "llama.cpp/build/bin")
+_LANDMARKS = ("llama-server", "llama-cli", "llama-completion")  # often linked onto the PATH, without the rest
+
+
+class Programs(NamedTuple):
+    bench: Path
+    perplexity: Path | None
+
+
+def find_programs(place: Path | None) -> Programs:
+    """`place` is a folder, or any program in it. Both come from one folder, so that they are of one build."""
+    for folder in _folders(place):
+        if bench := _tool(folder, "bench"):
+            examine_program(bench)
+            return Programs(bench, _tool(folder, "perplexity"))
+    where = f"{place}: llama-bench is not there" if place else "llama.cpp's llama-bench is not on the PATH"
+    raise LayoutcError(f"{where}. Give --llama-cpp the folder that holds it, such as llama.cpp/build/bin.")
+
+
+def _folders(place: Path | None) -> list[Path]:
+    if place is None:
+        found = [Path(path) for path in map(shutil.which, ("llama-bench", ALL_IN_ONE, *_LANDMARKS)) if path]
+        return [folder for path in found for folder in (path.parent, path.resolve().parent)]
+    if place.is_dir():
+        return [place / each for each in _BUILD_FOLDERS]
+    program = Path(shutil.which(place) or place)
+    return [program.parent, program.resolve().parent] if program.is_file() else []
+
+
+def _tool(folder: Path, name: str) -> Path | None:
+    paths = (folder.absolute() / each for each in (f"llama-{name}", ALL_IN_ONE))
+    return next((path for path in paths if path.is_file() and os.access(path, os.X_OK)), None)
