@@ -22,7 +22,8 @@ from layoutc.report.constants import FITTED_FILE, Fitted, fitted
 from layoutc.report.gain import Run
 from layoutc.report.host import host_machine
 from layoutc.report.machine import CASES, Case
-from layoutc.report.summary import PHASES, Speed
+from layoutc.report.scenario import PHASES
+from layoutc.report.summary import Speed
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
 

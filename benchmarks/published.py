@@ -14,10 +14,11 @@ from typing import Any
 
 from layoutc.hardware.devices import Device, device_named
 from layoutc.report.constants import Fitted
-from layoutc.report.gain import Run, Scenario
+from layoutc.report.gain import Run
 from layoutc.report.machine import Machine
 from layoutc.report.presets import Preset, presets
-from layoutc.report.summary import PHASES, Phase, Speed, speed_of
+from layoutc.report.scenario import PHASES, Phase, Scenario
+from layoutc.report.summary import Speed, speed_of
 from layoutc.report.workload import Kind, Totals, Workload, workload_of
 
 DATA = Path(__file__).with_name("data")
@@ -79,10 +80,10 @@ def fit(points: Sequence[Point]) -> Fitted:
 
 
 def held_out(points: Sequence[Point]) -> dict[Point, Speed]:
-    """Each point's forecast by constants that never saw its source."""
-    sources = dict.fromkeys(point.source for point in points)
-    fits = {source: fit([point for point in points if point.source != source]) for source in sources}
-    return {point: forecast(point, fits[point.source]) for point in points}
+    """Each point's forecast by constants that never saw its device."""
+    devices = dict.fromkeys(point.device for point in points)
+    fits = {device: fit([point for point in points if point.device != device]) for device in devices}
+    return {point: forecast(point, fits[point.device]) for point in points}
 
 
 def read_points() -> list[Point]:

@@ -36,8 +36,8 @@ class Comparison:
             "settings": asdict(self.settings) | {"cache": str(self.settings.cache)},
             "contexts": [_context_json(context, figures) for context, figures in self.contexts.items()],
             "start_seconds": _samples_json(self.starts),
-            "answers": self.answers and {"text": self.answers.text, "tokens": self.answers.tokens}
-            | asdict(self.answers)["figures"],
+            "answers": self.answers
+            and {"text": self.answers.text, "tokens": self.answers.tokens} | asdict(self.answers)["figures"],
             "notes": self.notes,
         }
 

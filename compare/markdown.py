@@ -27,7 +27,11 @@ def markdown(result: Comparison) -> str:
     heading = ["", "llama.cpp", "with", *(cell for name in ours for cell in (name, "ratio"))]
     rows = [*_speed_rows(result, ours), *_cost_rows(result, ours)]
     rows += _answer_rows(result.answers, ours) if result.answers else ()
-    parts = [_wrapped(_verdict(result)), _table(heading, rows), "\n".join(_wrapped(note, "- ") for note in _notes(result))]
+    parts = [
+        _wrapped(_verdict(result)),
+        _table(heading, rows),
+        "\n".join(_wrapped(note, "- ") for note in _notes(result)),
+    ]
     return "\n\n".join(parts)
 
 
@@ -57,7 +61,9 @@ def _cost_rows(result: Comparison, ours: Sequence[str]) -> Iterator[_Row]:
             yield _row(label, samples, stock, ours, spec.format)
 
 
-def _row(label: str, samples: Mapping[str, Sample], stock: str, ours: Sequence[str], text: Callable[[float], str]) -> _Row:
+def _row(
+    label: str, samples: Mapping[str, Sample], stock: str, ours: Sequence[str], text: Callable[[float], str]
+) -> _Row:
     def cell(sample: Sample) -> str:
         return text(sample.median) + f" ±{sample.spread:.0%}" * (len(sample.values) > 1)
 

@@ -36,6 +36,14 @@ def host_features() -> frozenset[str]:
     return frozenset(feature.name for target in targets for feature in target.needs if _has(feature))
 
 
+def has_sve() -> bool:
+    return host_architecture() == "aarch64" and _has(ArmFeature("sve", 16, 22, "hw.optional.arm.FEAT_SVE"))
+
+
+def has_amx() -> bool:
+    return host_architecture() == "x86_64" and _has(X86Feature("amx-int8", None, 7, 0, "edx", 25, state=0x60000))
+
+
 def _has(feature: X86Feature | ArmFeature) -> bool:
     """/proc/cpuinfo will not do: some systems hide it, and under an emulator it describes the wrong machine."""
     if isinstance(feature, X86Feature):

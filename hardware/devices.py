@@ -26,6 +26,8 @@ _KINDS: Mapping[str, type] = {
     "core": str,
     "sdot_per_cycle": float,
     "smmla_per_cycle": float,
+    "sve": bool,
+    "amx": bool,
     "cores": int,
     "ghz": float,
     "little_cores": int,
@@ -36,7 +38,7 @@ _KINDS: Mapping[str, type] = {
     "core_bandwidth": float,
     "ram": float,
 }
-_KIND_NAMES = {str: "text in quotes", int: "a whole number", float: "a number"}
+_KIND_NAMES = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
 _RANGES = {"cores": (1, MAX_CORES), "little_cores": (0, MAX_CORES), "ghz": (0.05, 20), "little_speed": (0.01, 1)}
 
 
@@ -69,6 +71,8 @@ class Device:
     ram: float | None = None
     figures: Mapping[str, Figure] = field(default_factory=dict, compare=False)
     system: str = "linux"  # one of SYSTEMS
+    sve: bool = False
+    amx: bool = False
 
     @property
     def assumed(self) -> tuple[str, ...]:

@@ -85,7 +85,9 @@ class Contender:
             self.try_out(llama_bench)
 
     def _llama_bench(self, program: Path, *work: str) -> Run:
-        return self._run(program, "bench", *work, *_SETTINGS.get(self.case, ()), *self.options, "-r", "1", "-o", "jsonl")
+        return self._run(
+            program, "bench", *work, *_SETTINGS.get(self.case, ()), *self.options, "-r", "1", "-o", "jsonl"
+        )
 
     def _run(self, program: Path, tool: str, *arguments: str) -> Run:
         command = [*(_UNDER_LAYOUTC if self.case == LAYOUTC else ()), *_words(program, tool)]

@@ -22,6 +22,12 @@ def count_text(count: float) -> str:
     return f"{count / scale:,.{2 if count < 10 * scale else 1}f}{suffix}" if count else "0"
 
 
+def duration_text(seconds: float) -> str:
+    if seconds < 99.5:
+        return f"{seconds:.{1 if seconds < 9.95 else 0}f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5997 else f"{seconds / 3600:,.1f} h"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

@@ -6,14 +6,16 @@ from dataclasses import replace
 
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
-from layoutc.errors import LayoutcError
+from layoutc.errors import LayoutcError, printable
 from layoutc.hardware.devices import HOST, Device, device_named
 from layoutc.hardware.memory import Memory
 from layoutc.measure.peaks import streaming_at_most
-from layoutc.report.gain import Run, Scenario
+from layoutc.report.attention import require_whole_blocks
+from layoutc.report.gain import Run
 from layoutc.report.headers import header_named, header_of, planned, with_choices
 from layoutc.report.machine import Machine
-from layoutc.report.remedies import Draft, remedies
+from layoutc.report.remedies import Draft
+from layoutc.report.scenario import Scenario
 from layoutc.report.summary import Summary
 from layoutc.report.text import screen
 from layoutc.report.workload import Header, Workload, workload_of, workload_of_size
@@ -87,6 +89,8 @@ def report_on(
     if not isinstance(source, Header):
         _require_positive(size=source)
         return _report(workload_of_size(source * 1e9), machine, scenario, draft)
+    if not source.tensors:
+        raise LayoutcError(f"{printable(source.name)}: it holds no tensors, so it has no speed. Name a whole model.")
     header = planned(source, machine.device.target, layouts) if machine.knows_cores else source
     taken = {tensor.layout for tensor in header.tensors}
     if machine.knows_cores and (unused := [layout.name for layout in layouts if layout not in taken]):
@@ -95,8 +99,8 @@ def report_on(
 
 
 def _report(workload: Workload, machine: Machine, scenario: Scenario, draft: Draft) -> Report:
-    run = Run(workload, machine, scenario)
-    return Report(run, remedies(run, draft))
+    require_whole_blocks(workload, scenario)
+    return Report(Run(workload, machine, scenario), draft)
 
 
 def _without_cores(machine: Machine, why: str) -> Machine:

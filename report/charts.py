@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, floor, log10
 
-from layoutc.report.attention import Settings
-from layoutc.report.gain import Run, Step
+from layoutc.report.gain import Run
 from layoutc.report.machine import CASES
-from layoutc.report.summary import PHASES, thread_counts, with_threads
+from layoutc.report.scenario import PHASES, Phase, Step
+from layoutc.report.settings import Settings
+from layoutc.report.summary import thread_counts, with_threads
 
 WIDTH, HEIGHT = 520, 300
 LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 14, 12, HEIGHT - 44
@@ -75,9 +76,9 @@ def _roofline(run: Run) -> Chart:
     )
 
 
-def _against_threads(run: Run, phase: str) -> Chart:
+def _against_threads(run: Run, phase: Phase) -> Chart:
     runs = {threads: with_threads(run, threads) for threads in thread_counts(run)}
-    step = Step.decode(run.scenario) if phase == "decode" else Step.prefill(run.scenario)
+    step = Step.of(phase, run.scenario)
     series = [Series(case, [(n, each.time(step, case).tps) for n, each in runs.items()]) for case in CASES]
     if phase == "decode":
         series.insert(0, Series("limit", [(n, run.ceiling(step).tps) for n in runs]))
@@ -96,7 +97,7 @@ def _against_context(run: Run) -> Chart:
     if run.detailed:
         series += [Series(case, [(n, run.time(step, case).tps) for n, step in steps.items()]) for case in CASES]
     across = Axis("tokens of context", _steps(longest, whole=True), False, LEFT, RIGHT)
-    caption = "Every token reads the KV cache, and no layout makes attention faster."
+    caption = "Every token reads the whole conversation's cache. llama.cpp is shown with flash attention, its default."
     return Chart("Decode against context", caption, across, _speed_axis(series), series)
 
 

@@ -7,9 +7,21 @@ from pathlib import Path
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 
-# llama.cpp's other work, in cycles of a core that does 16 f32 multiply-adds a cycle. From profiles on x86-64.
-ATTENTION_CYCLES = 0.5  # per multiply-add, a token at a time
-TILED_ATTENTION_CYCLES = 0.2  # per multiply-add, in tiles
+# Attention, in cycles of a core that does 16 f32 multiply-adds a cycle, for each multiply-add.
+OUR_ATTENTION_CYCLES = 0.085  # these three fit benchmarks.arm_attention
+OUR_DOT_ATTENTION_CYCLES = 0.06  # with quantised keys
+OUR_CELL_CYCLES = 0.2  # for each cached element, once a step
+ARM_ATTENTION_CYCLES = 0.5  # llama.cpp's flash attention, a token at a time; from benchmarks.arm_attention
+X86_ATTENTION_CYCLES = 1.5  # likewise; these three are from benchmarks.attention
+TILED_ATTENTION_CYCLES = 0.2
+UNFUSED_ATTENTION_CYCLES = 0.4  # -fa off
+SVE_ATTENTION_CYCLES = 2.0  # SVE builds multiply tiles without vectors; from llama.cpp's issue 27086
+STATE_CYCLES = 0.5  # assumed, for each value of a recurrent state and each token
+
+# A --fast gemm's time, whatever the type, over that of the exact Q4_K one. From benchmarks.fast.
+ROUNDED_MODELLED, ROUNDED_TIMED = 0.77, 0.85
+
+# llama.cpp's other work, in the same cycles. From profiles on x86-64.
 ELEMENTWISE_CYCLES = 3.0  # per output of a matmul, and per element of a norm or a bias: one more pass over floats
 ROW_CYCLES = 25.0  # its plain kernels, per output: a call, and a sum across lanes
 X86_STALL = 1.0  # its x86 kernels do not prefetch, so their reading and arithmetic add up

@@ -5,19 +5,15 @@ from dataclasses import dataclass
 from enum import Enum
 from math import sqrt
 
-from layoutc.errors import LayoutcError
-from layoutc.hardware.devices import MAX_CORES
 from layoutc.report import constants
+from layoutc.report.attention import Path, attention_cycles
 from layoutc.report.machine import CASES, Case, Machine
-from layoutc.report.workload import TYPES_BY_NAME, Kind, Use, Workload
+from layoutc.report.scenario import Scenario, Step
+from layoutc.report.workload import Kind, Use, Workload
 
-KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
-MICRO_BATCH = 512  # llama.cpp's default
-MAX_BATCH = 4096
-_ATTENTION_TILE = 64  # tokens from which attention is tiled
 _FEW_TOKENS = 8  # from here, kernels work on tiles
 _TABLE_K = 2048  # the cost table already holds the cost of finishing rows this long
-_MAX_TOKENS = 1 << 24
+_STATE_BYTES = 4
 
 
 class Limit(Enum):
@@ -25,59 +21,7 @@ class Limit(Enum):
     CORE_READS = "the cores' read rate"  # the bus has more to give than this many cores can ask for
     ARITHMETIC = "arithmetic"
     ATTENTION = "attention"
-    OVERHEAD = "barriers and small operations"
-
-
-@dataclass(frozen=True)
-class Scenario:
-    """How the model is run."""
-
-    threads: int | None = None  # None: one for each big core
-    context: int = 512  # tokens in each sequence's KV cache while decoding
-    prompt: int = 512
-    batch: int = 1  # sequences decoded together
-    kv_type: str = "f16"
-
-    def __post_init__(self) -> None:
-        if self.kv_type not in KV_TYPES:
-            raise LayoutcError(f"unknown KV cache type {self.kv_type!r}: choose one of {', '.join(KV_TYPES)}")
-        ranges = {"context": (0, _MAX_TOKENS), "prompt": (1, _MAX_TOKENS), "batch": (1, MAX_BATCH)}
-        for name, (low, high) in (ranges | {"threads": (1, MAX_CORES)}).items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise LayoutcError(f"{name} must be between {low} and {high:,}, not {value}")
-
-    @property
-    def kv_element_bytes(self) -> float:
-        kind = TYPES_BY_NAME[self.kv_type.upper()]
-        return kind.block_bytes / kind.block_size
-
-
-@dataclass(frozen=True)
-class Step:
-    """One pass through the model. Its tokens stand, on average, evenly between two positions."""
-
-    tokens: int
-    outputs: int  # tokens whose logits are wanted
-    sequences: int
-    first: int
-    last: int
-
-    @classmethod
-    def decode(cls, scenario: Scenario, per_sequence: int = 1) -> "Step":
-        tokens = scenario.batch * per_sequence
-        return cls(tokens, tokens, scenario.batch, scenario.context, scenario.context)
-
-    @classmethod
-    def prefill(cls, scenario: Scenario) -> "Step":
-        return cls(min(scenario.prompt, MICRO_BATCH), 1, 1, 0, scenario.prompt)
-
-    def attended(self, window: int | None) -> float:
-        """The mean number of positions that a token looks at."""
-        if window is None or window >= self.last:
-            return (self.first + self.last) / 2
-        if window <= self.first:
-            return window
-        return window - (window - self.first) ** 2 / (2 * (self.last - self.first))
+    OVERHEAD = "waiting threads and small operations"
 
 
 @dataclass(frozen=True)
@@ -105,6 +49,7 @@ class Run:
     workload: Workload
     machine: Machine
     scenario: Scenario
+    flash: bool = True  # llama.cpp's default; False is -fa off
 
     @property
     def detailed(self) -> bool:
@@ -116,15 +61,19 @@ class Run:
         return min(self.scenario.threads or self.machine.cores, self.machine.all_cores)
 
     def cache_bytes(self, step: Step) -> float:
-        """Read from the KV cache in a step."""
-        layers = self.workload.attention.items()
-        elements = sum(count * layer.cached * step.attended(layer.window) for layer, count in layers)
-        return elements * step.sequences * self.scenario.kv_element_bytes
+        """Read from the caches and the state in a step."""
+        memory = self.workload.memory
+        cached = sum(
+            count * self.scenario.cell_bytes(cache) * step.cells(cache) for cache, count in memory.caches.items()
+        )
+        return (cached + memory.state * _STATE_BYTES) * step.sequences
 
-    @property
-    def stored_cache_bytes(self) -> float:
-        elements = self.workload.cache_elements(self.scenario.context)
-        return elements * self.scenario.batch * self.scenario.kv_element_bytes
+    def stored_cache_bytes(self, context: int) -> float:
+        memory = self.workload.memory
+        cached = sum(
+            count * self.scenario.cell_bytes(cache) * cache.cells(context) for cache, count in memory.caches.items()
+        )
+        return (cached + memory.state * _STATE_BYTES) * self.scenario.batch
 
     def bytes_read(self, step: Step) -> float:
         return self.workload.weight_bytes(step.tokens) + self.cache_bytes(step)
@@ -132,13 +81,13 @@ class Run:
     def multiply_adds(self, step: Step) -> float:
         """With weights; attention's are not counted."""
         return sum(
-            totals.weights * self.workload.share_multiplied(kind.use) * (step.outputs if kind.final else step.tokens)
+            totals.weights * kind.multiplied * (step.outputs if kind.final else step.tokens)
             for kind, totals in self.workload.groups.items()
         )
 
     def peak_multiply_adds(self) -> float:
         """A second, by the fastest kernel that the model could use."""
-        kinds = [kind for kind in self.workload.groups if self.workload.share_multiplied(kind.use)]
+        kinds = [kind for kind in self.workload.groups if kind.multiplied]
         cycles = min(self.machine.kernel(kind, case).cost.gemm for kind in kinds for case in CASES)
         return self.machine.hertz * self.machine.big_core_equivalents(self.threads) / cycles
 
@@ -154,7 +103,7 @@ class Run:
         for kind in self.workload.groups:
             limit, seconds = self._weights(kind, step, case)
             parts[limit] += seconds
-        limit, seconds = self._attention(step)
+        limit, seconds = self._attention(step, case)
         parts[limit if limit is Limit.BUS else Limit.ATTENTION] += seconds
         parts[Limit.OVERHEAD] += self._overhead(step)
         return Timing(step.tokens, dict(parts))
@@ -165,14 +114,31 @@ class Run:
     def prefill(self, case: Case = "layoutc") -> Timing:
         return self.time(Step.prefill(self.scenario), case)
 
+    def reply_seconds(self, case: Case = "layoutc") -> float:
+        """From the prompt's arrival to the answer's last token, for a whole batch of them."""
+        scenario = self.scenario
+        reading = scenario.batch * scenario.prompt / self.prefill(case).tps
+        return reading + scenario.answer * self.time(Step.answering(scenario), case).seconds
+
+    @property
+    def needed_bytes(self) -> float:
+        """In every case: the system can drop the mapped pages of a tensor that llama.cpp has repacked."""
+        held = self.workload.size - self.workload.on_disk
+        return held + self.stored_cache_bytes(self.scenario.longest) + constants.PROGRAM_BYTES
+
+    @property
+    def fits(self) -> bool | None:
+        ram = self.machine.device.ram
+        return None if ram is None else self.needed_bytes <= ram * 1e9
+
     def memory_bytes(self, case: Case) -> float:
         """Resident at the peak. Repacking keeps its copy beside the mapped file."""
-        copy = self._repacked_bytes(case) if self.detailed else 0
-        return self.workload.size + copy + self.stored_cache_bytes + constants.PROGRAM_BYTES
+        return self.needed_bytes + (self._repacked_bytes(case) if self.detailed else 0)
 
     def load_seconds(self, case: Case) -> float:
         """With the file in the page cache."""
-        cycles = self.workload.size * constants.MAP_CYCLES + self._repacked_bytes(case) * constants.REPACK_CYCLES
+        mapped = self.workload.size - self.workload.on_disk
+        cycles = mapped * constants.MAP_CYCLES + self._repacked_bytes(case) * constants.REPACK_CYCLES
         return cycles / self.machine.hertz
 
     def _repacked_bytes(self, case: Case) -> int:
@@ -182,30 +148,33 @@ class Run:
     def _weights(self, kind: Kind, step: Step, case: Case) -> tuple[Limit, float]:
         totals = self.workload.groups[kind]
         tokens = step.outputs if kind.final else step.tokens
-        read = self.workload.share_read(kind.use, tokens)
-        multiplied = self.workload.share_multiplied(kind.use)
+        read = kind.read(tokens)
+        multiplied = kind.multiplied
         if not multiplied:
             return Limit.BUS, totals.size * read / self.machine.bandwidth
         kernel = self.machine.kernel(kind, case)
         tokens_per_matrix = max(tokens * multiplied / read, 1)
-        cycles = totals.weights * read * kernel.cycles(tokens_per_matrix)
+        cycles = totals.weights * read * kernel.cycles(tokens_per_matrix, self.scenario.fast)
         cycles += totals.inputs * tokens * kernel.cost.quantize
         if kernel.by_row and tokens_per_matrix < _FEW_TOKENS:
             short_rows = max(totals.outputs - totals.weights * multiplied / _TABLE_K, 0)
             cycles += short_rows * tokens * constants.ROW_CYCLES
         return self._stream(totals.size * read, cycles / self.machine.big_core_equivalents(self.threads), kernel.stall)
 
-    def _attention(self, step: Step) -> tuple[Limit, float]:
-        layers = self.workload.attention.items()
-        work = step.tokens * sum(count * layer.multiply_adds * step.attended(layer.window) for layer, count in layers)
-        tiled = step.tokens >= _ATTENTION_TILE * step.sequences
-        cycles = work * (constants.TILED_ATTENTION_CYCLES if tiled else constants.ATTENTION_CYCLES)
-        return self._stream(self.cache_bytes(step), self._evenly(cycles), self.machine.peer_stall)
+    def _attention(self, step: Step, case: Case) -> tuple[Limit, float]:
+        ours = case == "layoutc" and self.workload.is_interleaved
+        path: Path = "ours" if ours else "flash" if self.flash else "matmuls"
+        cycles = step.tokens * self.workload.memory.state * constants.STATE_CYCLES + sum(
+            count * step.cells(cache) * attention_cycles(cache, step, path, self.machine, self.scenario)
+            for cache, count in self.workload.memory.caches.items()
+        )
+        stall = self.machine.own_stall if ours else self.machine.peer_stall
+        return self._stream(self.cache_bytes(step), self._evenly(cycles), stall)
 
     def _overhead(self, step: Step) -> float:
         groups = [(kind, totals) for kind, totals in self.workload.groups.items() if kind.use is not Use.UNUSED]
         outputs = sum(totals.outputs for kind, totals in groups if kind.use in (Use.MATMUL, Use.EXPERTS))
-        outputs += sum(totals.weights for kind, totals in groups if kind.use is Use.ELEMENTWISE)
+        outputs += sum(totals.weights * kind.passes for kind, totals in groups if kind.use is Use.ELEMENTWISE)
         elementwise = self._evenly(outputs * step.tokens * constants.ELEMENTWISE_CYCLES) / self.machine.hertz
         barrier = self.machine.barrier * sqrt(self.threads) / self.machine.slowest_core(self.threads)
         return elementwise + barrier * sum(totals.tensors for _, totals in groups)

@@ -12,19 +12,18 @@ from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
 from layoutc.hardware.allowance import usable_memory
 from layoutc.hardware.costs import core_for_target
-from layoutc.hardware.cpu import host_name
+from layoutc.hardware.cpu import has_amx, has_sve, host_name
 from layoutc.hardware.defaults import default_layout
 from layoutc.hardware.devices import HOST, Device, Figure, device_named
 from layoutc.hardware.topology import host_cores
 from layoutc.measure.peaks import Peaks, host_peaks
 from layoutc.measure.results import cached_json
 from layoutc.measure.timing import seconds
-from layoutc.report.machine import Calibration, Machine
+from layoutc.report.machine import TYPICAL_TYPE, Calibration, Machine
 from layoutc.runtime.cache import generator_version
 from layoutc.runtime.schedules import fingerprint
 from layoutc.runtime.threads import at_once
 
-_TYPICAL_TYPE = "Q4_K"
 _UNMEASURED_GHZ = 3.0
 _SECONDS = 0.25  # for each figure
 _BUSY = 1.3  # wall time over CPU time
@@ -50,7 +49,7 @@ def host_machine(remeasure: bool = False) -> Machine:
         return Machine(device, notes=("With no C compiler, only the memory of this host was timed.",))
     if device.target == "portable":
         return Machine(replace(device, cores=None), notes=("No kernel costs are known for a CPU like this one.",))
-    layout = default_layout(source_layout(_TYPICAL_TYPE), device.target)
+    layout = default_layout(source_layout(TYPICAL_TYPE), device.target)
     key = ["host kernel", host_name(), asdict(peaks), layout.name, generator_version(), fingerprint()]
     ghz, cores = peaks.ghz, device.cores or 1
     try:
@@ -100,7 +99,7 @@ def _device(peaks: Peaks) -> Device:
         "bandwidth": round(peaks.read_bandwidth(), 1),
         "core_bandwidth": round(peaks.read_bandwidth(1), 1),
         "ram": usable_memory() // 10**6 / 1000,
-    }
+    } | {name: True for name, has in (("sve", has_sve()), ("amx", has_amx())) if has}
     figures = {key: Figure(value, "measured") for key, value in measured.items()}
     if peaks.ghz is None:
         figures["ghz"] = Figure(_UNMEASURED_GHZ, "with no C compiler, only memory is timed", assumed=True)

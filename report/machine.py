@@ -5,10 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from layoutc.compiler.language.builtin import source_layout
+from layoutc.compiler.targets import target_named
+from layoutc.compiler.vector.nest import FEWEST_ROUNDED
 from layoutc.errors import LayoutcError
 from layoutc.hardware.costs import Core, Cost, core_named
+from layoutc.hardware.defaults import default_layout
 from layoutc.hardware.devices import Device
-from layoutc.report.constants import HOST_BARRIER, X86_STALL, Fitted, fitted
+from layoutc.report.constants import HOST_BARRIER, ROUNDED_MODELLED, ROUNDED_TIMED, X86_STALL, Fitted, fitted
 from layoutc.report.workload import TYPES_BY_NAME, Kind, Use
 
 Case = Literal["plain", "runtime_repack", "layoutc"]
@@ -22,6 +26,7 @@ _USUAL_DOT_RATE = 2
 _SDOT, _SMMLA = 16, 32  # multiply-adds
 _QUANTISED_STAND_IN = "Q3_K"  # for a type with no measured cost: like most of those, it is slow to unpack
 _FLOAT_STAND_IN = "F16"
+TYPICAL_TYPE = "Q4_K"
 _CLEARLY_MORE = 1.25
 _USUAL_CORE_BANDWIDTH = 15.0  # GB/s, for a device file that gives none
 
@@ -34,10 +39,13 @@ class PricedKernel:
     repacked: bool = False  # by llama.cpp at load
     gemm_from: float = 1  # fewer tokens go through gemv one by one
     by_row: bool = False  # it finishes each row's sum apart, which short rows pay for
+    rounded_gemm: float = math.inf  # under --fast
 
-    def cycles(self, tokens: float) -> float:
+    def cycles(self, tokens: float, fast: bool = False) -> float:
         """Per weight, for all the tokens."""
         gemv, gemm = self.cost.gemv, self.cost.gemm
+        if fast and tokens >= FEWEST_ROUNDED:
+            return self.cycles(tokens) * min(self.rounded_gemm / gemm, 1)
         if tokens < self.gemm_from:
             return tokens * gemv
         if self.repacked:  # four tokens at a time, and the rest one by one
@@ -120,6 +128,16 @@ class Machine:
         return HOST_BARRIER if self.calibration else self.constants.barrier
 
     @property
+    def has_byte_dots(self) -> bool:
+        """As SDOT and VNNI are, with sums of 32 bits."""
+        isa = target_named(self.device.target).isa
+        return isa is not None and not isa.cheapest_dot(FEWEST_ROUNDED, 4).narrow
+
+    @property
+    def own_stall(self) -> float:
+        return self.calibration.stall if self.calibration else self.constants.stall
+
+    @property
     def peer_stall(self) -> float:
         return self.constants.stall if self.core.modelled else X86_STALL
 
@@ -139,8 +157,8 @@ class Machine:
     def _choose(self, kind: Kind, case: Case) -> PricedKernel:
         tokens = _MODELLED_TOKENS if self.core.modelled else _TIMED_TOKENS
         if case == "layoutc" and kind.layout:
-            stall = self.calibration.stall if self.calibration else self.constants.stall
-            return PricedKernel(self._real(self.core.layout(kind.layout), self.core), stall, tokens)
+            cost = self._real(self.core.layout(kind.layout), self.core)
+            return PricedKernel(cost, self.own_stall, tokens, rounded_gemm=self._rounded_gemm)
         peer = self.peer_core
         # llama.cpp multiplies experts a token at a time, except in its tiled x86 path for K and IQ types.
         gemm_from = math.inf if kind.use is Use.EXPERTS else 1
@@ -150,6 +168,13 @@ class Machine:
             gemm_from = 8
         cost = repacked or peer.plain(kind.type) or self._unmeasured(kind.type)
         return PricedKernel(self._real(cost, peer), self.peer_stall, tokens, bool(repacked), gemm_from, not repacked)
+
+    @cached_property
+    def _rounded_gemm(self) -> float:
+        if not self.has_byte_dots:
+            return math.inf
+        typical = self.core.layout(default_layout(source_layout(TYPICAL_TYPE), self.device.target))
+        return self._real(typical, self.core).gemm * (ROUNDED_MODELLED if self.core.modelled else ROUNDED_TIMED)
 
     def _unmeasured(self, type_name: str) -> Cost:
         floats = None if TYPES_BY_NAME[type_name].is_quantized else self.peer_core.plain(_FLOAT_STAND_IN)

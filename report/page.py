@@ -10,14 +10,15 @@ import jinja2
 from layoutc.errors import LayoutcError, printable
 from layoutc.report import charts, text
 from layoutc.report.machine import CASES
+from layoutc.report.overview import Overview, overviews
 from layoutc.report.perfstat import PerfStat
 from layoutc.report.summary import Summary
 from layoutc.report.workload import Workload
 from layoutc.words import count_text, size_text
 
 
-def write_page(path: Path, reports: Sequence[Summary], counters: PerfStat | None = None) -> None:
-    page = render(reports, counters)
+def write_page(path: Path, by_device: Sequence[Sequence[Summary]], counters: PerfStat | None = None) -> None:
+    page = render([report for each in by_device for report in each], counters, overviews(by_device))
     try:
         if path.is_file():
             with path.open("rb") as existing:
@@ -28,12 +29,14 @@ def write_page(path: Path, reports: Sequence[Summary], counters: PerfStat | None
         raise LayoutcError(f"{path}: cannot write the page: {error.strerror}. Give --html another path.") from None
 
 
-def render(reports: Sequence[Summary], counters: PerfStat | None = None) -> str:
+def render(reports: Sequence[Summary], counters: PerfStat | None = None, tables: Sequence[Overview] = ()) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
     )
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(reports=reports, counters=counters, text=text, charts=charts, cases=CASES, **_HELPERS)
+    return template.render(
+        reports=reports, counters=counters, overviews=tables, text=text, charts=charts, cases=CASES, **_HELPERS
+    )
 
 
 def _shown(value: object) -> object:
@@ -58,8 +61,8 @@ def _tensor_rows(workload: Workload) -> list[tuple[str, ...]]:
                 kind.layout.name if kind.layout else "plain",
                 " x ".join(map(str, tensor.shape)),
                 size_text(tensor.size),
-                size_text(tensor.size * workload.share_read(kind.use)),
-                count_text(prod(tensor.shape) * workload.share_multiplied(kind.use)),
+                size_text(tensor.size * kind.read()),
+                count_text(prod(tensor.shape) * kind.multiplied),
             )
         )
     return rows

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from importlib.resources import files
 
 from layoutc.errors import LayoutcError
-from layoutc.report.attention import Settings, split_name
+from layoutc.report.settings import Settings, split_name
 from layoutc.report.workload import TYPES_BY_NAME, Header
 from layoutc.rewriter.model import is_tied
 from layoutc.rewriter.tensors import Tensor
+from layoutc.rewriter.values import Value
 
 DEFAULT_MIX = "Q4_K_M"
+_CONVOLUTION = 3  # tokens
 
 # A mix's main type, and the richer one that it gives to the more sensitive tensors.
 MIXES = {
@@ -28,6 +30,7 @@ MIXES = {
     "Q5_K_S": ("Q5_K", "Q5_K"),
     "Q5_K_M": ("Q5_K", "Q6_K"),
 } | {name: (name, name) for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "Q6_K", "Q8_0", "F16")}
+MIXES |= {name: (name, name) for name in ("Q1_0", "Q2_0", "TQ1_0", "TQ2_0")}
 
 # For rows that are no multiple of 256.
 _SMALL_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
@@ -62,12 +65,14 @@ class Preset:
         return self.head_size or self.width // self.heads
 
     def header(self, name: str, mix: str) -> Header:
-        settings = {
+        kv_heads = tuple(self.kv_heads * (layer not in self.convolution_layers) for layer in range(self.layers))
+        settings: dict[str, Value] = {
             "block_count": self.layers,
             "embedding_length": self.width,
             "expert_used_count": self.experts_used,
             "attention.head_count": self.heads,
-            "attention.head_count_kv": self.kv_heads,
+            "attention.head_count_kv": kv_heads,
+            "shortconv.l_cache": _CONVOLUTION * bool(self.convolution_layers),
             "attention.key_length": self.head,
             "attention.value_length": self.head,
             "attention.sliding_window": self.window,

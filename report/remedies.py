@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
+from math import inf
 
 from layoutc.errors import LayoutcError
-from layoutc.report.gain import MAX_BATCH, Run, Step
+from layoutc.report.gain import Run
 from layoutc.report.headers import header_named, planned
 from layoutc.report.presets import quantized
+from layoutc.report.scenario import MAX_BATCH, Step
 from layoutc.report.workload import Header, Workload, workload_of, workload_of_size
 from layoutc.words import size_text
 
-_SMALLER_MIXES = ("Q8_0", "Q4_K_M", "Q3_K_M", "Q2_K")
+_SMALLER_MIXES = ("Q8_0", "Q4_K_M", "Q3_K_M", "Q2_K", "IQ2_XXS")
+NO_GAIN = 1.05  # a smaller speed-up is within any run's noise
 _WORTH_REQUANTISING = 0.87  # of the bytes
 _SMALLER_SIZE = 0.75  # for a model whose types are unknown
 _USUAL_DRAFT = "smollm2-135m:Q4_0"
@@ -40,24 +44,40 @@ class Remedy:
     name: str
     change: str
     tps: float
+    faster: bool
+    fits: bool
+
+    @property
+    def helps(self) -> bool:
+        return self.faster and self.fits
 
 
 def remedies(run: Run, draft: Draft) -> tuple[Remedy, ...]:
-    return (*_fewer_bits(run), _wider_bus(run), *_batching(run), *_speculation(run, draft))
+    """Those that were tried, whether they help or not."""
+    return (
+        *islice((each for each in _fewer_bits(run) if each.helps), 1),
+        _wider_bus(run),
+        *_batching(run),
+        *_speculation(run, draft),
+    )
+
+
+def _remedy(name: str, change: str, run: Run, changed: Run) -> Remedy:
+    tps = changed.decode().tps
+    return Remedy(name, change, tps, tps >= NO_GAIN * run.decode().tps, changed.fits is not False)
 
 
 def _fewer_bits(run: Run) -> Iterator[Remedy]:
     if not run.workload.described:
         smaller = workload_of_size(run.workload.size * _SMALLER_SIZE)
-        yield Remedy("fewer_bits", f"a {size_text(smaller.size)} file", replace(run, workload=smaller).decode().tps)
+        yield _remedy("fewer_bits", f"a {size_text(smaller.size)} file", run, replace(run, workload=smaller))
         return
     for mix in _SMALLER_MIXES:
         header = quantized(run.workload.header, mix)
         if sum(tensor.size for tensor in header.tensors) <= _WORTH_REQUANTISING * run.workload.size:
             smaller = _on(run, header)
             change = f"{mix}, {size_text(smaller.size)}, at lower quality"
-            yield Remedy("fewer_bits", change, replace(run, workload=smaller).decode().tps)
-            return
+            yield _remedy("fewer_bits", change, run, replace(run, workload=smaller))
 
 
 def _wider_bus(run: Run) -> Remedy:
@@ -65,14 +85,14 @@ def _wider_bus(run: Run) -> Remedy:
     doubled = 2 * run.machine.bandwidth / 1e9
     width = f"{2 * device.memory.bus_bits} bits" if device.memory else "twice as wide"
     machine = replace(run.machine, device=device.with_bandwidth(doubled))
-    return Remedy("wider_bus", f"{width}, {doubled:.1f} GB/s", replace(run, machine=machine).decode().tps)
+    return _remedy("wider_bus", f"{width}, {doubled:.1f} GB/s", run, replace(run, machine=machine))
 
 
 def _batching(run: Run) -> Iterator[Remedy]:
     batch = max(4, 2 * run.scenario.batch)
     if batch <= MAX_BATCH:
         batched = replace(run, scenario=replace(run.scenario, batch=batch))
-        yield Remedy("batch", f"--batch {batch}, in total", batched.decode().tps)
+        yield _remedy("batch", f"{batch} conversations at once, in total", run, batched)
 
 
 def _speculation(run: Run, draft: Draft) -> Iterator[Remedy]:
@@ -85,7 +105,9 @@ def _speculation(run: Run, draft: Draft) -> Iterator[Remedy]:
     checking = run.time(Step.decode(run.scenario, draft.length + 1), "layoutc")
     tps = run.scenario.batch * draft.tokens_per_round / (draft.length * proposing.seconds + checking.seconds)
     name = small.header.name if draft.model else f"a {small.parameters / 1e6:.0f}M model"
-    yield Remedy("draft", f"{name} proposes {draft.length}, {draft.acceptance:.0%} accepted", tps)
+    fits = run.needed_bytes + drafting.needed_bytes <= (run.machine.device.ram or inf) * 1e9
+    change = f"{name} proposes {draft.length}, {draft.acceptance:.0%} accepted"
+    yield Remedy("draft", change, tps, tps >= NO_GAIN * run.decode().tps, fits)
 
 
 def _on(run: Run, header: Header) -> Workload:

@@ -3,18 +3,18 @@
 from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from layoutc.hardware.devices import HOST
 from layoutc.report.constants import HOST_SPREAD
-from layoutc.report.gain import Run, Step, Timing
+from layoutc.report.gain import Run, Timing
 from layoutc.report.machine import CASES, Case
-from layoutc.report.remedies import Remedy
-from layoutc.words import plural
+from layoutc.report.remedies import NO_GAIN, Draft, Remedy, remedies
+from layoutc.report.scenario import PHASES, Phase, Step
+from layoutc.words import plural, rate_text
 
-Phase = Literal["prefill", "decode"]
-PHASES: tuple[Phase, ...] = ("prefill", "decode")
-NO_GAIN = 1.05  # a smaller speed-up is within any run's noise
+_WORTH_A_FLAG = 1.1
+_KLEIDIAI_TARGETS = ("neon-dotprod", "neon-i8mm")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Traffic:
 
 def speed_of(run: Run, phase: Phase, case: Case) -> Speed:
     constants = run.machine.constants
-    step = Step.decode(run.scenario) if phase == "decode" else Step.prefill(run.scenario)
+    step = Step.of(phase, run.scenario)
     spread = constants.decode_spread if phase == "decode" else constants.prefill_spread
     spread = HOST_SPREAD if run.machine.calibration else spread
     tps = run.time(step, case).tps
@@ -56,7 +56,15 @@ class Summary:
     """One model on one device."""
 
     run: Run
-    remedies: tuple[Remedy, ...]
+    draft: Draft
+
+    @cached_property
+    def remedies(self) -> tuple[Remedy, ...]:
+        return remedies(self.run, self.draft)
+
+    @property
+    def helpful_remedies(self) -> list[Remedy]:
+        return [remedy for remedy in self.remedies if remedy.helps]
 
     @property
     def ceiling_tps(self) -> float:
@@ -70,11 +78,35 @@ class Summary:
     def speeds(self) -> dict[Phase, dict[Case, Speed]]:
         return {phase: {case: speed_of(self.run, phase, case) for case in CASES} for phase in PHASES}
 
-    def gain(self, phase: Phase, over: Case) -> float:
-        return self.speeds[phase]["layoutc"].tps / self.speeds[phase][over].tps
+    @cached_property
+    def without_flash(self) -> dict[Phase, Speed]:
+        """llama.cpp's best under -fa off. Quantised values need flash attention."""
+        if self.run.scenario.cache_types[1].is_quantized:
+            return {}
+        run = replace(self.run, flash=False)
+        return {
+            phase: max((speed_of(run, phase, case) for case in CASES[:2]), key=lambda speed: speed.tps)
+            for phase in PHASES
+        }
 
-    def best_peer(self, phase: Phase) -> Case:
-        return max(CASES[:2], key=lambda case: self.speeds[phase][case].tps)
+    @property
+    def flash_is_slower(self) -> bool:
+        return any(speed.tps > _WORTH_A_FLAG * self._with_flash(phase) for phase, speed in self.without_flash.items())
+
+    def _with_flash(self, phase: Phase) -> float:
+        return max(self.speeds[phase][case].tps for case in CASES[:2])
+
+    @cached_property
+    def fast_prefill(self) -> Speed | None:
+        """If --fast was not asked for, and would gain."""
+        speed = speed_of(replace(self.run, scenario=replace(self.run.scenario, fast=True)), "prefill", "layoutc")
+        return speed if speed.tps > NO_GAIN * self.speeds["prefill"]["layoutc"].tps else None
+
+    def gain(self, phase: Phase, over: Case | None = None) -> float:
+        """By default, over llama.cpp at its best."""
+        unfused = self.without_flash[phase].tps if self.without_flash and self.run.workload.is_interleaved else 0
+        theirs = self.speeds[phase][over].tps if over else max(self._with_flash(phase), unfused)
+        return self.speeds[phase]["layoutc"].tps / theirs
 
     def timing(self, phase: Phase) -> Timing:
         return self.run.decode() if phase == "decode" else self.run.prefill()
@@ -91,14 +123,10 @@ class Summary:
         workload = self.run.workload
         sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for kind, totals in workload.groups.items():
-            sums[kind.type][0] += totals.size * workload.share_read(kind.use)
-            sums[kind.type][1] += totals.weights * workload.share_multiplied(kind.use)
+            sums[kind.type][0] += totals.size * kind.read()
+            sums[kind.type][1] += totals.weights * kind.multiplied
         ordered = sorted(sums.items(), key=lambda item: -item[1][0])
         return {name: Traffic(*figures) for name, figures in ordered if figures[0]}
-
-    def fits(self, case: Case = "layoutc") -> bool | None:
-        ram = self.run.machine.device.ram
-        return None if ram is None else self.run.memory_bytes(case) <= ram * 1e9
 
     @cached_property
     def assumptions(self) -> tuple[str, ...]:
@@ -108,20 +136,30 @@ class Summary:
             notes += self._kernel_notes()
             if (run.scenario.threads or 0) > run.threads:
                 notes.append(f"It has only {plural(run.threads, 'core')}, so no more threads are counted.")
+        if self.draft.model and not (drafted := self.remedies[-1]).helps:
+            outcome = f"would decode {rate_text(drafted.tps)} tokens/s" if drafted.fits else "does not fit beside it"
+            notes.append(f"The draft model does not help: it {outcome}.")
         if device.assumed:
             notes.append(f"Assumed for this device: {', '.join(device.assumed)}.")
         return tuple(notes)
 
+    @property
+    def unmodelled_build(self) -> str | None:
+        device = self.run.machine.device
+        return "AMX" if device.amx else "KleidiAI" if device.target in _KLEIDIAI_TARGETS else None
+
     def _kernel_notes(self) -> list[str]:
         machine, workload = self.run.machine, self.run.workload
-        kinds = [kind for kind in workload.groups if workload.share_multiplied(kind.use)]
+        kinds = [kind for kind in workload.groups if kind.multiplied]
         guessed = {kind.type for kind in kinds if machine.kernel(kind, "plain").cost.estimated}
         counted = {kind.layout.name for kind in kinds if kind.layout and machine.kernel(kind, "layoutc").cost.estimated}
         notes = []
         if machine.is_modelled:
-            notes.append(f"Kernel speeds are modelled ({machine.core.name}), not timed; KleidiAI is not compared.")
+            notes.append(f"Kernel speeds are modelled ({machine.core.name}), not timed.")
         elif machine.device.name != HOST:
             notes.append(f"Kernel speeds were timed on another CPU ({machine.core.name}) and scaled by the clock.")
+        if unmodelled := self.unmodelled_build:
+            notes.append(f"llama.cpp's {unmodelled} build is not modelled.")
         if guessed:
             notes.append(f"No kernel was measured for {', '.join(sorted(guessed))}: a similar type stands in.")
         if counted:
@@ -140,20 +178,25 @@ class Summary:
             "weight_bytes_per_token": round(run.workload.weight_bytes()),
             "kv_bytes_per_token": round(self.cache_bytes_per_token),
             "ceiling_tps": self.ceiling_tps,
-            "fits": self.fits(),
+            "fits": run.fits,
+            "needed_bytes": round(run.needed_bytes),
         }
         if run.workload.described:
-            result["kv_cache_bytes"] = round(run.stored_cache_bytes)
+            result["kv_cache_bytes"] = round(run.stored_cache_bytes(run.scenario.context))
             result["types"] = {
                 name: {"bytes_per_token": round(part.bytes), "multiply_adds_per_token": round(part.multiply_adds)}
                 for name, part in self.traffic.items()
             }
         if run.detailed:
-            result |= {"threads": run.threads, "prompt": run.scenario.prompt}
+            result |= {"threads": run.threads, "prompt": run.scenario.prompt, "answer": run.scenario.answer}
             for phase, speeds in self.speeds.items():
                 result[phase] = {case: asdict(speed) for case, speed in speeds.items()}
+            result["without_flash_attention"] = {phase: asdict(speed) for phase, speed in self.without_flash.items()}
+            result["fast_prefill"] = self.fast_prefill and asdict(self.fast_prefill)
+            result["reply_seconds"] = {case: run.reply_seconds(case) for case in CASES}
             result["limit"] = {phase: self.timing(phase).limit.name.lower() for phase in PHASES}
             result["useful_threads"] = self.useful_threads
             result["memory_bytes"] = {case: round(run.memory_bytes(case)) for case in CASES}
             result["load_seconds"] = {case: run.load_seconds(case) for case in CASES}
-        return result | {"remedies": list(map(asdict, self.remedies)), "assumptions": list(self.assumptions)}
+        offered = [{"name": each.name, "change": each.change, "tps": each.tps} for each in self.helpful_remedies]
+        return result | {"remedies": offered, "assumptions": [*run.workload.warnings, *self.assumptions]}

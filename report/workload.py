@@ -1,14 +1,16 @@
 """What a model reads and computes for a token, from its header alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from math import prod
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
-from layoutc.report.attention import Attention, Settings, attention_layers, split_name
+from layoutc.report.caches import Memory, memory_of
+from layoutc.report.layers import layers_of
+from layoutc.report.settings import Settings, split_name
 from layoutc.rewriter.identify import is_projector
 from layoutc.rewriter.model import is_tied
 from layoutc.rewriter.roles import Role, role_of
@@ -17,15 +19,10 @@ from layoutc.rewriter.values import Value
 
 TYPES_BY_NAME = {kind.name: kind for kind in TYPES.values()}
 
-# Decoder-only models whose weights are each used once a token, or by the share of experts in use.
-_UNDERSTOOD_NAMES = """
-afmoe baichuan bloom cohere2 command-r dbrx deepseek deepseek2 exaone exaone4 falcon gemma gemma2 gemma3 glm4 glm4moe
-gpt-oss gpt2 gptneox granite granitemoe internlm2 lfm2 lfm2moe llama minicpm mistral3 mpt nemotron olmo olmo2 olmoe phi2
-phi3 phimoe qwen qwen2 qwen2moe qwen3 qwen3moe smollm3 stablelm starcoder starcoder2
-"""
-_UNDERSTOOD = frozenset(_UNDERSTOOD_NAMES.split())
 _TOWERS = ("v.", "a.", "mm.")  # vision and audio encoders stored beside the language model
-_TABLES = ("per_layer_token_embd.weight", "token_types.weight")
+_LAYER_TABLE = "per_layer_token_embd.weight"
+_TABLES = (_LAYER_TABLE, "token_types.weight", "nextn.embed_tokens.weight")
+_LAZY_BYTES = 4 << 30
 _REPACK_ROWS = 4  # llama.cpp repacks whole groups of rows: 8 of a K type, at least 4 of the others
 
 
@@ -56,6 +53,17 @@ class Kind:
     layout: Layout | None
     repackable: bool  # by llama.cpp at load, where it has a kernel for the type
     final: bool  # past the last attention, so only tokens whose logits are wanted get here
+    passes: int = 1  # in one step
+    chosen: float = 1  # the share of a stack of experts that a token uses
+
+    def read(self, tokens: float = 1) -> float:
+        """Times its bytes, in one step. Tokens choose experts independently, so a batch reads more of them."""
+        return 0 if self.use in (Use.LOOKUP, Use.UNUSED) else self.passes * float(1 - (1 - self.chosen) ** tokens)
+
+    @property
+    def multiplied(self) -> float:
+        """Times its weights, by one token."""
+        return self.passes * self.chosen if self.use in (Use.MATMUL, Use.HEAD, Use.EXPERTS) else 0
 
 
 @dataclass(frozen=True)
@@ -75,9 +83,9 @@ class Workload:
     header: Header
     groups: Mapping[Kind, Totals]
     kinds: tuple[Kind, ...] = ()  # one for each tensor
-    attention: Counter[Attention] = field(default_factory=Counter)
-    experts: int = 1
-    experts_used: int = 1
+    memory: Memory = field(default_factory=Memory)
+    on_disk: int = 0  # bytes that llama.cpp reads by the row, and never holds
+    warnings: tuple[str, ...] = ()  # what may make the whole forecast wrong
     assumptions: tuple[str, ...] = ()
 
     @property
@@ -93,53 +101,55 @@ class Workload:
     def parameters(self) -> int:
         return sum(totals.weights for totals in self.groups.values())
 
-    def share_read(self, use: Use, tokens: float = 1) -> float:
-        """Of a tensor's bytes, in one step. Tokens choose experts independently, so a batch reads more of them."""
-        if use is Use.EXPERTS:
-            return float(1 - (1 - self.share_multiplied(use)) ** tokens)
-        return 0.0 if use in (Use.LOOKUP, Use.UNUSED) else 1.0
-
-    def share_multiplied(self, use: Use) -> float:
-        """Of a tensor's weights, by one token."""
-        if use is Use.EXPERTS:
-            return self.experts_used / self.experts
-        return 1.0 if use in (Use.MATMUL, Use.HEAD) else 0.0
+    @property
+    def is_interleaved(self) -> bool:
+        return any(kind.layout for kind in self.groups)
 
     def weight_bytes(self, tokens: float = 1) -> float:
-        return sum(totals.size * self.share_read(kind.use, tokens) for kind, totals in self.groups.items())
+        return sum(totals.size * kind.read(tokens) for kind, totals in self.groups.items())
 
     @property
     def multiply_adds(self) -> float:
-        return sum(totals.weights * self.share_multiplied(kind.use) for kind, totals in self.groups.items())
-
-    def cache_elements(self, context: int) -> int:
-        """In one sequence's KV cache."""
-        layers = ((layer, count) for layer, count in self.attention.items() if not layer.shared)
-        return sum(count * layer.cached * min(context, layer.window or context) for layer, count in layers)
+        return sum(totals.weights * kind.multiplied for kind, totals in self.groups.items())
 
 
 def workload_of(header: Header) -> Workload:
     if is_projector(header.metadata.get):
         raise LayoutcError(f"{printable(header.name)}: this is a projector, and only language models are forecast")
     settings = Settings(header.metadata)
-    attention, notes = attention_layers(settings, header.tensors)
-    names = {tensor.name for tensor in header.tensors}
-    tied = is_tied(header.tensors)
-    kinds = tuple(_kind(tensor, _use(tensor, settings, names, tied), settings) for tensor in header.tensors)
-    stacks = [t.shape[2] for t, kind in zip(header.tensors, kinds, strict=True) if kind.use is Use.EXPERTS]
-    experts = max([*stacks, 1])
-    used = min(settings.count("expert_used_count"), experts)
-    if stacks and not used:
-        notes.append(f"The file does not say how many of its {experts} experts a token uses, so all are counted.")
-    if settings.architecture not in _UNDERSTOOD:
-        name = printable(settings.architecture[:40])
-        notes.insert(0, f"Architecture '{name}' is not known here: taken as a decoder that uses each matrix once.")
-    used = used or experts
+    layers = layers_of(settings, header.tensors)
+    memory = memory_of(settings, layers)
+    passes, last = Counter(layer.block for layer in layers), layers[-1].block if layers else None
+    names, tied = {tensor.name for tensor in header.tensors}, is_tied(header.tensors)
+    head = "" if settings.traits.headless else "token_embd.weight" if tied else "output.weight"
+    idle = _TOWERS + ("enc.",) * any(name.startswith("dec.") for name in names)
+
+    def kind_of(tensor: Tensor) -> Kind:
+        block, part = split_name(tensor.name)
+        predicts = block is not None and block >= settings.layers and settings.count("nextn_predict_layers")
+        absorbed = part == "attn_kv_b.weight" and f"blk.{block}.attn_k_b.weight" in names
+        unused = (predicts and block not in passes) or absorbed or tensor.name.startswith(idle)
+        use = Use.UNUSED if unused else Use.HEAD if tensor.name == head else _use(tensor, part)
+        times = 1 if block is None else max(passes[block], 1)
+        final = use is Use.HEAD or (bool(head) and times == 1 and block == last and part.startswith("ffn_"))
+        chosen = _chosen(tensor, settings) if use is Use.EXPERTS else 1
+        return Kind(tensor.type.name, use, tensor.layout, _is_repackable(tensor, use), final, times, chosen)
+
+    kinds = tuple(map(kind_of, header.tensors))
     groups: defaultdict[Kind, Totals] = defaultdict(Totals)
     for tensor, kind in zip(header.tensors, kinds, strict=True):
-        matrices = used if kind.use is Use.EXPERTS else prod(tensor.shape[2:])
-        groups[kind] += Totals(1, tensor.size, prod(tensor.shape), tensor.k * matrices, tensor.rows * matrices)
-    return Workload(header, dict(groups), kinds, attention, experts, used, tuple(notes))
+        matrices = round(prod(tensor.shape[2:]) * kind.chosen * kind.passes)
+        groups[kind] += Totals(
+            kind.passes, tensor.size, prod(tensor.shape), tensor.k * matrices, tensor.rows * matrices
+        )
+    notes = list(memory.notes)
+    if any(kind.use is Use.EXPERTS for kind in groups) and not settings.raw("expert_used_count"):
+        notes.append("The file does not say how many experts a token uses, so all are counted.")
+    if "enc." in idle:
+        notes.append("Its encoder reads the prompt, and is taken to cost what its decoder would.")
+    lazy = sum(t.size for t in header.tensors if t.name == _LAYER_TABLE and t.size > _LAZY_BYTES)
+    on_disk = lazy * settings.traits.lazy_table
+    return Workload(header, dict(groups), kinds, memory, on_disk, tuple(_warnings(settings)), tuple(notes))
 
 
 def workload_of_size(size: float) -> Workload:
@@ -148,25 +158,31 @@ def workload_of_size(size: float) -> Workload:
     return Workload(Header(f"a {size / 1e9:.3g} GB model", {}, ()), {kind: Totals(size=round(size))})
 
 
-def _use(tensor: Tensor, settings: Settings, names: set[str], tied: bool) -> Use:
-    layer, part = split_name(tensor.name)
+def _warnings(settings: Settings) -> Iterator[str]:
+    if not settings.traits.known:
+        name = printable(settings.architecture[:40])
+        yield f"Architecture '{name}' is not known here, so these figures, for a usual decoder, may be far off."
+    elif settings.traits.headless or not settings.has_memory:
+        yield "This model does not write token by token, so only the figures for prefill apply."
+
+
+def _use(tensor: Tensor, part: str) -> Use:
     role = role_of(tensor.name)
-    predicts = layer is not None and settings.count("nextn_predict_layers") and layer >= settings.layers
-    absorbed = part == "attn_kv_b.weight" and f"blk.{layer}.attn_k_b.weight" in names
-    if predicts or absorbed or tensor.name.startswith(_TOWERS):
-        return Use.UNUSED
-    if tensor.name == ("token_embd.weight" if tied else "output.weight"):
-        return Use.HEAD
-    if role is Role.LOOKUP or tensor.name in _TABLES or part.endswith("_exps.bias"):
+    if role is Role.LOOKUP or part in _TABLES or part.endswith("_exps.bias"):
         return Use.LOOKUP
     if len(tensor.shape) > 2 and (role is Role.EXPERTS or part.endswith("exps.weight")):
         return Use.EXPERTS
     return Use.MATMUL if tensor.rows > 1 and part.endswith(".weight") else Use.ELEMENTWISE
 
 
-def _kind(tensor: Tensor, use: Use, settings: Settings) -> Kind:
-    layer, part = split_name(tensor.name)
-    group = _REPACK_ROWS * (2 if tensor.type.block_size > 32 else 1)
+def _chosen(tensor: Tensor, settings: Settings) -> float:
+    """Each layer may store, and use, its own number of experts."""
+    block, part = split_name(tensor.name)
+    key = "attention.value_expert_used_count" if part.startswith("attn_") else "expert_used_count"
+    stored = max(tensor.shape[2], 1)
+    return min(settings.count(key, block or 0) or stored, stored) / stored
+
+
+def _is_repackable(tensor: Tensor, use: Use) -> bool:
     flat = use is Use.EXPERTS or (use in (Use.MATMUL, Use.HEAD) and prod(tensor.shape[2:]) == 1)
-    final = use is Use.HEAD or (layer == settings.layers - 1 and part.startswith("ffn_"))
-    return Kind(tensor.type.name, use, tensor.layout, flat and tensor.rows % group == 0, final)
+    return flat and tensor.rows % (_REPACK_ROWS * (2 if tensor.type.block_size > 32 else 1)) == 0

@@ -12,13 +12,11 @@ MIB = 1 << 20
 class Limit:
     what: str
     most: int
+    advice: str = "The file is probably damaged: download it again."
 
     def check(self, path: Path, value: int) -> None:
         if value > self.most:
-            raise LayoutcError(
-                f"{path}: {value:,} {self.what} is past the limit of {self.most:,}. "
-                "The file is probably damaged: download it again."
-            )
+            raise LayoutcError(f"{path}: {value:,} {self.what} is past the limit of {self.most:,}. {self.advice}")
 
 
 KEYS = Limit("metadata keys", 8192)
@@ -28,7 +26,9 @@ STRINGS = Limit("strings in metadata arrays", 8 * MIB)
 HEADER_BYTES = Limit("bytes of header", 1024 * MIB)
 ALIGNMENT = Limit("bytes of alignment", 64 * MIB)
 TENSORS = Limit("tensors", 65536)
-NAME_BYTES = Limit("bytes in a tensor's name", 63)
+NAME_BYTES = Limit(
+    "bytes in a tensor's name", 63, "llama.cpp cannot load it either: use the program that it was made for."
+)
 DIMENSIONS = Limit("dimensions in a tensor", 4)
 LAYOUTS = Limit("layouts", 64)
 OWN_KEY_BYTES = Limit("bytes in layoutc's keys", 16 * MIB)

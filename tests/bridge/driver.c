@@ -4,7 +4,8 @@
    DRIVER_SEQUENCES  how many run side by side (1)   DRIVER_NO_REPACK  turns llama.cpp's repacking off
    DRIVER_FLASH      1 or 0, for flash attention     DRIVER_SAVE       saves the model instead
    DRIVER_CACHE      the KV cache's type id          DRIVER_LORA       applies that adapter
-   DRIVER_TRACE      prints each node's op, and the weights that it reads */
+   DRIVER_TRACE      prints each node's op, and the weights that it reads
+   DRIVER_CONTEXT    only makes a context of that length for each sequence, as llama.cpp's programs do */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,8 +57,14 @@ int main(int argc, char **argv) {
     params.flash_attn_type = setting("DRIVER_FLASH", params.flash_attn_type);
     params.type_k = params.type_v = setting("DRIVER_CACHE", params.type_k);
     if (getenv("DRIVER_TRACE")) params.cb_eval = trace;
+    if (getenv("DRIVER_CONTEXT")) {
+        params.n_ctx = setting("DRIVER_CONTEXT", 0) * sequences;
+        params.n_batch = params.n_ubatch = llama_context_default_params().n_ubatch;
+        params.swa_full = false;
+    }
     struct llama_context *context = llama_init_from_model(model, params);
     if (!context) return 3;
+    if (getenv("DRIVER_CONTEXT")) return 0;
     if (getenv("DRIVER_LORA")) {
         struct llama_adapter_lora *adapter = llama_adapter_lora_init(model, getenv("DRIVER_LORA"));
         if (!adapter || llama_set_adapters_lora(context, &adapter, 1, (float[]){1})) return 4;

@@ -10,7 +10,7 @@ from layoutc.hardware.topology import Cores
 from layoutc.measure.peaks import Peaks
 from layoutc.report import Draft, Scenario, forecast, host
 from layoutc.report.constants import fitted
-from layoutc.report.gain import Step
+from layoutc.report.scenario import Step
 
 SMALL = "llama-3.2-1b"
 

@@ -1,0 +1,43 @@
+"""The layers that a token passes through. Where a model loops, several of them use one block's weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from layoutc.report.settings import MAX_LAYERS, Settings, split_name
+from layoutc.rewriter.tensors import Tensor
+
+
+class Layer(NamedTuple):
+    place: int  # in the metadata's lists
+    block: int
+    parts: frozenset[str]  # the names of that block's tensors
+
+
+def layers_of(settings: Settings, tensors: Sequence[Tensor]) -> list[Layer]:
+    parts: defaultdict[int, set[str]] = defaultdict(set)
+    for tensor in tensors:
+        block, part = split_name(tensor.name)
+        if block is not None:
+            parts[block].add(part)
+    if parts and min(parts) >= settings.layers:  # a file of prediction layers alone runs as a draft
+        order = [(block, block) for block in range(settings.layers, settings.blocks)]
+    else:
+        order = list(islice(_trunk(settings), MAX_LAYERS))
+    names = {block: frozenset(parts[block]) for block in {block for _, block in order}}
+    return [Layer(place, block, names[block]) for place, block in order]
+
+
+def _trunk(settings: Settings) -> Iterator[tuple[int, int]]:
+    count = settings.layers
+    if stack := settings.count("hrm.layers_per_stack"):
+        # The low stack runs for its cycles, then the high one once.
+        turns = settings.count("hrm.l_cycles") + 1
+        yield from ((place, place % stack + stack * (place // stack % turns == turns - 1)) for place in range(count))
+        return
+    stored = max(count // max(settings.count("metis.pass_count"), 1), 1)
+    yield from ((place, place % stored) for place in range(count))
+    looped = range(settings.count("loop.start"), min(settings.count("loop.end") or count, count))
+    for _ in range(1, min(settings.count("num_loops") or settings.count("loop.count"), MAX_LAYERS)):
+        yield from ((block, block) for block in looped)

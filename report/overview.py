@@ -1,0 +1,131 @@
+"""Several models on one device, or one model on several devices, as a table. The text and the page both show these."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from layoutc.report.remedies import NO_GAIN
+from layoutc.report.scenario import Phase
+from layoutc.report.summary import Summary
+from layoutc.report.text import Rows, joined, wrapped
+from layoutc.words import duration_text, plural, rate_text, size_text, table
+
+_FITS = {True: "yes", False: "NO", None: "-"}
+
+
+@dataclass(frozen=True)
+class Overview:
+    title: str
+    lead: list[str]  # what to read if nothing else is read
+    rows: Rows
+    align: str
+    notes: list[str]
+
+    def text(self) -> str:
+        parts = [wrapped(self.lead), wrapped([self.title]), table(self.rows, self.align), wrapped([" ".join(self.notes)])]
+        return joined(parts)
+
+
+def overviews(by_device: Sequence[Sequence[Summary]]) -> list[Overview]:
+    """There is none for one model on one device."""
+    if any(len(reports) > 1 for reports in by_device):
+        return list(map(_of_models, by_device))
+    return [_of_devices([report for (report,) in by_device])] if len(by_device) > 1 else []
+
+
+def _of_models(reports: Sequence[Summary]) -> Overview:
+    reports = sorted(reports, key=lambda report: report.run.workload.size)
+    run, names = reports[0].run, _short_names(reports)
+    rows: Rows = [("model", "size", "fits", "prefill (gain)", "decode (gain)", "reply")]
+    for name, report in zip(names, reports, strict=True):
+        each = report.run
+        if each.fits is False:
+            speeds = ["-"] * 3
+        elif each.detailed:
+            speeds = [_with_gain(report, "prefill"), _with_gain(report, "decode"), duration_text(each.reply_seconds())]
+        else:
+            speeds = ["-", f"at most {rate_text(report.ceiling_tps)}", "-"]
+        rows.append((name, size_text(each.workload.size), _FITS[each.fits], *speeds))
+    ram = f", {run.machine.device.ram:.4g} GB" if run.machine.device.ram else ""
+    threads = f", {plural(run.threads, 'thread')}" if run.detailed else ""
+    title = f"{run.machine.device.title}{ram}{threads}: tokens/s with layoutc{' --fast' * run.scenario.fast}"
+    notes = [
+        f"Prefill reads the prompt ({run.scenario.prompt:,} tokens), and decode writes the answer "
+        f"({run.scenario.answer:,}). A reply is both. Gains are over llama.cpp at its best.",
+        "Quality is not forecast: of one model's files, a larger one answers better. "
+        "Ask for one model to see its ranges and assumptions.",
+        *_machine_notes(reports),
+    ]
+    return Overview(title, [_choice(reports), *_warnings(reports, names)], rows, "<>>>>>", notes)
+
+
+def _choice(by_size: Sequence[Summary]) -> str:
+    runs = [report.run for report in by_size]
+    device, fitting = runs[0].machine.device, [run for run in runs if run.fits is not False]
+    if not fitting:
+        least = min(runs, key=lambda run: run.needed_bytes)
+        needs = f"{least.workload.header.name} needs the least, {size_text(least.needed_bytes)}"
+        return f"None of these fits in the {device.ram:.4g} GB of {device.title}: {needs}."
+    timed = all(run.detailed for run in fitting)
+    soonest = min(fitting, key=lambda run: run.reply_seconds() if timed else run.decode().seconds)
+    first, last = (f", in about {duration_text(run.reply_seconds())}" * timed for run in (soonest, fitting[-1]))
+    largest = "the largest that fits" if device.ram else "the largest"
+    said = f"On {device.title}, {soonest.workload.header.name} replies soonest{first}"
+    if soonest is fitting[-1]:
+        return f"{said}, and is {'the only one that fits' if len(fitting) == 1 else largest}."
+    return f"{said}; {fitting[-1].workload.header.name} is {largest}{last.replace(', in', ', and takes')}."
+
+
+def _short_names(reports: Sequence[Summary]) -> list[str]:
+    """The files of one repository go by their tags."""
+    names = [report.run.workload.header.name for report in reports]
+    repositories, _, tags = zip(*(name.rpartition(":") for name in names), strict=True)
+    return list(tags) if len(set(repositories)) == 1 and "/" in repositories[0] else names
+
+
+def _warnings(reports: Sequence[Summary], names: Sequence[str]) -> Iterator[str]:
+    about: defaultdict[str, list[str]] = defaultdict(list)
+    for report, name in zip(reports, names, strict=True):
+        for warning in report.run.workload.warnings:
+            about[warning].append(name)
+    return (text if len(some) == len(names) else f"{', '.join(some)}: {text}" for text, some in about.items())
+
+
+def _of_devices(reports: Sequence[Summary]) -> Overview:
+    run = reports[0].run
+    settings = f", context {run.scenario.context:,}, prompt {run.scenario.prompt:,}" if run.workload.described else ""
+    title = f"{run.workload.header.name}{settings}, batch {run.scenario.batch}: tokens/s after rewriting"
+    rows: Rows = [("device", "threads", "GB/s", "ceiling", "decode (gain)", "prefill (gain)", "decode limit", "fits")]
+    rows += map(_device_row, reports)
+    detailed = [report for report in reports if report.run.detailed]
+    flat = [report.run.machine.device.name for report in detailed if report.gain("decode") < NO_GAIN]
+    notes = [f"Rewriting will not speed decode on {', '.join(flat)}."] if flat else []
+    notes.append(
+        "Prefill reads the prompt, and decode writes the answer. The ceiling is what the memory allows decode."
+    )
+    if detailed:
+        notes.append("Gains are over llama.cpp at its best. Ask for one device to see its ranges and assumptions.")
+    notes += [*_machine_notes(reports), *run.workload.assumptions]
+    return Overview(title, list(run.workload.warnings), rows, "<>>>>><>", notes)
+
+
+def _device_row(report: Summary) -> tuple[str, ...]:
+    run, device = report.run, report.run.machine.device
+    memory = f"{device.bandwidth:.1f}", rate_text(report.ceiling_tps)
+    if not run.detailed:
+        return device.name, "-", *memory, "-", "-", "-", _FITS[run.fits]
+    speeds = _with_gain(report, "decode"), _with_gain(report, "prefill")
+    limit = run.decode().limit.name.lower().replace("_", " ")
+    return device.name, str(run.threads), *memory, *speeds, limit, _FITS[run.fits]
+
+
+def _machine_notes(reports: Sequence[Summary]) -> Iterator[str]:
+    by_device = {report.run.machine.device.name: report for report in reports if report.run.detailed}
+    if modelled := [name for name, report in by_device.items() if report.run.machine.is_modelled]:
+        yield f"Kernel speeds are modelled, not timed, for {', '.join(modelled)}."
+    for build in dict.fromkeys(filter(None, (report.unmodelled_build for report in by_device.values()))):
+        yield f"llama.cpp's {build} build is not modelled."
+
+
+def _with_gain(report: Summary, phase: Phase) -> str:
+    return f"{rate_text(report.speeds[phase]['layoutc'].tps)} ({report.gain(phase):.2f}x)"
