@@ -25,8 +25,9 @@ from layoutc.measure.peaks import host_peaks
 from layoutc.runtime.cache import cache_dir
 from layoutc.runtime.sources import read_layout
 
-# Apple's cores and Oryon run SMMLA no faster than SDOT, and have no faithful model: this pair stands in for them.
-PAIRS = (*MODELLED_CORES.items(), ("neoverse-v2", "neon-dotprod"))
+# Apple's cores and Oryon run SMMLA no faster than SDOT, and have no faithful model. V1, the widest, stands in for them;
+# device files printed by earlier releases name V2.
+PAIRS = (*MODELLED_CORES.items(), ("neoverse-v1", "neon-dotprod"), ("neoverse-v2", "neon-dotprod"))
 TYPES = (*peer_arm.ACTIVATIONS, *peer_arm.FLOAT_TYPES)
 PARTS = ("peer", "ours", "host")
 

@@ -43,6 +43,10 @@ class Point:
     baseline: Run | None = None  # if given, the point is a ratio to this
 
     @property
+    def is_early(self) -> bool:
+        return not self.run.machine.tiles_plain_rows
+
+    @property
     def device(self) -> str:
         return self.run.machine.device.name
 
@@ -50,7 +54,7 @@ class Point:
 @functools.cache
 def forecast(point: Point, constants: Fitted) -> Speed:
     def speed(run: Run) -> Speed:
-        return speed_of(replace(run, machine=_machine(run.machine.device, constants)), point.phase, "runtime_repack")
+        return speed_of(replace(run, machine=_machine(run.machine.device, constants, run.machine.tiles_plain_rows)), point.phase, "runtime_repack")
 
     own, base = speed(point.run), speed(point.baseline).tps if point.baseline else 1
     return Speed(own.tps / base, own.low / base, own.high / base)
@@ -108,10 +112,11 @@ def repacking_only(workload: Workload, types: Collection[str]) -> Workload:
 def _points(line: int, row: Mapping[str, str], reading: Mapping[str, Any]) -> Iterator[Point]:
     device = device_named(reading["device"])
     machine = Machine(replace(device, smmla_per_cycle=None) if reading.get("dotprod") else device)
+    machine = replace(machine, tiles_plain_rows=not reading.get("early"))
     phase: Phase = "prefill" if row["test"].startswith("pp") else "decode"
     workload = _workload(row["model"], _ALIASES.get(row["quant"], row["quant"]))
     runs = {
-        column: Run(repacking_only(workload, reading[column]), machine, _scenario(row))
+        column: Run(repacking_only(workload, reading[column]), machine, _scenario(row), flash=False)
         for column in ("before", "after")
         if column in reading and row[f"{column}_tps"]
     }
@@ -137,8 +142,8 @@ def _workload(model: str, mix: str) -> Workload:
 
 
 @functools.cache
-def _machine(device: Device, constants: Fitted) -> Machine:
-    return Machine(device, constants=constants)
+def _machine(device: Device, constants: Fitted, tiles_plain_rows: bool) -> Machine:
+    return Machine(device, constants=constants, tiles_plain_rows=tiles_plain_rows)
 
 
 @functools.cache

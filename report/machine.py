@@ -71,6 +71,7 @@ class Machine:
     calibration: Calibration | None = None
     constants: Fitted = field(default_factory=fitted)
     notes: tuple[str, ...] = ()
+    tiles_plain_rows: bool = True  # as llama.cpp has since April 2024; some published runs are older
     _kernels: dict[tuple[Kind, Case], PricedKernel] = field(default_factory=dict, init=False, compare=False)
 
     @property
@@ -166,6 +167,8 @@ class Machine:
         repacked = peer.repacked(kind.type) if case != "plain" and kind.repackable else None
         if not repacked and not peer.modelled and TYPES_BY_NAME[kind.type].block_size == 256:
             gemm_from = 8
+        if not (repacked or self.tiles_plain_rows):
+            gemm_from = math.inf
         cost = repacked or peer.plain(kind.type) or self._unmeasured(kind.type)
         return PricedKernel(self._real(cost, peer), self.peer_stall, tokens, bool(repacked), gemm_from, not repacked)
 
