@@ -84,7 +84,10 @@ def _cannot_run(name: str, cause: str | None) -> LayoutcError:
 def preload() -> None:
     """Lets llama-cpp-python load rewritten files. Call it before importing `llama_cpp`."""
     if _MACOS:
-        raise LayoutcError("macOS takes the bridge only when a program starts: use `layoutc run -- python ...`.")
+        raise LayoutcError(
+            "on macOS the bridge cannot reach a llama.cpp that Python loads: the system binds it as a program starts. "
+            "Use `layoutc run -- llama-server ...` and talk to that, or load the plain model."
+        )
     if hasattr(ctypes.CDLL(None), "layoutc_ggml_problem"):  # `layoutc run` or LD_PRELOAD has done it
         return
     if "llama_cpp" in sys.modules or _ggml_is_loaded():

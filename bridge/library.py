@@ -23,6 +23,7 @@ from layoutc.runtime.threads import in_parallel
 from layoutc.runtime.toolchain import Compiler
 
 CMAKE_FILE = "layoutc.cmake"
+_SYSTEM_FLAGS = {"android": core.ANDROID_FLAGS, "macos": ("-Wl,-install_name,@rpath/liblayoutc.dylib",)}
 Progress = Callable[[int, int], None]
 _Result = TypeVar("_Result")
 
@@ -82,8 +83,7 @@ def build_library(
     with tempfile.TemporaryDirectory(prefix=".layoutc-", dir=out.parent) as scratch:
         objects = _in_parallel(lambda kernel: kernel.compile(tools.compiler), kernels, progress)
         fresh = Path(scratch, "bridge.dylib" if tools.system == "macos" else "bridge.so")
-        flags = {"android": ["-llog"], "macos": ["-Wl,-install_name,@rpath/liblayoutc.dylib"]}.get(tools.system, [])
-        core.link(tools.linker, fresh, registry, [*objects, *flags])
+        core.link(tools.linker, fresh, registry, [*objects, *_SYSTEM_FLAGS.get(tools.system, ())])
         fresh.replace(out)  # never written in place: a running program may have the old one mapped
     return Built(tools.system, architecture, tools.old_system)
 

@@ -12,7 +12,8 @@ from layoutc.measure.bench_llama import PLAIN, Contender
 from layoutc.text_files import read_text
 
 CHUNK = 512  # tokens, of which the second half are scored
-_SHORTEST_CHUNK = 32  # --fast leaves a smaller batch exact
+_SHORTEST_CHUNK = 128
+_FEWEST_SCORED = 100  # llama-perplexity gives no statistics for fewer
 _MOST_BYTES = 64 << 20
 _LONG_TOKEN = 16  # characters: no more of a text than this allows for is tokenised
 _LABELS = {"kl_divergence": "Mean +KLD", "same_top_token_percent": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
@@ -48,6 +49,10 @@ def text_from(path: Path | None) -> Text:
         raise LayoutcError(f"{path}: {error}. Give --text a plain text file.") from None
 
 
+def _scored(chunk: int) -> int:
+    return chunk - 1 - chunk // 2
+
+
 @dataclass(frozen=True)
 class Scorer:
     program: Path
@@ -74,11 +79,12 @@ class Scorer:
             for key, label in _LABELS.items():
                 figures[key][name] = self._estimate(label, output, name)
         (self.scratch / "logits").unlink()
-        return Answers(text.name, chunks * (chunk - 1 - chunk // 2), figures)
+        return Answers(text.name, chunks * _scored(chunk), figures)
 
     def _reference(self, chunk: int) -> str:
         plain = replace(next(iter(self.contenders.values())), case=PLAIN)
-        return self._run(plain, chunk, "-f", self.scratch / "text", "--no-escape", "--chunks", self.settings.chunks)
+        chunks = max(self.settings.chunks, _FEWEST_SCORED // max(_scored(chunk), 1) + 1)
+        return self._run(plain, chunk, "-f", self.scratch / "text", "--no-escape", "--chunks", chunks)
 
     def _run(self, contender: Contender, chunk: int, *work: object) -> str:
         shared = "-c", chunk, "-b", chunk, *self.settings.cache_options, "--kl-divergence-base", self.scratch / "logits"

@@ -36,8 +36,7 @@ class Comparison:
             "settings": asdict(self.settings) | {"cache": str(self.settings.cache)},
             "contexts": [_context_json(context, figures) for context, figures in self.contexts.items()],
             "start_seconds": _samples_json(self.starts),
-            "answers": self.answers
-            and {"text": self.answers.text, "tokens": self.answers.tokens} | asdict(self.answers)["figures"],
+            "answers": _answers_json(self.answers) if self.answers else None,
             "notes": self.notes,
         }
 
@@ -103,6 +102,10 @@ def _about(model: Model, trial: Run) -> dict[str, Any]:
 def _context_json(context: int, figures: Figures) -> dict[str, Any]:
     result: dict[str, Any] = {"context": context} | {key: _samples_json(each) for key, each in figures.items()}
     return result | {"best_stock": {key: best_stock(figures[key]) for key in SPEEDS}}
+
+
+def _answers_json(answers: Answers) -> dict[str, Any]:
+    return {"text": answers.text, "tokens": answers.tokens, **asdict(answers)["figures"]}
 
 
 def _samples_json(samples: Mapping[str, Sample]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Every constant of the gain model. None belongs to one model or one run; docs/report.md gives their origins."""
+"""Every constant of the gain model. None belongs to one model or one run."""
 
 import functools
 import json
@@ -21,7 +21,7 @@ STATE_CYCLES = 0.5  # assumed, for each value of a recurrent state and each toke
 # A --fast gemm's time, whatever the type, over that of the exact Q4_K one. From benchmarks.fast.
 ROUNDED_MODELLED, ROUNDED_TIMED = 0.77, 0.85
 
-# llama.cpp's other work, in the same cycles. From profiles on x86-64.
+# llama.cpp's other work, in the same cycles. From profiles on an Ice Lake Xeon.
 ELEMENTWISE_CYCLES = 3.0  # per output of a matmul, and per element of a norm or a bias: one more pass over floats
 ROW_CYCLES = 25.0  # its plain kernels, per output: a call, and a sum across lanes
 X86_STALL = 1.0  # its x86 kernels do not prefetch, so their reading and arithmetic add up

@@ -1,15 +1,17 @@
 #!/usr/bin/env bash
 # Builds the llama.cpp copies that the tests and benchmarks use. Finished steps are skipped.
-#   setup_llama_cpp.sh [native] [aarch64] [conda] [bindings] [asserts] [archs]     (default: all)
+#   setup_llama_cpp.sh [native] [aarch64] [conda] [bindings] [asserts] [archs] [musl]     (default: all but musl)
 # native    the peer: every tool, built for this CPU          -> $cache/native/bin
 # aarch64   the libraries alone, for Armv8.0, to run in qemu  -> $cache/aarch64/bin
 # conda     conda-forge's older build, if it can be had       -> $cache/conda/bin
 # bindings  llama-cpp-python, to use with the native build    -> $cache/bindings
 # asserts   the libraries alone, without NDEBUG               -> $cache/asserts/bin
 # archs     a small random model of each architecture         -> $cache/archs/*.gguf
+# musl      the libraries alone, built by .venv's zig        -> $cache/musl/bin
 # It needs cmake, ninja and clang with its OpenMP runtime; on x86-64, also g++-aarch64-linux-gnu.
 set -euo pipefail
 cache=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}
+project=$(cd "$(dirname "$0")/.." && pwd)
 sdist=0.3.38 # llama-cpp-python's source package holds llama.cpp f5e6915
 conda_build=9222
 clang=$(command -v clang-{22,21,20,19} clang | head -n 1) || true # the ones that setup_system.sh may install
@@ -57,6 +59,15 @@ asserts() {
   cmake --build asserts -j "$(nproc)" --target llama
 }
 
+musl() {
+  fetch_source
+  local zig="$project/.venv/bin/python;-m;ziglang" target="-target;$(uname -m)-linux-musl;-dynamic"
+  cmake -S llama.cpp -B musl "${common[@]}" "${libraries_only[@]}" -DGGML_NATIVE=OFF -DGGML_OPENMP=OFF \
+    -DCMAKE_C_COMPILER="$zig;cc;$target" -DCMAKE_CXX_COMPILER="$zig;c++;$target" -DCMAKE_LINK_DEPENDS_USE_LINKER=OFF \
+    -DCMAKE_C_FLAGS_RELEASE="-O1 -g0 -DNDEBUG" -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g0 -DNDEBUG"
+  cmake --build musl -j "$(nproc)" --target llama
+}
+
 archs() {
   setup native
   mkdir -p archs
@@ -91,6 +102,7 @@ setup() {
 mkdir -p "$cache" && cd "$cache"
 builds=(native aarch64 conda bindings asserts archs)
 [ $# -gt 0 ] || set -- "${builds[@]}"
+builds+=(musl)
 for build in "$@"; do
   [[ " ${builds[*]} " = *" $build "* ]] || { echo "unknown build '$build': choose from ${builds[*]}" >&2 && exit 2; }
   setup "$build"

@@ -1,4 +1,10 @@
 #!/usr/bin/env bash
-# Runs every architecture, real models of experts and of few bits, and a long context.    sweep.sh [PYTEST OPTION]...
-exec "$(dirname "$0")/test.sh" -m "sweep or not sweep" --dist load \
-  tests/bridge/test_{architectures,few_bits,granite,long_context}.py "$@"
+# Runs every architecture, real models of experts and of few bits, a long context, and musl.
+#   sweep.sh [PYTEST OPTION]...
+set -euo pipefail
+cd "$(dirname "$0")"
+./setup_system.sh
+./setup_python.sh dev,zig
+./setup_llama_cpp.sh musl
+exec ./test.sh -m "sweep or not sweep" --dist load \
+  tests/bridge/test_{architectures,few_bits,granite,long_context,other_c_libraries}.py "$@"

@@ -7,11 +7,13 @@
 
 #include <dlfcn.h>
 #include <errno.h>
-#include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#ifndef __ANDROID__
+#include <spawn.h>
+#endif
 
 extern char **environ;
 
@@ -83,21 +85,32 @@ static FILE *extract_text(const struct lc_layout *layout, FILE *file) {
     return text;
 }
 
+/* Its input is that file, and its output goes to stderr. Returns an error number, or 0. */
+static int spawn(pid_t *child, char *const *command, int input) {
+#ifdef __ANDROID__ /* Termux has no posix_spawn */
+    if ((*child = fork()) != 0) return *child < 0 ? errno : 0;
+    if (dup2(input, STDIN_FILENO) >= 0 && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0) execve(command[0], command, environ);
+    _exit(127);
+#else
+    posix_spawn_file_actions_t actions;
+    int error = posix_spawn_file_actions_init(&actions);
+    if (error) return error;
+    posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
+    error = posix_spawn(child, command[0], &actions, NULL, command, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    return error;
+#endif
+}
+
 /* Closes `text`, and returns the builder's process id, or 0. */
 static pid_t start_builder(const char *kind, const char *name, const char *target, FILE *text) {
     char path[MAX_PATH];
     library_path(path, kind, name, target);
     const char *python = getenv("LAYOUTC_PYTHON");
     const char *command[] = {python, "-P", "-m", BUILDER, kind, name, target, path, NULL};
-    posix_spawn_file_actions_t actions;
     pid_t builder = 0;
-    int error = text ? posix_spawn_file_actions_init(&actions) : errno;
-    if (text && !error) {
-        posix_spawn_file_actions_adddup2(&actions, fileno(text), STDIN_FILENO);
-        posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-        error = posix_spawn(&builder, python, &actions, NULL, (char *const *)command, environ);
-        posix_spawn_file_actions_destroy(&actions);
-    }
+    int error = text ? spawn(&builder, (char *const *)command, fileno(text)) : errno;
     if (text) fclose(text);
     if (error) lc_say("cannot start %s: %s", python, strerror(error));
     return error ? 0 : builder;

@@ -20,7 +20,7 @@ from layoutc.hardware.defaults import default_layout
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.toolchain import Compiler, find_program
 from tests.support import llama
-from tests.support.bridge import HERE, assert_close, assert_says, driver, logits, run, said
+from tests.support.bridge import HERE, assert_close, assert_says, driver, like_termux, logits, run, said
 from tests.support.harness import QEMU_CPUS, STRICT, compiler_named, emulator, llvm
 from tests.support.rewriting import layout_file
 
@@ -85,13 +85,16 @@ def test_it_needs_only_an_old_glibc(arm):
 
 
 @pytest.mark.llama
-def test_the_command_holds_the_defaults_and_the_models_named(tmp_path, cli, sample):
+def test_the_command_holds_the_models_named_and_on_request_the_defaults(tmp_path, cli, sample):
     """Both of the other layouts have one name, so only their digests tell them apart."""
     models = {"default": rewriter.rewrite(sample.plain, tmp_path / "default.gguf", target="neon-i8mm").paths[0]}
     for name, chunk in (("named", 8), ("other", 16)):
         layouts = [layout_file(tmp_path, "Q4_K", 8, chunk)]
         models[name] = rewriter.rewrite(sample.plain, tmp_path / f"{name}.gguf", layouts=layouts).paths[0]
     assert "LD_PRELOAD=./lib.so" in cli("bridge", models["named"], "--target", "portable", "-o", "lib.so").stdout
+    alone = {"bridged": False, "env": {"LD_PRELOAD": tmp_path / "lib.so"}}
+    assert_says(run(driver(), models["default"], tmp_path / "out", ok=False, **alone), "layoutc bridge")
+    cli("bridge", models["named"], "--all", "--target", "portable", "-o", "lib.so")
 
     bare = {"bridged": False, "env": {"LD_PRELOAD": tmp_path / "lib.so", "PATH": ""}}
     expected, _ = logits(tmp_path, driver(), sample.plain)
@@ -145,19 +148,11 @@ def test_a_device_file_is_held_to_the_system_that_it_names(tmp_path, bridge, sys
 
 @pytest.mark.toolchains
 def test_a_phone_gets_a_library_from_a_compiler_for_android(tmp_path, bridge, monkeypatch):
-    """gcc stands in for the NDK, with its macro, and with what bionic has beyond glibc."""
-    gcc = compiler_named("gcc", "aarch64")
-    (tmp_path / "android").mkdir()
-    (tmp_path / "android/log.h").write_text(
-        "enum { ANDROID_LOG_WARN };\nint __android_log_write(int, const char *, const char *);\n"
-    )
-    (tmp_path / "stdio.h").write_text("#include_next <stdio.h>\n#define funopen(...) NULL\n#define fpos_t long\n")
-    (tmp_path / "log.c").write_text("int __android_log_write(void) { return 0; }")
-    gcc.run(["-shared", "-fPIC", "log.c", "-o", "liblog.so"])
-    monkeypatch.setenv("CC", f"{gcc} -D__ANDROID__ -I. -L.")
+    monkeypatch.setenv("CC", str(like_termux(compiler_named("gcc", "aarch64"), tmp_path)))
     out = bridge("--device", "snapdragon-8-gen-3", "-o", "lib.so")
     assert "Android" in out and "Termux" in out and "glibc" not in out
-    assert "liblog.so" in llvm("objdump", "-p", tmp_path / "lib.so")
+    dynamic = llvm("readelf", "-d", tmp_path / "lib.so")
+    assert "liblog.so" in dynamic and "GLOBAL" in dynamic
 
 
 @pytest.mark.toolchains

@@ -36,6 +36,20 @@ def test_inspect_reads_every_shard(cli, hub, shards):
     assert cli("inspect", "-hf", "user/set:q6_k", env=hub.env).stdout == cli("inspect", shards[0]).stdout
 
 
+def test_report_compares_a_repositorys_models_by_their_headers(cli, hub, model, tmp_path):
+    files = {"m-Q4_K_M.gguf": model, "m-Q2_K.gguf": write_gguf(tmp_path / "small.gguf"), "m-Q8_0.gguf": b"broken"}
+    hub.publish("user/repo", files | {"mmproj-f16.gguf": b"no model"})
+    result = cli("report", "-hf", "user/repo", "--device", "rpi5", env=hub.env)
+    assert "user/repo:Q2_K replies soonest" in result.stdout and "left out: user/repo/m-Q8_0.gguf" in result.stderr
+    assert [line.split()[0] for line in result.stdout.split("\n\n")[2].splitlines()] == ["model", "Q2_K", "Q4_K_M"]
+    assert hub.sent < model.stat().st_size / 4 and not hub.cache.exists()
+    remote, local = (
+        json.loads(cli("report", *each, "--device", "rpi5", "--json", env=hub.env).stdout)
+        for each in (["-hf", "user/repo:q4_k_m"], [model])
+    )
+    assert remote == local | {"model": "user/repo:Q4_K_M"}
+
+
 def test_rewrite_fetches_once_and_then_works_offline(cli, hub, shards, tmp_path):
     assert "Would write s-Q6_K.layoutc-00001" in cli("rewrite", "-hf", "user/set", "--dry-run", env=hub.env).stdout
     assert not hub.cache.exists()

@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from layoutc.report import forecast
 from layoutc.report.api import after_rewrite
 from layoutc.report.page import render
 from layoutc.rewriter import rewrite
-from tests.support.gguf_files import Tensor, usual_tensors, write_gguf
+from tests.support.gguf_files import Tensor, usual_tensors, write_gguf, write_shards
 
 PERF = Path(__file__).with_name("perf") / "reference.txt"
 HOSTILE = '<script>alert(1)</script>"\x1b[2J{{7*7}}'
@@ -46,6 +47,40 @@ def test_several_devices_give_one_table_and_one_page(cli, tmp_path):
     ).stdout.splitlines()
     assert [line.split()[0] for line in lines[2:6]] == ["device", *names]
     assert Page((tmp_path / "r.html").read_text()).tags.count("svg") == 4 + 4 + 1
+
+
+def test_several_models_get_one_sentence_and_one_table(cli, tmp_path):
+    models = ["llama-3.3-70b", "llama-3.2-1b", "qwen3-8b"]
+    lead, _, table, _ = cli("report", *models, "--device", "rpi5", "--html", "r.html").stdout.split("\n\n")
+    assert re.fullmatch(r"On Raspberry Pi 5, llama-3.2-1b\S+ replies soonest.*qwen3-8b\S+ is the\slargest that.*", lead, re.S)
+    cells = [(line.split(":")[0], line.split()[3]) for line in table.splitlines()[1:]]
+    assert cells == [("llama-3.2-1b", "yes"), ("qwen3-8b", "yes"), ("llama-3.3-70b", "NO")]
+    assert "replies soonest" in Page((tmp_path / "r.html").read_text()).text
+    both = json.loads(cli("report", *models[:2], "--device", "rpi5", "--device", "grace", "--json").stdout)
+    assert [(each["device"], each["fits"]) for each in both] == [("rpi5", 0), ("rpi5", 1), ("grace", 1), ("grace", 1)]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [("--device rpi5 --ram 0.5", "None of these fits"), ("--device rpi5 --ram 1", "the only one"), ("--bandwidth 9", "at most")],
+)
+def test_the_choice_among_models(cli, options, words):
+    assert words in " ".join(cli("report", "llama-3.2-1b", "qwen3-8b", *options.split()).stdout.split())
+
+
+def test_a_folder_of_files_counts_each_model_once(cli, tmp_path):
+    write_shards(tmp_path, stem="set")
+    write_gguf(tmp_path / "mmproj.gguf", architecture="clip")
+    assert isinstance(json.loads(cli("report", *tmp_path.glob("*.gguf"), "--device", "rpi5", "--json").stdout), dict)
+    write_gguf(tmp_path / "novel.gguf", architecture="novel")
+    out = cli("report", "*.gguf", "--device", "rpi5").stdout
+    assert "novel.gguf: Architecture 'novel' is not known" in out.partition("\n\n")[0] and "mmproj" not in out
+
+
+def test_a_file_with_no_tensors_or_too_long_a_name_is_refused_for_that(cli, tmp_path):
+    assert "no tensors" in cli("report", write_gguf(tmp_path / "m.gguf", []), "--device", "rpi5", status=1).stderr
+    message = cli("report", write_gguf(tmp_path / "m.gguf", [Tensor("n" * 64)]), "--device", "rpi5", status=1).stderr
+    assert "llama.cpp cannot load it" in message and "damaged" not in message
 
 
 def test_the_host_needs_no_compiler(cli, tmp_path):
@@ -92,7 +127,7 @@ def test_names_from_the_file_stay_text(tmp_path):
     assert all(char.isprintable() or char == "\n" for char in html + report.text())
 
 
-@pytest.mark.parametrize("tensors", [[], [Tensor("position_embd.weight")], [Tensor("output.weight", shape=(256, 0))]])
+@pytest.mark.parametrize("tensors", [[Tensor("position_embd.weight")], [Tensor("output.weight", shape=(256, 0))]])
 def test_a_model_with_nothing_to_multiply_still_gets_a_page(tmp_path, tensors):
     report = forecast(write_gguf(tmp_path / "m.gguf", tensors), "rpi5")
     assert "decode" not in report.as_json() and "cannot pass" in render([report])

@@ -9,6 +9,8 @@ from layoutc.hardware.devices import known_devices
 from layoutc.hardware.topology import Cores
 from layoutc.measure.peaks import Peaks
 from layoutc.report import Draft, Scenario, forecast, host
+from layoutc.report.api import machine_for, report_on
+from layoutc.report.presets import Preset
 from layoutc.report.constants import fitted
 from layoutc.report.scenario import Step
 
@@ -89,9 +91,71 @@ def test_only_repacking_at_load_costs_memory_and_time():
 
 def test_a_model_that_does_not_fit_is_told_so_first():
     assert "does not fit" in forecast("deepseek-v3", "rpi5").text().splitlines()[1]
-    tight = forecast("llama-3.1-8b", "rpi5", ram=6)
-    assert tight.fits("layoutc") and not tight.fits("runtime_repack")
-    assert not forecast("llama-3.1-8b", "rpi5", ram=6, scenario=Scenario(context=16384)).fits()
+    assert forecast("llama-3.1-8b", "rpi5", ram=6).run.fits and figures("llama-3.1-8b:Q4_0")["fits"]
+    for long in ({"context": 16384}, {"prompt": 16384}, {"answer": 16384}):
+        assert not forecast("llama-3.1-8b", "rpi5", ram=6, scenario=Scenario(**long)).run.fits
+
+
+@pytest.mark.parametrize("device", ["rpi4", "rpi5", "graviton4"])
+@pytest.mark.parametrize("model", ["smollm2-135m", "llama-3.1-8b:Q8_0", "qwen3-30b-a3b"])
+def test_no_remedy_is_slower_or_too_large(model, device):
+    report = forecast(model, device)
+    offered = {remedy["name"]: remedy["tps"] for remedy in report.as_json()["remedies"]}
+    assert all(tps > report.run.decode().tps for tps in offered.values())
+    assert report.run.fits or set(offered) <= {"fewer_bits"}
+    assert ("a draft model" in report.text()) == ("draft" in offered)
+
+
+def test_a_model_that_does_not_fit_is_offered_the_first_type_that_does():
+    (remedy,) = forecast("llama-3.1-8b:Q8_0", "rpi5", ram=4.5).as_json()["remedies"]
+    assert remedy["change"].startswith("Q3_K_M")
+
+
+def test_a_draft_that_was_asked_for_and_does_not_help_is_named():
+    assert "The draft model does not help: it would decode" in forecast(SMALL, "rpi5", draft=Draft(SMALL)).text()
+
+
+def test_a_reply_is_the_prompt_and_then_the_answer_at_its_depth():
+    reply = figures(prompt=4000, answer=200, context=0)["reply_seconds"]["layoutc"]
+    assert reply == pytest.approx(4000 / tps("prefill", prompt=4000) + 200 / tps("decode", context=4100))
+
+
+def test_the_gain_grows_with_the_context_but_is_over_llama_cpps_best_attention():
+    near, far = (forecast(SMALL, "rpi5", scenario=Scenario(context=n, prompt=n)) for n in (64, 16384))
+    assert far.gain("decode") > 1.5 * near.gain("decode")
+    assert far.gain("decode") < far.gain("decode", "runtime_repack") and "-fa off" in far.text()
+
+
+def test_sve_builds_are_slow_with_flash_attention():
+    """llama.cpp's issue 27086 has 58 tokens/s with it and 300 without, for a model of this shape."""
+    shape = Preset(layers=28, width=1536, heads=12, kv_heads=2, vocabulary=151936, ffn=8960, tied=True)
+    report = report_on(shape.header("1.5B", "Q4_0"), machine_for("graviton4"), Scenario(16, prompt=8192), Draft())
+    assert report.speeds["prefill"]["runtime_repack"].tps == pytest.approx(58, rel=0.3)
+    assert report.without_flash["prefill"].tps == pytest.approx(300, rel=0.3)
+    assert "llama.cpp -fa off" in report.text()
+
+
+def test_a_quantised_cache_slows_llama_cpps_prefill_and_not_ours():
+    floats, quantised = (figures(prompt=4096, kv_type=kind) for kind in ("f16", "q8_0"))
+    assert quantised["prefill"]["runtime_repack"]["tps"] < 0.7 * floats["prefill"]["runtime_repack"]["tps"]
+    assert quantised["prefill"]["layoutc"]["tps"] > floats["prefill"]["layoutc"]["tps"]
+    assert not quantised["without_flash_attention"]
+
+
+def test_fast_speeds_long_prompts_where_there_are_byte_dots():
+    assert tps("prefill", fast=True) == figures()["fast_prefill"]["tps"] > 1.15 * tps("prefill")
+    assert tps("decode", fast=True) == tps("decode") and tps("prefill", prompt=8, fast=True) == tps("prefill", prompt=8)
+    assert figures(device="rpi4")["fast_prefill"] is None
+
+
+def test_q1_0_is_compared_with_llama_cpps_repacked_kernel():
+    assert tps("prefill", "runtime_repack", model=f"{SMALL}:Q1_0") > 1.3 * tps("prefill", "plain", model=f"{SMALL}:Q1_0")
+
+
+def test_builds_that_are_not_modelled_are_named(tmp_path):
+    (tmp_path / "xeon.toml").write_text('target = "avx512-vnni"\namx = true\ncores = 8\nghz = 3\nbandwidth = 90')
+    notes = {name: " ".join(forecast(SMALL, name).assumptions) for name in (tmp_path / "xeon.toml", "rpi5", "rpi4")}
+    assert [("AMX" in note, "KleidiAI" in note) for note in notes.values()] == [(1, 0), (0, 1), (0, 0)]
 
 
 def test_another_layout_gives_another_forecast(tmp_path):

@@ -1,6 +1,7 @@
 import pytest
 from gguf import GGUFValueType as Kind
 
+from layoutc.errors import LayoutcError
 from layoutc.report import Scenario, forecast
 from layoutc.report.headers import header_named
 from layoutc.report.workload import workload_of
@@ -66,18 +67,24 @@ LATENT = {"attention.kv_lora_rank": 512, "rope.dimension_count": 64, "attention.
 )
 def test_the_kv_cache(tmp_path, architecture, settings, elements):
     result = report(tmp_path, None, HEADS | settings, architecture, context=1000)
-    assert result["kv_cache_bytes"] == result["kv_bytes_per_token"] == 2 * elements
+    assert result["kv_bytes_per_token"] == 2 * elements
     assert result["ceiling_tps"] == pytest.approx(10e9 / (result["weight_bytes_per_token"] + 2 * elements))
 
 
 def test_the_kv_cache_follows_its_type_and_the_batch(tmp_path):
-    assert report(tmp_path, kv_type="q8_0", batch=3, context=32)["kv_cache_bytes"] == 3 * 6 * 1024 * 34
+    assert report(tmp_path, kv_type="q8_0", batch=3, context=256)["kv_cache_bytes"] == 3 * 6 * 256 * 32 * 34
+    assert report(tmp_path, kv_type="f32/q4_0", context=1)["kv_cache_bytes"] == 6 * 256 * (512 * 4 + 16 * 18)
+
+
+def test_a_quantised_cache_that_llama_cpp_refuses_is_refused(tmp_path):
+    with pytest.raises(LayoutcError, match="heads of 80 are no multiple of 32"):
+        report(tmp_path, None, HEADS | {"embedding_length": 640}, "phi2", kv_type="q8_0")
 
 
 def test_mla_without_absorbed_weights_caches_whole_heads(tmp_path):
     settings = HEADS | LATENT | {"block_count": 1, "attention.head_count_kv": 8}
     result = report(tmp_path, [weight("attn_kv_b")], settings, "deepseek2", context=10)
-    assert result["kv_cache_bytes"] == 10 * 1024 * 2
+    assert result["kv_bytes_per_token"] == 10 * 1024 * 2
     assert "no attn_k_b" in result["assumptions"][0]
 
 
@@ -85,8 +92,7 @@ def test_what_is_not_understood_is_stated(tmp_path):
     assert report(tmp_path)["assumptions"] == []
     notes = " ".join(report(tmp_path, None, HEADS | WINDOW, "novel")["assumptions"])
     assert "'novel' is not known" in notes and "which layers use its 100-token window" in notes
-    recurrent = report(tmp_path, [weight("ssm_in")], HEADS | {"block_count": 1}, "mamba")
-    assert recurrent["kv_cache_bytes"] == 0 and "recurrent" in recurrent["assumptions"][1]
+    assert "not known" in forecast(tmp_path / "m.gguf", "rpi5").text().splitlines()[1]
 
 
 @pytest.mark.parametrize("value", ["many", -1.5, (Kind.INT64, -4), (Kind.UINT32, []), (Kind.STRING, ["a"]), 0])
@@ -126,4 +132,4 @@ def test_deepseek_is_as_published():
 def test_a_preset_matches_what_llama_quantize_wrote():
     real, preset = (header_named(name) for name in (llama.model("smollm2-135m"), "smollm2-135m"))
     assert set(real.tensors) == set(preset.tensors)
-    assert workload_of(real).attention == workload_of(preset).attention
+    assert workload_of(real).memory == workload_of(preset).memory

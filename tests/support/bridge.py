@@ -1,6 +1,7 @@
 """Runs programs with the bridge, and makes the small models that its tests need."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from gguf import GGUFValueType as Kind
 
 from layoutc.bridge.launch import bridged_environment
 from layoutc.rewriter.model import open_model
-from layoutc.runtime.toolchain import find_compiler
+from layoutc.runtime.toolchain import Compiler, find_compiler
 from tests.support import llama
 from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, write_gguf
@@ -39,9 +40,9 @@ def run(*command, bridged=True, ok=True, env=None, **options):
 
 
 def said(result):
-    """The bridge's lines, without those that come only while it fills its cache."""
+    """The bridge's lines, without those that come only while it fills its cache, or say what share gains."""
     lines = [line[line.index("layoutc: ") :] for line in result.stderr.splitlines() if "layoutc: " in line]
-    return [line for line in lines if not line.startswith(("layoutc: compiling", "layoutc: warning"))]
+    return [line for line in lines if not re.match(r"layoutc: (compiling|warning|[\d.]+% of the|.* is plain, so)", line)]
 
 
 def assert_says(result, *words):
@@ -75,6 +76,21 @@ def assert_close(ours, theirs):
     """Rounding grows through a network, and now and then flips an expert, so judge the typical token."""
     errors = token_errors(ours, theirs)
     assert np.isfinite(errors).all() and np.median(errors) < 0.05 and (errors > 0.25).sum() < 4, errors
+
+
+def like_termux(gcc, folder):
+    """Stands in for a compiler for Android: its macro, what Bionic has beyond glibc, and no spawn.h."""
+    (folder / "android").mkdir()
+    (folder / "android/log.h").write_text(
+        "enum { ANDROID_LOG_WARN };\nint __android_log_write(int, const char *, const char *);\n"
+    )
+    (folder / "stdio.h").write_text(
+        "#include_next <stdio.h>\n#define fpos_t long\n"
+        "FILE *funopen(void *, int (*)(void *, char *, int), void *, long (*)(void *, long, int), void *);\n"
+    )
+    (folder / "spawn.h").write_text("#error Termux has no such header\n")
+    gcc.run(["-shared", "-fPIC", HERE / "bionic.c", "-o", folder / "liblog.so"])
+    return Compiler((*gcc.command, "-D__ANDROID__", f"-I{folder}", f"-L{folder}", f"-Wl,-rpath,{folder}"))
 
 
 def mock_library(name, *flags):

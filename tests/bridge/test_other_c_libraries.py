@@ -1,0 +1,48 @@
+"""The bridge beyond glibc: really on musl, and with what differs on Android built for this host."""
+
+import subprocess
+
+import pytest
+
+from layoutc.bridge import core
+from layoutc.bridge.launch import bridged_environment
+from layoutc.compiler.targets import TARGET_NAMES
+from layoutc.hardware.cpu import host_target
+from layoutc.runtime.toolchain import Compiler
+from tests.support.bridge import assert_close, assert_says, driver, like_termux, logits
+from tests.support.harness import STRICT, compiler_named
+
+pytestmark = pytest.mark.toolchains
+
+
+@pytest.mark.sweep
+@pytest.mark.llama
+@pytest.mark.models
+@pytest.mark.parametrize("fast", [0, 1])
+def test_a_library_for_musl_runs(tmp_path, cli, moe, fast):
+    """The prompt is long enough for the kernels that need the most stack."""
+    cli("bridge", moe.rewritten, "--target", host_target(), "-o", "lib.so", env={"CC": "musl-gcc"})
+    settings = {"DRIVER_PROMPT": 200, "LAYOUTC_FAST": fast}
+    program, preloaded = driver("musl", Compiler(("musl-gcc",))), settings | {"LD_PRELOAD": tmp_path / "lib.so"}
+    ours, result = logits(tmp_path, program, moe.rewritten, env=preloaded, bridged=False)
+    assert_says(result, "using", "kernels")
+    assert_says(result, "using", "attention")
+    assert_close(ours, logits(tmp_path, driver(), moe.rewritten, env=settings)[0])
+
+
+@pytest.mark.parametrize("mode", ["-DLAYOUTC_ON_DEMAND", "-DLAYOUTC_WRAP"])
+def test_the_c_builds_for_musl_and_asks_for_a_larger_stack(tmp_path, mode):
+    registry = core.registry_text(dict.fromkeys(TARGET_NAMES, ()))
+    core.link(Compiler(("musl-gcc",)), tmp_path / "lib.so", registry, [*STRICT, "-O0", mode])
+    segments = subprocess.check_output(["readelf", "-lW", tmp_path / "lib.so"], text=True).splitlines()
+    assert [int(line.split()[5], 16) for line in segments if "GNU_STACK" in line] == [1 << 20]
+
+
+@pytest.mark.llama
+def test_without_posix_spawn_kernels_are_still_built_on_demand(tmp_path, sample):
+    compiler = like_termux(compiler_named("gcc"), tmp_path)
+    registry = core.registry_text({host_target(): ()})
+    core.link(compiler, tmp_path / "lib.so", registry, ["-DLAYOUTC_ON_DEMAND", *core.ANDROID_FLAGS])
+    env = bridged_environment({}) | {"LD_PRELOAD": tmp_path / "lib.so", "LAYOUTC_KERNELS": tmp_path / "kernels"}
+    ours, _ = logits(tmp_path, driver(), sample.rewritten, env=env, bridged=False)
+    assert (ours == logits(tmp_path, driver(), sample.rewritten)[0]).all() and list((tmp_path / "kernels").iterdir())

@@ -1,0 +1,115 @@
+"""`layoutc compare`: with the real llama.cpp, and with a script that answers as llama-bench does."""
+
+import json
+import sys
+
+import pytest
+
+from layoutc.rewriter import rewrite
+from tests.support import llama
+from tests.support.bridge import write_small_moe
+from tests.support.gguf_files import Tensor, write_gguf
+
+BRIEF = ("--prompt", 40, "--generate", 2, "--context", 64, "--rounds", 2, "--threads", 2)
+
+# Stock is best in prefill without repacking, and in decode without flash attention.
+FAKE = f"""#!{sys.executable}
+import json, os, sys
+words = " ".join(sys.argv[1:])
+if words == "--help":
+    sys.exit(print("--device --repack"))
+with open(os.path.join(os.path.dirname(sys.argv[0]), "calls"), "a") as calls:
+    print(words, file=calls)
+ours, plain, unfused = ".layoutc.gguf" in words, "--repack 0" in words, "-fa 0" in words
+if os.environ.get("NO_ROOM") and not (ours or plain):
+    sys.exit("failed to allocate")
+fast = os.environ.get("LAYOUTC_FAST") == "1"
+prefill = 300 if fast else 240 if ours else 10 if plain and unfused else 120 if plain else 100
+decode = 30 if ours else 1 if plain and unfused else 20 if unfused else 15
+for speed in prefill, decode:
+    print(json.dumps(dict(avg_ts=speed, build_commit="abc`|<b>", build_number=7)))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    program = tmp_path / "llama.cpp/build/bin/llama-bench"
+    program.parent.mkdir(parents=True)
+    program.write_text(FAKE)
+    program.chmod(0o755)
+    write_gguf(tmp_path / "m.gguf", keys={"llama.context_length": 4096})
+    return program.parent
+
+
+def rows_of(markdown):
+    cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in markdown.splitlines() if line.startswith("|"))
+    return {row[0]: row[1:] for row in cells}
+
+
+@pytest.mark.slow
+def test_each_phase_meets_the_best_stock_setting(cli, folder, tmp_path):
+    result = cli("compare", "m.gguf", "--llama-cpp", "llama.cpp", *BRIEF, "--kv-type", "q8_0/f16", "-o", "result")
+    rows = rows_of(result.stdout)
+    assert rows["Prefill at context 64, tokens/s"] == ["120 ±0%", "--repack 0", "240 ±0%", "2.00x", "300 ±0%", "2.50x"]
+    assert rows["Decode at context 0, tokens/s"][:4] == ["20.0 ±0%", "-fa off", "30.0 ±0%", "1.50x"]
+    assert "has no llama-perplexity" in result.stdout and "`` abc`|<b> (build 7) ``" in result.stdout
+    assert (tmp_path / "result.md").read_text() == result.stdout and str(tmp_path) not in result.stdout
+    figures = json.loads((tmp_path / "result.json").read_text())
+    runs = {name: len(each["runs"]) for name, each in figures["contexts"][1]["decode_tps"].items()}
+    assert runs.pop("--repack 0 -fa off") == 1 and set(runs.values()) == {2}
+    calls = (folder / "calls").read_text().splitlines()
+    assert all("-t 2 " in call and "-ctk q8_0 -ctv f16" in call for call in calls)
+    assert any("-p 40 -n 2 -d 64" in call for call in calls)
+    assert {path.name for path in tmp_path.iterdir()} == {"llama.cpp", "m.gguf", "result.md", "result.json"}
+
+
+@pytest.mark.slow
+def test_a_board_with_no_room_to_repack_and_a_model_that_is_rewritten_already(cli, folder, tmp_path):
+    model = rewrite(tmp_path / "m.gguf").paths[0]
+    options = ("--context", 0, "--rounds", 1, "--kv-type", "q8_0", "--json")
+    figures = json.loads(cli("compare", model, "--llama-cpp", folder, *options, env={"NO_ROOM": 1}).stdout)
+    assert list(figures["start_seconds"]) == ["--repack 0", "layoutc", "layoutc --fast"]
+    assert "did not run with this setting: `default`" in figures["notes"][0]
+    assert "-fa 0" not in (folder / "calls").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("", 2, "MODEL or -hf"),
+        ("m.gguf --llama-cpp nowhere", 1, "llama-bench is not there"),
+        ("absent.gguf", 1, "absent.gguf"),
+        ("m.gguf --context 4000", 1, "at most 4,096 tokens"),
+        ("m.gguf --kv-type q7", 1, "q8_0"),
+        ("m.gguf --text absent.txt", 1, "absent.txt"),
+        ("m.gguf --text m.gguf", 1, "plain text"),
+        ("m.gguf --text notes.md -o notes", 1, "would overwrite"),
+        ("m.gguf -o no/such/name", 1, "a folder that exists"),
+        ("floats.gguf", 1, "floats.gguf"),
+    ],
+)
+def test_bad_input_costs_no_waiting(cli, folder, tmp_path, arguments, status, words):
+    write_gguf(tmp_path / "floats.gguf", [Tensor("output.weight", "F16")])
+    result = cli("compare", "--llama-cpp", folder, *arguments.split(), status=status)
+    assert words in result.stderr and not result.stdout and not (folder / "calls").exists()
+
+
+@pytest.mark.llama
+@pytest.mark.models
+def test_the_real_llama_cpp_is_found_on_the_path(cli, tmp_path):
+    model = write_small_moe(tmp_path / "moe.gguf")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/llama-server").symlink_to(llama.program("llama-server"))
+    env = {"PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin", "OMP_WAIT_POLICY": "passive"}
+    (tmp_path / "notes.txt").write_text("A short text, as Notepad saves it.\r\n" * 9, "utf-16")
+    options = ("--prompt", 40, "--generate", 2, "--context", 64, "--rounds", 1, "--chunks", 1)
+    result = cli("compare", model, *options, "--text", "notes.txt", "-o", "result", env=env)
+    figures = json.loads((tmp_path / "result.json").read_text())
+    assert [each["context"] for each in figures["contexts"]] == [0, 64]
+    assert 100 <= figures["answers"]["tokens"] < 512 and figures["answers"]["text"] == "notes.txt"
+    assert figures["answers"]["kl_divergence"]["layoutc"]["mean"] < 0.05
+    assert figures["answers"]["same_top_token_percent"]["layoutc"]["mean"] > 60
+    assert {"KL divergence", "Peak memory, MiB", "Start, seconds"} <= set(rows_of(result.stdout))
+
+    (tmp_path / "notes.txt").write_text("Too short.")
+    assert "at least 256" in cli("compare", model, *options, "--text", "notes.txt", env=env, status=1).stderr
