@@ -54,7 +54,11 @@ class Point:
 @functools.cache
 def forecast(point: Point, constants: Fitted) -> Speed:
     def speed(run: Run) -> Speed:
-        return speed_of(replace(run, machine=_machine(run.machine.device, constants, run.machine.tiles_plain_rows)), point.phase, "runtime_repack")
+        return speed_of(
+            replace(run, machine=_machine(run.machine.device, constants, run.machine.tiles_plain_rows)),
+            point.phase,
+            "runtime_repack",
+        )
 
     own, base = speed(point.run), speed(point.baseline).tps if point.baseline else 1
     return Speed(own.tps / base, own.low / base, own.high / base)

@@ -1,6 +1,7 @@
 """layoutc compare"""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
     hub.require_one(model, hub_name)
     from layoutc.compare.answers import text_from
     from layoutc.compare.comparison import compare
-    from layoutc.compare.forms import both_forms
+    from layoutc.compare.forms import both_forms, require_both_forms
     from layoutc.compare.markdown import markdown
     from layoutc.compare.programs import find_programs
     from layoutc.compare.settings import Settings, lengths_for
@@ -66,11 +67,14 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
     outputs = _outputs(output, given["text"]) if output else []
     cache, text, programs = parse_cache_types(given["kv_type"]), text_from(given["text"]), find_programs(given["place"])
     opened = open_model(hub.fetched(hub_name) if hub_name else model)
+    require_both_forms(opened)
     prompt, contexts = lengths_for(opened, given["prompt"], given["generate"], given["contexts"])
     threads = given["threads"] or host_cores().big
     settings = Settings(threads, cache, prompt, given["generate"], contexts, given["rounds"], given["chunks"])
     say(f"Comparing with {programs.bench}", err=True)
-    with streaming("Copying") as progress, both_forms(opened, None, progress) as forms:
+    with ExitStack() as stack:
+        with streaming("Copying") as progress:
+            forms = stack.enter_context(both_forms(opened, None, progress))
         result = compare(opened, forms, programs, settings, text, lambda step: say(step, err=True))
     views = markdown(result), json.dumps(result.as_json(), indent=2)
     click.echo(views[as_json])

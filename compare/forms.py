@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layoutc.errors import LayoutcError
+from layoutc.hardware.cpu import host_target
 from layoutc.rewriter import restore, rewrite
+from layoutc.rewriter.cautions import nothing_to_interleave
 from layoutc.rewriter.model import Model
+from layoutc.rewriter.plan import Options, plan_model
 from layoutc.rewriter.stores import scratch_folder
 
 
@@ -15,6 +18,14 @@ class Forms(NamedTuple):
     plain: Path
     rewritten: Path
     scratch: Path  # the folder that holds the copy, and goes with it
+
+
+def require_both_forms(model: Model) -> None:
+    """Else there would be nothing to compare."""
+    if any(layout.type_id is not None for layout in model.layouts):
+        raise LayoutcError(f"{model.path}: it has another program's types. Compare what `layoutc restore` makes of it.")
+    if not (model.layouts or (plan := plan_model(model, Options(host_target()))).layouts):
+        raise LayoutcError(nothing_to_interleave(plan))
 
 
 @contextmanager

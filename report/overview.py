@@ -22,7 +22,12 @@ class Overview:
     notes: list[str]
 
     def text(self) -> str:
-        parts = [wrapped(self.lead), wrapped([self.title]), table(self.rows, self.align), wrapped([" ".join(self.notes)])]
+        parts = [
+            wrapped(self.lead),
+            wrapped([self.title]),
+            table(self.rows, self.align),
+            wrapped([" ".join(self.notes)]),
+        ]
         return joined(parts)
 
 

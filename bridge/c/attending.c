@@ -109,11 +109,12 @@ static int survey(scheduler *sched, tensor **nodes, int count) {
         found += lc_is_flash(nodes[n]);
     }
     if (!found) {
-        if (interleaved) lc_explain("a graph has no flash attention; `-fa off`, for one, leaves attention to llama.cpp");
+        if (interleaved) lc_explain("a graph has no flash attention; `-fa off`, for one, leaves it to llama.cpp");
     } else if (mode() == AUTO && !interleaved) {
         explain_plain();
     } else if (lc_other_than_cpu(sched)) {
-        lc_explain("llama.cpp computes attention, as it also uses %s", REAL(ggml_backend_name)(lc_other_than_cpu(sched)));
+        lc_explain("llama.cpp computes attention, as it also uses %s",
+                   REAL(ggml_backend_name)(lc_other_than_cpu(sched)));
     } else {
         return found;
     }

@@ -112,8 +112,8 @@ static bool open_if_rewritten(FILE *file, const char *path, const void *caller, 
     return rewritten || stray;
 }
 
-/* Under `layoutc run` alone: a library may be preloaded for all of a service's programs. Adapters and projectors have no
-   vocabulary, nor has any shard but the first. */
+/* Under `layoutc run` alone: a library may be preloaded for all of a service's programs. Adapters and projectors have
+   no vocabulary, nor has any shard but the first. */
 static gguf *noting_plain(gguf *opened, const char *path, struct gguf_init_params params) {
 #ifdef LAYOUTC_ON_DEMAND
     if (opened && params.ctx && REAL(gguf_find_key)(opened, "tokenizer.ggml.model") >= 0 &&

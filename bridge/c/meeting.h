@@ -1,4 +1,4 @@
-/* A node's threads can wait for each other. So they quantise its input together, in the memory that inputs.c lends it. */
+/* A node's threads can wait for each other, so they quantise its input together, in memory that inputs.c lends it. */
 #ifndef LAYOUTC_MEETING_H
 #define LAYOUTC_MEETING_H
 

@@ -48,7 +48,8 @@ static void add(float *totals, const float *results, float weight, int64_t count
         for (int i = 0; i < LINE; i += 4) {
             four_floats *total = (four_floats *)(totals + line + i);
             const four_floats term = *(const four_floats *)(results + line + i) * weight;
-            *total = first ? term : *total + term; /* ISO C fuses no two statements, so this rounds as ggml does */
+            if (first) *total = term;
+            else *total += term; /* ISO C fuses no two statements, so this rounds as ggml does */
         }
     }
 }

@@ -52,7 +52,9 @@ def test_several_devices_give_one_table_and_one_page(cli, tmp_path):
 def test_several_models_get_one_sentence_and_one_table(cli, tmp_path):
     models = ["llama-3.3-70b", "llama-3.2-1b", "qwen3-8b"]
     lead, _, table, _ = cli("report", *models, "--device", "rpi5", "--html", "r.html").stdout.split("\n\n")
-    assert re.fullmatch(r"On Raspberry Pi 5, llama-3.2-1b\S+ replies soonest.*qwen3-8b\S+ is the\slargest that.*", lead, re.S)
+    assert re.fullmatch(
+        r"On Raspberry Pi 5, llama-3.2-1b\S+ replies soonest.*qwen3-8b\S+ is the\slargest that.*", lead, re.S
+    )
     cells = [(line.split(":")[0], line.split()[3]) for line in table.splitlines()[1:]]
     assert cells == [("llama-3.2-1b", "yes"), ("qwen3-8b", "yes"), ("llama-3.3-70b", "NO")]
     assert "replies soonest" in Page((tmp_path / "r.html").read_text()).text
@@ -62,7 +64,11 @@ def test_several_models_get_one_sentence_and_one_table(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [("--device rpi5 --ram 0.5", "None of these fits"), ("--device rpi5 --ram 1", "the only one"), ("--bandwidth 9", "at most")],
+    [
+        ("--device rpi5 --ram 0.5", "None of these fits"),
+        ("--device rpi5 --ram 1", "the only one"),
+        ("--bandwidth 9", "at most"),
+    ],
 )
 def test_the_choice_among_models(cli, options, words):
     assert words in " ".join(cli("report", "llama-3.2-1b", "qwen3-8b", *options.split()).stdout.split())

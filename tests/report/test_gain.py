@@ -10,8 +10,8 @@ from layoutc.hardware.topology import Cores
 from layoutc.measure.peaks import Peaks
 from layoutc.report import Draft, Scenario, forecast, host
 from layoutc.report.api import machine_for, report_on
-from layoutc.report.presets import Preset
 from layoutc.report.constants import fitted
+from layoutc.report.presets import Preset
 from layoutc.report.scenario import Step
 
 SMALL = "llama-3.2-1b"
@@ -149,7 +149,9 @@ def test_fast_speeds_long_prompts_where_there_are_byte_dots():
 
 
 def test_q1_0_is_compared_with_llama_cpps_repacked_kernel():
-    assert tps("prefill", "runtime_repack", model=f"{SMALL}:Q1_0") > 1.3 * tps("prefill", "plain", model=f"{SMALL}:Q1_0")
+    assert tps("prefill", "runtime_repack", model=f"{SMALL}:Q1_0") > 1.3 * tps(
+        "prefill", "plain", model=f"{SMALL}:Q1_0"
+    )
 
 
 def test_builds_that_are_not_modelled_are_named(tmp_path):

@@ -48,7 +48,14 @@ LOOP = {"loop.start": 1, "loop.end": 3, "loop.count": 3}
     [
         ("qwen3moe", 3, {"expert_used_count": by_layer(1, 2, 5)}, stacks(8, 8, 8), 8, 3),
         ("qwen3moe", 3, {"expert_used_count": 3}, stacks(8, 4, 2), 3 + 3 + 2, 3),
-        ("novel", 1, {"expert_used_count": 4, "attention.value_expert_used_count": 1}, stacks(8, part="attn_v_exps"), 1, 1),
+        (
+            "novel",
+            1,
+            {"expert_used_count": 4, "attention.value_expert_used_count": 1},
+            stacks(8, part="attn_v_exps"),
+            1,
+            1,
+        ),
         ("nanbeige", 2, {"num_loops": 3}, blocks(range(2)), 6, 6),
         ("novel", 4, LOOP, blocks(range(4)), 8, 8),
         ("metis16", 6, {"metis.pass_count": 3}, blocks(range(2)), 6, 6),
@@ -130,6 +137,8 @@ def test_a_large_table_may_stay_on_disk(figures, architecture, fits):
     assert figures(architecture, 1, {}, [table, *blocks([0])])["fits"] is fits
 
 
-@pytest.mark.parametrize("key", ["num_loops", "hrm.layers_per_stack", "metis.pass_count", "attention.key_length", WINDOW])
+@pytest.mark.parametrize(
+    "key", ["num_loops", "hrm.layers_per_stack", "metis.pass_count", "attention.key_length", WINDOW]
+)
 def test_absurd_counts_cost_no_time(figures, key):
     assert figures("novel", (Kind.UINT64, 1 << 60), {key: (Kind.UINT64, 1 << 60)})["decode"]["layoutc"]["tps"] > 0

@@ -42,7 +42,9 @@ def run(*command, bridged=True, ok=True, env=None, **options):
 def said(result):
     """The bridge's lines, without those that come only while it fills its cache, or say what share gains."""
     lines = [line[line.index("layoutc: ") :] for line in result.stderr.splitlines() if "layoutc: " in line]
-    return [line for line in lines if not re.match(r"layoutc: (compiling|warning|[\d.]+% of the|.* is plain, so)", line)]
+    return [
+        line for line in lines if not re.match(r"layoutc: (compiling|warning|[\d.]+% of the|.* is plain, so)", line)
+    ]
 
 
 def assert_says(result, *words):
