@@ -28,7 +28,7 @@ from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
 
 PAGE = Path(__file__).parents[1] / "docs/report.md"
-MEDIAN_ERROR, COVERAGE, HOST_ERROR = 0.20, 0.80, 0.15
+MEDIAN_ERROR, WORST_ERROR, COVERAGE, HOST_ERROR = 0.10, 0.40, 0.80, 0.15
 CEILINGS = (("lpddr4-16", 0.72, "4.3"), ("lpddr4-32", 0.72, "11.4"), ("lpddr4x-64", 0.72, "31.2"))
 CEILINGS_WITH_FEWER_BITS = (("lpddr4-32", 0.40, "20.5"),)
 DEEPSEEK_GAINS = {"prefill": 0.292, "decode": 0.042}  # llama.cpp pull request 15719
@@ -57,13 +57,15 @@ def check_published(points: Sequence[Point], constants: Fitted) -> bool:
     )
     figures = ", ".join(f"`{name}` {value:g}" for name, value in asdict(constants).items())
     print(f"Fitted to all the points: {figures}.\n")
-    error = median(abs(forecasts[point].tps / point.measured - 1) for point in speeds)
-    return error <= MEDIAN_ERROR and _coverage(speeds, forecasts) >= COVERAGE
+    errors = {point: abs(forecasts[point].tps / point.measured - 1) for point in speeds}
+    if far := [str(point.line) for point, error in errors.items() if error > WORST_ERROR]:
+        print(f"{len(far)} points **miss** {WORST_ERROR:.0%}: lines {', '.join(dict.fromkeys(far))} of published.csv.\n")
+    return not far and median(errors.values()) <= MEDIAN_ERROR and _coverage(speeds, forecasts) >= COVERAGE
 
 
 def _scores(name: str, points: Sequence[Point], forecasts: Mapping[Point, Speed]) -> list[object]:
     errors = [forecasts[point].tps / point.measured - 1 for point in points]
-    figures = [f"{median(map(abs, errors)):.0%}", f"{median(errors):+.0%}", f"{max(errors, key=abs):+.0%}"]
+    figures = [f"{median(map(abs, errors)):.1%}", f"{median(errors):+.0%}", f"{max(errors, key=abs):+.0%}"]
     coverage = "" if points[0].baseline else f"{_coverage(points, forecasts):.0%}"
     return [name, len({point.source for point in points}), len(points), *figures, coverage]
 

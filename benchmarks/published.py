@@ -24,12 +24,13 @@ from layoutc.report.workload import Kind, Totals, Workload, workload_of
 DATA = Path(__file__).with_name("data")
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}  # as llama-quantize reads them
 _GRID = {
-    "efficiency": [step / 20 for step in range(12, 27)],
+    "efficiency": [step / 40 for step in range(24, 49)],
     "stall": [step / 10 for step in range(11)],
-    "barrier": [step / 2e6 for step in range(13)],
+    "barrier": [step / 4e6 for step in range(17)],
     "imbalance": [step / 1000 for step in range(13)],
+    "knee": [2, 3, 4, 6, 8, 12],
 }
-_START = Fitted(1.0, 0.0, 0.0, 0.0, 1.0, 1.0)  # the bare roofline
+_START = Fitted(1.0, 0.0, 0.0, 0.0, 12, 1.0, 1.0)  # the bare roofline
 _RANGE_DEVIATIONS = NormalDist().inv_cdf(0.9)  # to each side, so that the range holds 80%
 
 
@@ -41,10 +42,6 @@ class Point:
     measured: float
     run: Run
     baseline: Run | None = None  # if given, the point is a ratio to this
-
-    @property
-    def is_early(self) -> bool:
-        return not self.run.machine.tiles_plain_rows
 
     @property
     def device(self) -> str:

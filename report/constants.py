@@ -35,7 +35,6 @@ PROGRAM_BYTES = 65e6  # code, vocabulary and scratch buffers
 MAPPED_SHARE = 0.9  # of the probed bandwidth that a mapped file's small pages deliver
 HOST_BARRIER = 3e-6  # seconds, in place of the fitted `barrier`: threads meet, and their streams start cold
 
-KNEE = 4  # assumed: how sharply the cores' limit gives way to the bus's. 1 adds their times; infinity takes the longer
 HOST_SPREAD = 1.25  # the range on a measured host, which drifts
 
 
@@ -47,6 +46,7 @@ class Fitted:
     stall: float  # of the shorter of a core's reading and its arithmetic, the share that the longer does not hide
     barrier: float  # seconds for each tensor of a step, times the root of the thread count, which spans the mesh
     imbalance: float  # the share of a step's arithmetic that each further thread spends waiting for the last one
+    knee: float  # how sharply the cores' limit gives way to the bus's: 1 adds their times, and infinity takes the longer
     decode_spread: float  # the range is the forecast divided and multiplied by this
     prefill_spread: float
 

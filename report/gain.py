@@ -195,4 +195,5 @@ class Run:
         if not machine.can_fill_bus:
             return limit, max(bus, cores)
         # Reads queue as the bus fills, so the two limits meet in a curve.
-        return limit, (bus**constants.KNEE + cores**constants.KNEE) ** (1 / constants.KNEE)
+        knee = machine.constants.knee
+        return limit, (bus**knee + cores**knee) ** (1 / knee)
