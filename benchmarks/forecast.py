@@ -59,7 +59,9 @@ def check_published(points: Sequence[Point], constants: Fitted) -> bool:
     print(f"Fitted to all the points: {figures}.\n")
     errors = {point: abs(forecasts[point].tps / point.measured - 1) for point in speeds}
     if far := [str(point.line) for point, error in errors.items() if error > WORST_ERROR]:
-        print(f"{len(far)} points **miss** {WORST_ERROR:.0%}: lines {', '.join(dict.fromkeys(far))} of published.csv.\n")
+        print(
+            f"{len(far)} points **miss** {WORST_ERROR:.0%}: lines {', '.join(dict.fromkeys(far))} of published.csv.\n"
+        )
     return not far and median(errors.values()) <= MEDIAN_ERROR and _coverage(speeds, forecasts) >= COVERAGE
 
 

@@ -46,7 +46,9 @@ class Fitted:
     stall: float  # of the shorter of a core's reading and its arithmetic, the share that the longer does not hide
     barrier: float  # seconds for each tensor of a step, times the root of the thread count, which spans the mesh
     imbalance: float  # the share of a step's arithmetic that each further thread spends waiting for the last one
-    knee: float  # how sharply the cores' limit gives way to the bus's: 1 adds their times, and infinity takes the longer
+    knee: (
+        float  # how sharply the cores' limit gives way to the bus's: 1 adds their times, and infinity takes the longer
+    )
     decode_spread: float  # the range is the forecast divided and multiplied by this
     prefill_spread: float
 

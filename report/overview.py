@@ -129,7 +129,7 @@ def _machine_notes(reports: Sequence[Summary]) -> Iterator[str]:
     if modelled := [name for name, report in by_device.items() if report.run.machine.is_modelled]:
         yield f"Kernel speeds are modelled, not timed, for {', '.join(modelled)}."
     for build in dict.fromkeys(filter(None, (report.unmodelled_build for report in by_device.values()))):
-        yield f"llama.cpp's {build} build is not modelled."
+        yield f"llama.cpp's {build} builds are not modelled."
 
 
 def _with_gain(report: Summary, phase: Phase) -> str:

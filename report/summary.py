@@ -128,6 +128,9 @@ class Summary:
         ordered = sorted(sums.items(), key=lambda item: -item[1][0])
         return {name: Traffic(*figures) for name, figures in ordered if figures[0]}
 
+    def fits(self) -> bool | None:
+        return self.run.fits
+
     @cached_property
     def assumptions(self) -> tuple[str, ...]:
         run, device = self.run, self.run.machine.device
@@ -140,7 +143,7 @@ class Summary:
             outcome = f"would decode {rate_text(drafted.tps)} tokens/s" if drafted.fits else "does not fit beside it"
             notes.append(f"The draft model does not help: it {outcome}.")
         if device.assumed:
-            notes.append(f"Assumed for this device: {', '.join(device.assumed)}.")
+            notes.append(f"Assumed: {', '.join(device.assumed)}.")
         return tuple(notes)
 
     @property
@@ -155,11 +158,11 @@ class Summary:
         counted = {kind.layout.name for kind in kinds if kind.layout and machine.kernel(kind, "layoutc").cost.estimated}
         notes = []
         if machine.is_modelled:
-            notes.append(f"Kernel speeds are modelled ({machine.core.name}), not timed.")
+            notes.append(f"Kernel speeds are modelled ({machine.core.name}).")
         elif machine.device.name != HOST:
             notes.append(f"Kernel speeds were timed on another CPU ({machine.core.name}) and scaled by the clock.")
         if unmodelled := self.unmodelled_build:
-            notes.append(f"llama.cpp's {unmodelled} build is not modelled.")
+            notes.append(f"llama.cpp's {unmodelled} is not modelled.")
         if guessed:
             notes.append(f"No kernel was measured for {', '.join(sorted(guessed))}: a similar type stands in.")
         if counted:
@@ -178,7 +181,7 @@ class Summary:
             "weight_bytes_per_token": round(run.workload.weight_bytes()),
             "kv_bytes_per_token": round(self.cache_bytes_per_token),
             "ceiling_tps": self.ceiling_tps,
-            "fits": run.fits,
+            "fits": self.fits(),
             "needed_bytes": round(run.needed_bytes),
         }
         if run.workload.described:

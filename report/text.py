@@ -120,7 +120,7 @@ def facts(report: Summary) -> list[str]:
         reads += f" and {size_text(report.cache_bytes_per_token)} of conversation (the {run.scenario.kv_type} KV cache)"
     bus = f" ({device.memory}, peak {device.memory.peak:.1f})" if device.memory and not run.detailed else ""
     lines.append(
-        f"{reads}, so {device.bandwidth:.1f} GB/s{bus} allow at most {rate_text(report.ceiling_tps)} tokens/s."
+        f"{reads}, so at {device.bandwidth:.1f} GB/s{bus} the ceiling is {rate_text(report.ceiling_tps)} tokens/s."
     )
     if run.detailed:
         lines.append(f"Decode is bound by {run.decode().limit.value}, prefill by {run.prefill().limit.value}.")

@@ -2,7 +2,7 @@
 
    No file calls one above it.
 
-   compute.c   readies a whole graph just before it is computed                         (inputs.c)
+   compute.c   readies a whole graph just before it is computed                         (inputs.c, marks.c)
    fusing.c    spares the passes over memory that lie next to our products              (weighted_sum.c)
    observer.c  shows a program that watches the graph the stock ops
    attending.c takes over its flash attention                                           (flash.c, cache_types.c)

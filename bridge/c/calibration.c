@@ -8,18 +8,10 @@
 #include <time.h>
 
 #include "contest.h"
-#include "nodes.h"
+#include "marks.h"
 
 enum { MOST_STUDIES = 128 };
-enum { LEAST_MODEL = 32 << 20, LEAST_MATRIX = 128 << 10 }; /* bytes: less stays in the caches, or is over too soon */
-enum { MOST_FEW = 15, FEWEST_MANY = 128 };                 /* tokens: between these, no choice matters much */
-
-struct mark {
-    uint64_t model; /* 0 for none */
-    uint32_t lot;
-    enum lc_batch batch;
-};
-_Static_assert(sizeof(struct mark) <= (TICKET - MARK) * sizeof(int32_t), "a mark fits its place in op_params");
+enum { LEAST_MATRIX = 128 << 10 }; /* bytes: less is over too soon */
 
 struct lc_study {
     uint64_t key;
@@ -30,59 +22,6 @@ struct lc_study {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct lc_study studies[MOST_STUDIES];
 static atomic_int study_count;
-
-static uint64_t mixed(uint64_t hash, uint64_t value) {
-    hash = (hash ^ value) * UINT64_C(0x9e3779b97f4a7c15);
-    return hash ^ hash >> 29;
-}
-
-/* With the kernel's schedule, since a choice was only ever compared with that. */
-static uint64_t with_shape(uint64_t hash, const tensor *node) {
-    kernel *code = lc_params(node).code;
-    uint64_t digits, access[sizeof code->access / sizeof digits];
-    memcpy(&digits, code->digest, sizeof digits);
-    memcpy(access, &code->access, sizeof access);
-    for (size_t i = 0; i < sizeof access / sizeof *access; i++) hash = mixed(hash, access[i]);
-    for (const char *letter = code->target; *letter; letter++) hash = mixed(hash, (uint64_t)*letter);
-    hash = mixed(mixed(mixed(hash, digits), code->act_format), (uint64_t)code->token_step);
-    return mixed(mixed(hash, (uint64_t)node->src[0]->ne[0]), (uint64_t)node->src[0]->ne[1]);
-}
-
-static bool has_choices(const tensor *node) {
-    enum lc_role role = lc_role_of(node);
-    return (role == MULTIPLIES || role == MULTIPLIES_EXPERTS) && lc_params(node).code->matmul_as;
-}
-
-static enum lc_batch batch_of(const tensor *node) {
-    int64_t tokens = lc_tokens_of(node);
-    return tokens == 1 ? ONE_TOKEN : tokens <= MOST_FEW ? FEW_TOKENS : tokens >= FEWEST_MANY ? MANY_TOKENS : NO_BATCH;
-}
-
-/* The first product speaks for the graph: a prompt's last few products may see one token alone. */
-static struct mark survey(tensor **nodes, int count) {
-    struct mark mark = {0};
-    size_t bytes = 0;
-    for (int n = 0; n < count; n++) {
-        if (!has_choices(nodes[n])) continue;
-        if (!mark.model && !(mark.batch = batch_of(nodes[n]))) break;
-        if (batch_of(nodes[n]) != mark.batch) continue;
-        mark.model = with_shape(mark.model, nodes[n]);
-        bytes += nodes[n]->src[0]->nb[3];
-    }
-    return bytes >= LEAST_MODEL ? mark : (struct mark){0};
-}
-
-void lc_plan_trials(tensor **nodes, int count) {
-    static atomic_uint graphs;
-    const struct mark all = lc_switch("LAYOUTC_CALIBRATE", true) ? survey(nodes, count) : (struct mark){0};
-    uint64_t graph_number = mixed(all.model, graphs++);
-    for (int n = 0; n < count; n++) {
-        if (!has_choices(nodes[n])) continue;
-        struct mark mark = batch_of(nodes[n]) == all.batch ? all : (struct mark){0};
-        mark.lot = (uint32_t)(mixed(mixed(graph_number, (uint64_t)n), 0) >> 32);
-        memcpy(nodes[n]->op_params + MARK, &mark, sizeof mark);
-    }
-}
 
 static struct mark mark_of(const tensor *node) {
     struct mark mark;

@@ -4,9 +4,6 @@
 
 #include "params.h"
 
-/* Marks the products of a graph that is about to be computed. Those without a mark use their kernel's own access. */
-void lc_plan_trials(tensor **nodes, int count);
-
 /* One thread's share of one product. */
 struct lc_trial {
     struct layoutc_access access;

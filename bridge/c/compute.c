@@ -1,9 +1,9 @@
 /* The one place where a whole graph is in sight, in its final order, with nothing running. A step here may change
    nodes in place but not add any, and is undone or done anew each time: the program reuses its graphs. */
 #include "attending.h"
-#include "calibration.h"
 #include "fusing.h"
 #include "inputs.h"
+#include "marks.h"
 
 static int compute(scheduler *sched, graph *nodes) {
     if (!lc_admit(sched, nodes)) return STATUS_FAILED;

@@ -160,7 +160,7 @@ def test_shard_sets_run_whole_or_half_rewritten(tmp_path, build, moe):
 def test_plain_models_are_untouched(tmp_path, build, moe):
     with_bridge, result = logits(tmp_path, driver(build), moe.plain)
     assert (with_bridge == logits(tmp_path, driver(build), moe.plain, bridged=False)[0]).all()
-    assert "layoutc" not in result.stderr
+    assert result.stderr.count("layoutc: ") == 1 and "is plain, so its weights gain nothing" in result.stderr
 
 
 def test_stock_llama_cpp_refuses_the_file(tmp_path, build, sample):

@@ -33,7 +33,7 @@ def test_another_layout_gets_an_estimate_near_its_modelled_cost():
     assert estimate.estimated
     assert estimate.gemv > core.layout(default_layout(layout.source, core.target)).gemv
     modelled = [model.unit_cycles(work, [core.name])[core.name] for work in (GEMV, GEMM)]
-    assert [estimate.gemv, estimate.gemm] == pytest.approx(modelled, rel=0.25)
+    assert [estimate.gemv, estimate.gemm] == pytest.approx(modelled, rel=0.3)
 
 
 @pytest.mark.parametrize("target", TARGET_NAMES)

@@ -9,6 +9,7 @@ from layoutc import rewriter
 from layoutc.cli import bench
 from layoutc.measure import bench_llama
 from layoutc.rewriter.model import open_model
+from layoutc.rewriter.model import open_model
 from tests.support.gguf_files import weight, write_gguf, write_shards
 from tests.support.rewriting import contents, refused, rewrite, rewritten
 
@@ -170,6 +171,6 @@ def test_bench_makes_its_copy_outside_the_store(tmp_path, work, monkeypatch, nam
     monkeypatch.setattr(bench_llama, "cases", lambda *args: [bench_llama.PLAIN])
     monkeypatch.setattr(bench_llama.Contender, "speeds", lambda self, *args: timed.add(self.model) or {"tps": 1.0})
     before = contents(tmp_path)
-    bench._whole_model(Path("llama-bench"), model, False, "neon", 1, 1, 0)
+    bench._whole_model(Path("llama-bench"), open_model(model), "neon", 1, 1, 0)
     (copy,) = timed - {model}
     assert copy.parents[1] == (tmp_path / "home" if inside else work) and contents(tmp_path) == before

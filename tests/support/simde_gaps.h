@@ -9,6 +9,10 @@
 #undef _mm512_madd_epi16 /* its alias has the wrong arguments */
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
+#undef _mm256_sign_epi8 /* it gives a, not 0, where b is 0 */
+#define _mm256_sign_epi8(a, b) \
+    _mm256_andnot_si256(_mm256_cmpeq_epi8(b, _mm256_setzero_si256()), simde_mm256_sign_epi8(a, b))
+
 #define LOW_HALF(a) _mm512_castsi512_si256(a)
 #define HIGH_HALF(a) _mm512_extracti64x4_epi64(a, 1)
 
