@@ -85,7 +85,7 @@ def _notes(result: Comparison) -> Iterator[str]:
         f"layoutc {about['layoutc']}: {'; '.join(map(_code, about['kernels']))}."
     )
     yield (
-        f"{settings.prompt:,} tokens read and {settings.generated:,} written, with a {settings.cache} KV cache. "
+        f"{settings.prompt:,} tokens read and {settings.generated:,} written, with a KV cache of {settings.cache}. "
         f"Medians of {plural(settings.rounds, 'alternated round')}, ± half their range. Memory is at the longest "
         "context. A start loads a cached file and writes one token."
     )

@@ -91,7 +91,9 @@ def _gain(report: Summary, phase: Phase) -> str:
     if gain < NO_GAIN:
         return f"Rewriting will not speed {phase}, which is bound by {limit.value}."
     basis = ", as modelled" if report.run.machine.is_modelled else ""
-    return f"Rewriting should speed {phase} to {gain:.2f}x llama.cpp at its best{basis}."
+    fast = report.fast_prefill if phase == "prefill" else None
+    beside = f" ({gain * fast.tps / report.speeds[phase]['layoutc'].tps:.2f}x with --fast)" if fast else ""
+    return f"Rewriting should speed {phase} to {gain:.2f}x llama.cpp at its best{beside}{basis}."
 
 
 def case_rows(report: Summary) -> Rows:
@@ -102,8 +104,6 @@ def case_rows(report: Summary) -> Rows:
         rows.append((CASE_NAMES[case], *speeds, size_text(run.memory_bytes(case)), f"{run.load_seconds(case):.1f} s"))
     if report.flash_is_slower:
         rows.insert(-1, ("llama.cpp -fa off", *map(_ranged, report.without_flash.values()), "", ""))
-    if report.fast_prefill:
-        rows.append(("layoutc --fast", _ranged(report.fast_prefill), *rows[-1][2:]))
     return rows
 
 

@@ -23,6 +23,7 @@
 #define LAYOUTC_BRIDGE_H
 
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "attention.h"
 #include "ggml_abi.h"
@@ -54,7 +55,10 @@ void lc_explain(const char *format, ...) __attribute__((format(printf, 1, 2))); 
 _Noreturn void lc_stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* settings.c */
-const char *lc_setting(const char *name); /* NULL if it is unset */
+static inline const char *lc_setting(const char *name) { /* an empty variable counts as unset */
+    const char *text = getenv(name);
+    return text && text[0] ? text : NULL;
+}
 bool lc_switch(const char *name, bool usually);
 static inline bool lc_is_fast(void) { return lc_switch("LAYOUTC_FAST", false); }
 

@@ -1,13 +1,7 @@
-/* The variables of the environment. An empty one counts as unset. */
-#include <stdlib.h>
+/* The variables of the environment that are on or off. */
 #include <string.h>
 
 #include "bridge.h"
-
-const char *lc_setting(const char *name) {
-    const char *text = getenv(name);
-    return text && text[0] ? text : NULL;
-}
 
 bool lc_switch(const char *name, bool usually) {
     const char *text = lc_setting(name);
