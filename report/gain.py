@@ -7,6 +7,7 @@ from math import sqrt
 
 from layoutc.report import constants
 from layoutc.report.attention import Path, attention_cycles
+from layoutc.report.caches import MICRO_BATCH
 from layoutc.report.machine import CASES, Case, Machine
 from layoutc.report.scenario import Scenario, Step
 from layoutc.report.workload import Kind, Use, Workload
@@ -88,7 +89,8 @@ class Run:
     def peak_multiply_adds(self) -> float:
         """A second, by the fastest kernel that the model could use."""
         kinds = [kind for kind in self.workload.groups if kind.multiplied]
-        cycles = min(self.machine.kernel(kind, case).cost.gemm for kind in kinds for case in CASES)
+        kernels = (self.machine.kernel(kind, case) for kind in kinds for case in CASES)
+        cycles = min(kernel.cycles(MICRO_BATCH, self.scenario.fast) for kernel in kernels) / MICRO_BATCH
         return self.machine.hertz * self.machine.big_core_equivalents(self.threads) / cycles
 
     def ceiling(self, step: Step) -> Timing:
