@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
-from layoutc.errors import LayoutcError, printable
+from layoutc.errors import LayoutcError
 from layoutc.hardware.devices import HOST, Device, device_named
 from layoutc.hardware.memory import Memory
 from layoutc.measure.peaks import streaming_at_most
-from layoutc.report.attention import require_whole_blocks
+from layoutc.report.attention import require_usable_cache
 from layoutc.report.gain import Run
-from layoutc.report.headers import header_named, header_of, planned, with_choices
+from layoutc.report.headers import header_named, header_of, planned, require_tensors, with_choices
 from layoutc.report.machine import Machine
 from layoutc.report.remedies import Draft
 from layoutc.report.scenario import Scenario
@@ -89,8 +89,7 @@ def report_on(
     if not isinstance(source, Header):
         _require_positive(size=source)
         return _report(workload_of_size(source * 1e9), machine, scenario, draft)
-    if not source.tensors:
-        raise LayoutcError(f"{printable(source.name)}: it holds no tensors, so it has no speed. Name a whole model.")
+    require_tensors(source)
     header = planned(source, machine.device.target, layouts) if machine.knows_cores else source
     taken = {tensor.layout for tensor in header.tensors}
     if machine.knows_cores and (unused := [layout.name for layout in layouts if layout not in taken]):
@@ -99,7 +98,9 @@ def report_on(
 
 
 def _report(workload: Workload, machine: Machine, scenario: Scenario, draft: Draft) -> Report:
-    require_whole_blocks(workload, scenario)
+    require_usable_cache(workload, scenario)
+    if draft.model:  # remedies are worked out only when they are shown
+        require_tensors(header_named(draft.model))
     return Report(Run(workload, machine, scenario), draft)
 
 

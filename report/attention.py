@@ -29,11 +29,13 @@ def attention_cycles(cache: Cache, step: Step, path: Path, machine: Machine, sce
     return work * (constants.ARM_ATTENTION_CYCLES if machine.core.modelled else constants.X86_ATTENTION_CYCLES)
 
 
-def require_whole_blocks(workload: Workload, scenario: Scenario) -> None:
-    for cache in workload.memory.caches:
-        for length, kind in zip((cache.key, cache.value), scenario.cache_types, strict=True):
-            if cache.heads and length % kind.block_size:
-                raise LayoutcError(
-                    f"{printable(workload.header.name)}: llama.cpp refuses a {kind.name.lower()} KV cache for it, "
-                    f"since heads of {length} are no multiple of {kind.block_size}. Use --kv-type f16."
-                )
+def require_usable_cache(workload: Workload, scenario: Scenario) -> None:
+    """As llama.cpp does."""
+    refuses = f"{printable(workload.header.name)}: llama.cpp refuses a KV cache of {scenario.kv_type} for it, since"
+    key, value = scenario.cache_types
+    for cache in (cache for cache in workload.memory.caches if cache.heads):
+        if key != value and not (cache.value or cache.index):
+            raise LayoutcError(f"{refuses} its keys serve as its values. Give --kv-type one type.")
+        for length, kind in ((cache.key, key), (cache.value, value)):
+            if length % kind.block_size:
+                raise LayoutcError(f"{refuses} heads of {length} are no multiple of {kind.block_size}. Use f16.")

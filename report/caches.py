@@ -28,6 +28,7 @@ class Cache:
     shared: bool = False  # an earlier layer's
     whole: bool = False  # its window saves no memory
     index: bool = False  # an indexer scores it, by a plain matmul
+    idle: bool = False  # allocated, and not read
 
     def cells(self, context: int) -> int:
         """As allocated: a window's cache also holds a micro-batch."""
@@ -53,7 +54,8 @@ def memory_of(settings: Settings, layers: Sequence[Layer]) -> Memory:
             if not settings.count("feed_forward_length", each.place) or each.place >= settings.layers
         ]
     attending = [layer for layer in layers if not is_recurrent(settings, layer)]
-    caches = [cache for layer in attending for cache in _caches(settings, layer) if cache.heads and cache.key]
+    caches = [replace(cache, idle=layer.idle) for layer in attending for cache in _caches(settings, layer)]
+    caches = [cache for cache in caches if cache.heads and cache.key]
     if not settings.has_memory:
         return Memory(Counter(replace(cache, heads=0, window=None) for cache in caches))
     if settings.traits.routing_cache:
@@ -79,7 +81,7 @@ def _caches(settings: Settings, layer: Layer) -> Iterator[Cache]:
     queries, window = settings.count("attention.head_count", place), window_of(settings, place)
     key, value = (head_length(settings, of, bool(window)) for of in ("key", "value"))
     own = Cache(kv_heads(settings, place), key, value, queries * (key + value), window)
-    own = replace(own, shared=_shares(settings, place), whole=traits.keeps_every_cell)
+    own = replace(own, shared=traits.borrows_caches or _shares(settings, place), whole=traits.keeps_every_cell)
     if traits.compressed:
         yield replace(own, value=0)
         yield from _compressed(settings, place, replace(own, value=0, window=None))

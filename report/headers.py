@@ -9,7 +9,7 @@ from pathlib import Path
 
 from layoutc.compiler.language.diagnostics import suggestion
 from layoutc.compiler.model import Layout
-from layoutc.errors import LayoutcError
+from layoutc.errors import LayoutcError, printable
 from layoutc.report.presets import preset_named, presets
 from layoutc.report.workload import Header
 from layoutc.rewriter.identify import is_projector
@@ -44,6 +44,11 @@ def headers_named(names: Sequence[str]) -> list[Header]:
 
 def header_of(model: Model) -> Header:
     return Header(model.path.name, model.metadata, model.tensors)
+
+
+def require_tensors(header: Header) -> None:
+    if not header.tensors:
+        raise LayoutcError(f"{printable(header.name)}: it holds no tensors, so it has no speed. Name a whole model.")
 
 
 def planned(header: Header, target: str, layouts: Sequence[Layout] = ()) -> Header:

@@ -32,9 +32,11 @@ def guesses_windows(settings: Settings) -> bool:
 
 def _slides(settings: Settings, place: int) -> bool:
     traits = settings.traits
-    if traits.windows_everywhere or (traits.known and not (traits.window_period or traits.listed_windows)):
-        return traits.windows_everywhere
-    if isinstance(settings.raw(_PATTERN), tuple) or traits.listed_windows:
+    if isinstance(settings.raw(_PATTERN), tuple) and (
+        traits.listed_windows or traits.window_period or not traits.known
+    ):
         return bool(settings.count(_PATTERN, place))
+    if traits.known and not traits.window_period:
+        return traits.windows_everywhere
     period = settings.count(_PATTERN, missing=traits.window_period)
     return place < settings.layers and (not period or place % period != (0 if traits.first_is_full else period - 1))

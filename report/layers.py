@@ -13,6 +13,7 @@ class Layer(NamedTuple):
     place: int  # in the metadata's lists
     block: int
     parts: frozenset[str]  # the names of that block's tensors
+    idle: bool  # it has a cache, but a token does not pass through it
 
 
 def layers_of(settings: Settings, tensors: Sequence[Tensor]) -> list[Layer]:
@@ -21,12 +22,14 @@ def layers_of(settings: Settings, tensors: Sequence[Tensor]) -> list[Layer]:
         block, part = split_name(tensor.name)
         if block is not None:
             parts[block].add(part)
-    if parts and min(parts) >= settings.layers:  # a file of prediction layers alone runs as a draft
+    if parts and min(parts) >= settings.layers:  # prediction layers alone are a draft, and each token takes one
         order = [(block, block) for block in range(settings.layers, settings.blocks)]
+        busy = MAX_LAYERS if settings.traits.borrows_caches else 1
     else:
         order = list(islice(_trunk(settings), MAX_LAYERS))
+        busy = settings.count("decoder_block_count") or MAX_LAYERS
     names = {block: frozenset(parts[block]) for block in {block for _, block in order}}
-    return [Layer(place, block, names[block]) for place, block in order]
+    return [Layer(place, block, names[block], number >= busy) for number, (place, block) in enumerate(order)]
 
 
 def _trunk(settings: Settings) -> Iterator[tuple[int, int]]:

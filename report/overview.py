@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from layoutc.report.gain import Run
 from layoutc.report.remedies import NO_GAIN
 from layoutc.report.scenario import Phase
 from layoutc.report.summary import Summary
-from layoutc.report.text import Rows, joined, wrapped
+from layoutc.report.text import Rows, joined, settings, wrapped
 from layoutc.words import duration_text, plural, rate_text, size_text, table
 
 _FITS = {True: "yes", False: "NO", None: "-"}
@@ -46,17 +47,18 @@ def _of_models(reports: Sequence[Summary]) -> Overview:
         each = report.run
         if each.fits is False:
             speeds = ["-"] * 3
+        elif not each.workload.replies:
+            speeds = [_with_gain(report, "prefill") if each.detailed else "-", "-", "-"]
         elif each.detailed:
             speeds = [_with_gain(report, "prefill"), _with_gain(report, "decode"), duration_text(each.reply_seconds())]
         else:
             speeds = ["-", f"at most {rate_text(report.ceiling_tps)}", "-"]
         rows.append((name, size_text(each.workload.size), _FITS[each.fits], *speeds))
-    ram = f", {run.machine.device.ram:.4g} GB" if run.machine.device.ram else ""
-    threads = f", {plural(run.threads, 'thread')}" if run.detailed else ""
-    title = f"{run.machine.device.title}{ram}{threads}: tokens/s with layoutc{' --fast' * run.scenario.fast}"
+    machine = [run.machine.device.title, *[f"{run.machine.device.ram or 0:.4g} GB"] * bool(run.machine.device.ram)]
+    title = ", ".join([*machine, *[plural(run.threads, "thread")] * run.detailed, *settings(run)]) + _unit(run)
     notes = [
         f"Prefill reads the prompt ({run.scenario.prompt:,} tokens), and decode writes the answer "
-        f"({run.scenario.answer:,}). A reply is both. Gains are over llama.cpp at its best.",
+        f"({run.scenario.answer:,}). A reply is both, with the prompt as its context. Gains are over llama.cpp at its best.",
         "Quality is not forecast: of one model's files, a larger one answers better. "
         "Ask for one model to see its ranges and assumptions.",
         *_machine_notes(reports),
@@ -65,7 +67,9 @@ def _of_models(reports: Sequence[Summary]) -> Overview:
 
 
 def _choice(by_size: Sequence[Summary]) -> str:
-    runs = [report.run for report in by_size]
+    runs = [report.run for report in by_size if report.run.workload.replies]
+    if not runs:
+        return "None of these writes replies, so compare their prefill."
     device, fitting = runs[0].machine.device, [run for run in runs if run.fits is not False]
     if not fitting:
         least = min(runs, key=lambda run: run.needed_bytes)
@@ -98,8 +102,8 @@ def _warnings(reports: Sequence[Summary], names: Sequence[str]) -> Iterator[str]
 
 def _of_devices(reports: Sequence[Summary]) -> Overview:
     run = reports[0].run
-    settings = f", context {run.scenario.context:,}, prompt {run.scenario.prompt:,}" if run.workload.described else ""
-    title = f"{run.workload.header.name}{settings}, batch {run.scenario.batch}: tokens/s after rewriting"
+    prompt = [f"prompt {run.scenario.prompt:,}"] * run.workload.described
+    title = ", ".join([run.workload.header.name, *prompt, *settings(run)]) + _unit(run)
     rows: Rows = [("device", "threads", "GB/s", "ceiling", "decode (gain)", "prefill (gain)", "decode limit", "fits")]
     rows += map(_device_row, reports)
     detailed = [report for report in reports if report.run.detailed]
@@ -130,6 +134,10 @@ def _machine_notes(reports: Sequence[Summary]) -> Iterator[str]:
         yield f"Kernel speeds are modelled, not timed, for {', '.join(modelled)}."
     for build in dict.fromkeys(filter(None, (report.unmodelled_build for report in by_device.values()))):
         yield f"llama.cpp's {build} builds are not modelled."
+
+
+def _unit(run: Run) -> str:
+    return ": tokens/s with layoutc" + ", over the whole batch" * (run.scenario.batch > 1)
 
 
 def _with_gain(report: Summary, phase: Phase) -> str:

@@ -87,4 +87,4 @@ class Step:
         return window - (window - self.first) ** 2 / (2 * (self.last - self.first))
 
     def cells(self, cache: Cache) -> float:
-        return self.attended(cache.window) / cache.ratio
+        return 0 if cache.idle else self.attended(cache.window) / cache.ratio

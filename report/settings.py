@@ -24,7 +24,7 @@ class Traits:
     cacheless_unless_causal: bool = False
     lazy_table: bool = False  # a large table of per-layer embeddings stays on disk
     listed_windows: bool = False  # a list says which layers have the window; with no such trait, none has
-    windows_everywhere: bool = False
+    windows_everywhere: bool = False  # unless it has that list
     window_period: int = 0  # one layer in this many sees the whole context, unless the file says otherwise
     first_is_full: bool = False  # that is the first of each period, not the last
     default_window: int = 0
@@ -40,6 +40,8 @@ class Traits:
     compressed: bool = False  # a window of keys, and one key for several earlier positions
     indexers: Literal["", "everywhere", "thinned", "after_dense"] = ""  # which layers have one
     pooled_index_rows: int = 1
+    draft: bool = False  # it runs only beside another model
+    borrows_caches: bool = False  # that model's
     routing_cache: bool = False  # one more head, which chooses among adapters
 
 
@@ -82,8 +84,13 @@ class Settings:
 
     @property
     def has_memory(self) -> bool:
-        sees_ahead = self.traits.cacheless_unless_causal and not self.count("attention.causal", missing=1)
-        return not (self.traits.cacheless or sees_ahead)
+        may_lack = self.traits.cacheless_unless_causal or self.count("decision.block_count")
+        return not (self.traits.cacheless or (may_lack and not self.count("attention.causal", missing=1)))
+
+    @property
+    def has_head(self) -> bool:
+        """A model that pools its outputs gives vectors."""
+        return not (self.traits.headless or self.count("pooling_type"))
 
 
 def split_name(name: str) -> tuple[int | None, str]:

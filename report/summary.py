@@ -64,7 +64,7 @@ class Summary:
 
     @property
     def helpful_remedies(self) -> list[Remedy]:
-        return [remedy for remedy in self.remedies if remedy.helps]
+        return [remedy for remedy in self.remedies if remedy.helps and self.run.workload.replies]
 
     @property
     def ceiling_tps(self) -> float:

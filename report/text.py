@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from layoutc.errors import printable
+from layoutc.report.gain import Run
 from layoutc.report.machine import CASES
 from layoutc.report.remedies import NO_GAIN
-from layoutc.report.scenario import PHASES, Phase
+from layoutc.report.scenario import PHASES, Phase, Scenario
 from layoutc.report.summary import Speed, Summary
 from layoutc.words import duration_text, plural, rate_text, size_text, table
 
@@ -31,14 +32,19 @@ def screen(report: Summary) -> str:
 
 def title(report: Summary) -> str:
     run = report.run
-    settings = [plural(run.threads, "thread")] if run.detailed else []
-    if run.workload.described:
-        settings.append(f"context {run.scenario.context:,}")
-    if run.scenario.batch > 1:
-        settings.append(f"batch {run.scenario.batch}")
-    if run.scenario.fast:
-        settings.append("--fast")
-    return ", ".join([f"{run.workload.header.name} on {run.machine.device.title}", *settings])
+    threads = [plural(run.threads, "thread")] * run.detailed
+    return ", ".join([f"{run.workload.header.name} on {run.machine.device.title}", *threads, *settings(run)])
+
+
+def settings(run: Run) -> list[str]:
+    """The context, and whatever else is not as usual."""
+    scenario, usual = run.scenario, Scenario()
+    return [
+        *[f"context {scenario.context:,}"] * run.workload.described,
+        *[f"{scenario.kv_type} KV cache"] * (scenario.kv_type != usual.kv_type),
+        *[f"batch {scenario.batch}"] * (scenario.batch != usual.batch),
+        *["--fast"] * scenario.fast,
+    ]
 
 
 def verdict(report: Summary) -> list[str]:
@@ -59,7 +65,8 @@ def verdict(report: Summary) -> list[str]:
         ]
     if not run.workload.is_interleaved:
         return [*lines, "Rewriting will not speed decode or prefill: none of its tensors would be interleaved."]
-    return [*lines, _gain(report, "decode"), _gain(report, "prefill"), *_saving(report), *_left_plain(report)]
+    gains = (_gain(report, phase) for phase in reversed(PHASES) if phase == "prefill" or run.workload.replies)
+    return [*lines, *gains, *_saving(report), *_left_plain(report)]
 
 
 def _saving(report: Summary) -> list[str]:
@@ -110,7 +117,7 @@ def case_rows(report: Summary) -> Rows:
 def facts(report: Summary) -> list[str]:
     run, device = report.run, report.run.machine.device
     lines = []
-    if run.detailed:
+    if run.detailed and run.workload.replies:
         lines.append(
             f"Prefill reads a prompt, and decode writes the answer: {run.scenario.prompt:,} tokens in and "
             f"{run.scenario.answer:,} out take {duration_text(run.reply_seconds())}."

@@ -21,7 +21,11 @@ TYPES_BY_NAME = {kind.name: kind for kind in TYPES.values()}
 
 _TOWERS = ("v.", "a.", "mm.")  # vision and audio encoders stored beside the language model
 _LAYER_TABLE = "per_layer_token_embd.weight"
-_TABLES = (_LAYER_TABLE, "token_types.weight", "nextn.embed_tokens.weight")
+_TABLES = (
+    *(_LAYER_TABLE, "token_types.weight", "mask_embd.weight", "attn_rel_b.weight", "ffn_gate_tid2eid.weight"),
+    *("indexer_compressor_ape.weight", "markov_w1.weight", "selector_predecessor.weight", "selector_successor.weight"),
+)
+_ADAPTERS = (".lora_a", ".lora_b")  # stacks in the model itself, of which a token uses one
 _LAZY_BYTES = 4 << 30
 _REPACK_ROWS = 4  # llama.cpp repacks whole groups of rows: 8 of a K type, at least 4 of the others
 
@@ -84,7 +88,8 @@ class Workload:
     groups: Mapping[Kind, Totals]
     kinds: tuple[Kind, ...] = ()  # one for each tensor
     memory: Memory = field(default_factory=Memory)
-    on_disk: int = 0  # bytes that llama.cpp reads by the row, and never holds
+    on_disk: int = 0  # bytes that llama.cpp does not load, or reads by the row
+    replies: bool = True  # by itself, a token at a time
     warnings: tuple[str, ...] = ()  # what may make the whole forecast wrong
     assumptions: tuple[str, ...] = ()
 
@@ -119,17 +124,32 @@ def workload_of(header: Header) -> Workload:
     settings = Settings(header.metadata)
     layers = layers_of(settings, header.tensors)
     memory = memory_of(settings, layers)
-    passes, last = Counter(layer.block for layer in layers), layers[-1].block if layers else None
-    names, tied = {tensor.name for tensor in header.tensors}, is_tied(header.tensors)
-    head = "" if settings.traits.headless else "token_embd.weight" if tied else "output.weight"
+    loaded, busy = {layer.block for layer in layers}, [layer.block for layer in layers if not layer.idle]
+    passes, last = Counter(busy), busy[-1] if busy else None
+    names = {tensor.name for tensor in header.tensors}
+    heads = (
+        f"blk.{last}.nextn.shared_head_head.weight",
+        "output.weight",
+        *["token_embd.weight"] * is_tied(header.tensors),
+    )
+    head = next((name for name in heads if name in names and settings.has_head), None)
     idle = _TOWERS + ("enc.",) * any(name.startswith("dec.") for name in names)
+
+    def predicts(block: int | None) -> bool:
+        return block is not None and block >= settings.layers and bool(settings.count("nextn_predict_layers"))
+
+    def stays_on_disk(tensor: Tensor) -> bool:
+        block, _ = split_name(tensor.name)
+        lazy = settings.traits.lazy_table and tensor.name == _LAYER_TABLE and tensor.size > _LAZY_BYTES
+        return lazy or (predicts(block) and block not in loaded)
 
     def kind_of(tensor: Tensor) -> Kind:
         block, part = split_name(tensor.name)
-        predicts = block is not None and block >= settings.layers and settings.count("nextn_predict_layers")
         absorbed = part == "attn_kv_b.weight" and f"blk.{block}.attn_k_b.weight" in names
-        unused = (predicts and block not in passes) or absorbed or tensor.name.startswith(idle)
-        use = Use.UNUSED if unused else Use.HEAD if tensor.name == head else _use(tensor, part)
+        unused = (
+            (predicts(block) and block not in passes) or absorbed or tensor.name.startswith((*idle, "output.weight"))
+        )
+        use = Use.HEAD if tensor.name == head else Use.UNUSED if unused else _use(tensor, part)
         times = 1 if block is None else max(passes[block], 1)
         final = use is Use.HEAD or (bool(head) and times == 1 and block == last and part.startswith("ffn_"))
         chosen = _chosen(tensor, settings) if use is Use.EXPERTS else 1
@@ -143,13 +163,14 @@ def workload_of(header: Header) -> Workload:
             kind.passes, tensor.size, prod(tensor.shape), tensor.k * matrices, tensor.rows * matrices
         )
     notes = list(memory.notes)
-    if any(kind.use is Use.EXPERTS for kind in groups) and not settings.raw("expert_used_count"):
+    if any(kind.use is Use.EXPERTS and kind.chosen == 1 for kind in groups) and not settings.raw("expert_used_count"):
         notes.append("The file does not say how many experts a token uses, so all are counted.")
     if "enc." in idle:
         notes.append("Its encoder reads the prompt, and is taken to cost what its decoder would.")
-    lazy = sum(t.size for t in header.tensors if t.name == _LAYER_TABLE and t.size > _LAZY_BYTES)
-    on_disk = lazy * settings.traits.lazy_table
-    return Workload(header, dict(groups), kinds, memory, on_disk, tuple(_warnings(settings)), tuple(notes))
+    on_disk = sum(tensor.size for tensor in header.tensors if stays_on_disk(tensor))
+    writes, drafts = settings.has_head and settings.has_memory, settings.traits.draft or predicts(last)
+    warnings = tuple(_warnings(settings, writes, drafts))
+    return Workload(header, dict(groups), kinds, memory, on_disk, writes and not drafts, warnings, tuple(notes))
 
 
 def workload_of_size(size: float) -> Workload:
@@ -158,19 +179,21 @@ def workload_of_size(size: float) -> Workload:
     return Workload(Header(f"a {size / 1e9:.3g} GB model", {}, ()), {kind: Totals(size=round(size))})
 
 
-def _warnings(settings: Settings) -> Iterator[str]:
+def _warnings(settings: Settings, writes: bool, drafts: bool) -> Iterator[str]:
     if not settings.traits.known:
         name = printable(settings.architecture[:40])
         yield f"Architecture '{name}' is not known here, so these figures, for a usual decoder, may be far off."
-    elif settings.traits.headless or not settings.has_memory:
+    if drafts:
+        yield "This is a draft head, which runs only beside its model: give it to --draft."
+    elif not writes:
         yield "This model does not write token by token, so only the figures for prefill apply."
 
 
 def _use(tensor: Tensor, part: str) -> Use:
     role = role_of(tensor.name)
-    if role is Role.LOOKUP or part in _TABLES or part.endswith("_exps.bias"):
+    if role is Role.LOOKUP or part.endswith((*_TABLES, "_exps.bias")):
         return Use.LOOKUP
-    if len(tensor.shape) > 2 and (role is Role.EXPERTS or part.endswith("exps.weight")):
+    if len(tensor.shape) > 2 and (role is Role.EXPERTS or part.endswith(("exps.weight", *_ADAPTERS))):
         return Use.EXPERTS
     return Use.MATMUL if tensor.rows > 1 and part.endswith(".weight") else Use.ELEMENTWISE
 
@@ -180,7 +203,8 @@ def _chosen(tensor: Tensor, settings: Settings) -> float:
     block, part = split_name(tensor.name)
     key = "attention.value_expert_used_count" if part.startswith("attn_") else "expert_used_count"
     stored = max(tensor.shape[2], 1)
-    return min(settings.count(key, block or 0) or stored, stored) / stored
+    used = 1 if part.endswith(_ADAPTERS) else settings.count(key, block or 0)
+    return min(used or stored, stored) / stored
 
 
 def _is_repackable(tensor: Tensor, use: Use) -> bool:

@@ -40,10 +40,10 @@ def is_projector(value_of: Callable[[str], object]) -> bool:
 
 def require_model(header: Header) -> None:
     kind, architecture = header.value("general.type"), header.value("general.architecture")
-    endings = {record.name.rpartition(".")[2] for record in header.records}
-    if kind == "adapter" or "lora_a" in endings:
+    names = [record.name for record in header.records]
+    if kind == "adapter" or any(name.endswith(".weight.lora_a") for name in names):  # a model's own lack the .weight
         what = "a LoRA adapter"
-    elif kind == "imatrix" or "in_sum2" in endings:
+    elif kind == "imatrix" or any(name.endswith(".in_sum2") for name in names):
         what = _IMATRIX
     elif architecture == "controlvector":
         what = "a control vector"

@@ -74,6 +74,14 @@ def test_the_choice_among_models(cli, options, words):
     assert words in " ".join(cli("report", "llama-3.2-1b", "qwen3-8b", *options.split()).stdout.split())
 
 
+def test_a_model_that_cannot_reply_is_not_recommended(cli, tmp_path):
+    write_gguf(tmp_path / "bert.gguf", architecture="bert")
+    out = cli("report", "bert.gguf", "llama-3.2-1b", "--device", "rpi5", "--batch", 2, "--fast").stdout
+    assert "llama-3.2-1b:Q4_K_M replies soonest" in out and "context 512, batch 2, --fast" in out
+    alone = cli("report", "bert.gguf", "--device", "rpi5").stdout
+    assert "speed decode" not in alone and "To decode faster" not in alone
+
+
 def test_a_folder_of_files_counts_each_model_once(cli, tmp_path):
     write_shards(tmp_path, stem="set")
     write_gguf(tmp_path / "mmproj.gguf", architecture="clip")
@@ -106,6 +114,7 @@ def test_the_host_needs_no_compiler(cli, tmp_path):
         ("--size-gb 1 --kv-type q7", 2, "q8_0"),
         ("--size-gb 1 --memory sdram --bus-bits 16", 1, "as in lpddr4x-4266"),
         ("--size-gb 1 --device rpi-5", 1, "did you mean rpi5?"),
+        ("llama-3.2-1b --device rpi5 --device rpi4 --draft nope.gguf", 1, "nope.gguf"),
         ("llama-3.1-7b", 1, "did you mean llama-3.1-8b?"),
         ("llama-3.1-8b:Q9", 1, "Q4_K_M"),
         ("--perf-stat missing.txt", 1, "missing.txt"),

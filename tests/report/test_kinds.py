@@ -77,6 +77,37 @@ def test_what_a_token_passes_through(figures, architecture, layers, settings, te
     assert ("only the figures for prefill" in " ".join(result["assumptions"])) == (not caches)
 
 
+HEADS = [Tensor("output.weight"), *blocks([2], "nextn.shared_head_head")]
+ADAPTERS = [Tensor("blk.0.ffn_up.lora_a", shape=(256, 16, 5)), *blocks([0])]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers", "settings", "tensors", "matrices", "allocated", "read"),
+    [
+        ("mimo2", 5, {"nextn_predict_layers": 3}, [*HEADS, *blocks([2, 3, 4])], 2, 3, 1),
+        ("gemma4-assistant", 2, {"nextn_predict_layers": 2}, blocks(range(2)), 2, 0, 2),
+        ("t5", 4, {"decoder_block_count": 1}, blocks([0], prefix="dec.blk"), 1, 4, 1),
+        ("graniteswitch", 1, {}, ADAPTERS, 2, 1.5, 1.5),
+        ("lfm2", 1, {"attention.causal": False}, blocks([0]), 1, 1, 1),
+        ("lfm2", 1, {"attention.causal": False, "decision.block_count": 1}, blocks([0]), 1, 0, 0),
+        ("qwen3", 1, {"pooling_type": 3}, [Tensor("output.weight"), *blocks([0])], 1, 1, 1),
+        ("dflash", 1, {}, [Tensor("markov_w1.weight"), *blocks([0], "ffn_gate_tid2eid"), *blocks([0])], 1, 1, 1),
+    ],
+)
+def test_what_is_there_but_not_read(figures, architecture, layers, settings, tensors, matrices, allocated, read):
+    result = figures(architecture, layers, settings, tensors)
+    assert result["weight_bytes_per_token"] == matrices * MATRIX
+    assert (result["kv_cache_bytes"], result["kv_bytes_per_token"]) == (
+        allocated * CONTEXT * CELL,
+        read * CONTEXT * CELL,
+    )
+
+
+def test_a_prediction_layer_that_is_not_loaded_takes_no_memory(figures):
+    huge = Tensor("blk.1.ffn_up.weight", "Q8_0", (1 << 15, 1 << 18))
+    assert figures("glm4moe", 2, {"nextn_predict_layers": 1}, [*blocks([0]), huge])["fits"]
+
+
 NO_KV_HEADS = {"attention.head_count_kv": by_layer(0, 0, 1)}
 NEMOTRON = {"attention.head_count_kv": by_layer(0, 0, 2), "feed_forward_length": by_layer(0, 512, 0)}
 COMPRESSED = {"attention.head_count_kv": 1, "attention.key_length": 256, WINDOW: 128}
@@ -122,6 +153,7 @@ def test_what_a_conversation_takes(figures, architecture, layers, settings, size
         ("exaone4", 30, {WINDOW: 512}, 30, 0, 0),
         ("exaone4", 64, {}, 16, 4096, 4608),
         ("phi3", 4, {WINDOW: 512}, 4, 0, 0),
+        ("dflash", 2, {WINDOW: 128}, 0, 128, 768),
         ("moshi", 2, {WINDOW: 512}, 0, 512, CONTEXT),
     ],
 )

@@ -79,6 +79,8 @@ def test_the_kv_cache_follows_its_type_and_the_batch(tmp_path):
 def test_a_quantised_cache_that_llama_cpp_refuses_is_refused(tmp_path):
     with pytest.raises(LayoutcError, match="heads of 80 are no multiple of 32"):
         report(tmp_path, None, HEADS | {"embedding_length": 640}, "phi2", kv_type="q8_0")
+    with pytest.raises(LayoutcError, match="its keys serve as its values"):
+        report(tmp_path, None, HEADS | LATENT, "deepseek2", kv_type="q8_0/q4_0")
 
 
 def test_mla_without_absorbed_weights_caches_whole_heads(tmp_path):

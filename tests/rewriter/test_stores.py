@@ -9,7 +9,6 @@ from layoutc import rewriter
 from layoutc.cli import bench
 from layoutc.measure import bench_llama
 from layoutc.rewriter.model import open_model
-from layoutc.rewriter.model import open_model
 from tests.support.gguf_files import weight, write_gguf, write_shards
 from tests.support.rewriting import contents, refused, rewrite, rewritten
 
