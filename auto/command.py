@@ -45,6 +45,16 @@ class Command:
         return self.words[self._start]
 
     @property
+    def launcher(self) -> list[str]:
+        """With its options; for a program that is not llama.cpp's own, the whole command."""
+        return self.words[: self._start] if self.tool else self.words
+
+    @property
+    def invocation(self) -> list[str]:
+        """The program, with its subcommand if it holds every tool."""
+        return self.words[self._start :][: 1 + (Path(self.program).name == "llama")]
+
+    @property
     def tool(self) -> str | None:
         """Such as `server`, for llama-server and for `llama serve`. None for a program that is not llama.cpp's own."""
         if not _is_llama_program(self.program):
@@ -81,7 +91,7 @@ class Command:
         if places:
             flag = self.words[places[-1]] if self.words[places[-1]] in new.flags else new.flags[0]
             self.words[places[-1] : places[-1] + 2] = [flag, ",".join(values)]
-            for place in reversed(places[:-1]):
+            for place in reversed(places[:-1] if self.tool else []):  # else they may be a launcher's or Python's own
                 del self.words[place : place + 2]
         elif typed:
             self.words += [new.flags[0], ",".join(values)]

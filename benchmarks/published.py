@@ -23,7 +23,7 @@ from layoutc.report.workload import Kind, Totals, Workload, workload_of
 
 DATA = Path(__file__).with_name("data")
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}  # as llama-quantize reads them
-_GRID = {
+_GRID: dict[str, list[float]] = {
     "efficiency": [step / 40 for step in range(24, 49)],
     "stall": [step / 10 for step in range(11)],
     "barrier": [step / 4e6 for step in range(17)],

@@ -1,6 +1,7 @@
 """layoutc compare"""
 
 import json
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import click
 
 from layoutc.cli import hub
 from layoutc.cli.measuring import rounds_option
-from layoutc.cli.streaming import say, streaming
+from layoutc.cli.streaming import cleaning_up, say, streaming
 from layoutc.errors import LayoutcError
 
 _FILE, _TOKENS = click.Path(path_type=Path, readable=False), click.IntRange(1, 1 << 20)
@@ -64,7 +65,7 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
     from layoutc.hardware.topology import host_cores
     from layoutc.rewriter.model import open_model
 
-    outputs = _outputs(output, given["text"]) if output else []
+    outputs = _outputs(output) if output else []
     cache, text, programs = parse_cache_types(given["kv_type"]), text_from(given["text"]), find_programs(given["place"])
     opened = open_model(hub.fetched(hub_name) if hub_name else model)
     require_both_forms(opened)
@@ -72,7 +73,7 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
     threads = given["threads"] or host_cores().big
     settings = Settings(threads, cache, prompt, given["generate"], contexts, given["rounds"], given["chunks"])
     say(f"Comparing with {programs.bench}", err=True)
-    with ExitStack() as stack:
+    with cleaning_up(), ExitStack() as stack:
         with streaming("Copying") as progress:
             forms = stack.enter_context(both_forms(opened, None, progress))
         result = compare(opened, forms, programs, settings, text, lambda step: say(step, err=True))
@@ -82,12 +83,12 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
         path.write_text(view + "\n", "utf-8")
 
 
-def _outputs(name: Path, text: Path | None) -> list[Path]:
-    """Checked first, so that a slip costs neither the wait nor the user's text."""
+def _outputs(name: Path) -> list[Path]:
+    """Checked first, so that a slip costs neither the wait nor a file."""
     if not name.name or not name.parent.is_dir() or name.is_dir():
         raise LayoutcError(f"{name}: -o takes a name in a folder that exists, such as result.")
     stem = name.stem if name.suffix in _SUFFIXES else name.name
     paths = [name.with_name(stem + suffix) for suffix in _SUFFIXES]
-    if text and text.resolve() in map(Path.resolve, paths):
-        raise LayoutcError(f"{text}: -o would overwrite it. Give -o another name.")
+    if taken := next(filter(os.path.lexists, paths), None):
+        raise LayoutcError(f"{taken}: it exists, and -o would overwrite it. Remove it, or give -o another name.")
     return paths

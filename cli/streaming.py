@@ -69,14 +69,21 @@ def announcing_measurement() -> Iterator[None]:
 
 
 @contextmanager
-def streaming(verb: str) -> Iterator[Progress]:
-    """Shows progress, and lets a scheduler's SIGTERM or a closed terminal remove the temporary file, as Ctrl-C does."""
+def cleaning_up() -> Iterator[None]:
+    """Lets a scheduler's SIGTERM or a closed terminal remove temporary files, as Ctrl-C does."""
     fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, lambda received, frame: sys.exit(128 + received))
     try:
-        with progress_bar(verb) if sys.stderr and sys.stderr.isatty() else progress_lines(verb) as progress:
-            yield progress
+        yield
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def streaming(verb: str) -> Iterator[Progress]:
+    """Shows progress."""
+    shown = progress_bar(verb) if sys.stderr and sys.stderr.isatty() else progress_lines(verb)
+    with cleaning_up(), shown as progress:
+        yield progress

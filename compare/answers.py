@@ -68,7 +68,7 @@ class Scorer:
         if short := re.search(r"tokenizes to only (\d+) tokens", output):  # it wants two whole chunks
             if (chunk := int(short[1]) // 2) < _SHORTEST_CHUNK:
                 raise LayoutcError(
-                    f"{text.name}: it is only {short[1]} tokens long. Give --text at least {2 * _SHORTEST_CHUNK}."
+                    f"{text.name}: it is too short. Give --text at least {2 * _SHORTEST_CHUNK} tokens, not {short[1]}."
                 )
             output = self._reference(chunk)
         chunks = int(self._found(r"perplexity over (\d+) chunks", output)[1])

@@ -10,7 +10,7 @@ from layoutc import __version__
 from layoutc.compare.answers import CHUNK, Answers, Scorer, Text
 from layoutc.compare.forms import Forms
 from layoutc.compare.programs import Programs
-from layoutc.compare.settings import EXACT, FAST, OURS, Settings, contenders, trained_context
+from layoutc.compare.settings import EXACT, FAST, NO_REPACK, OURS, Settings, contenders, trained_context
 from layoutc.compare.speeds import SPEEDS, Figures, Timer
 from layoutc.errors import LayoutcError
 from layoutc.hardware.allowance import usable_memory
@@ -45,6 +45,8 @@ def compare(model: Model, forms: Forms, programs: Programs, settings: Settings, 
     """The answers come first, so that a text that is too short costs little waiting."""
     notes: list[str] = []
     ways = contenders(forms, programs.bench, settings)
+    if NO_REPACK not in ways:
+        notes.append("This llama-bench cannot turn repacking off, which is sometimes faster, so that was not timed.")
     trials = _try_out(ways, programs.bench, notes, say)
     ways = {name: ways[name] for name in trials}
     if "--fast changes nothing" in trials[FAST].output:

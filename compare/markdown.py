@@ -92,7 +92,7 @@ def _notes(result: Comparison) -> Iterator[str]:
     if answers := result.answers:
         yield (
             f"The last three rows compare {answers.tokens:,} predictions for {_code(answers.text)} with those of "
-            f"llama.cpp under `{NO_REPACK}`, ± a standard error. A KL divergence of 0 is no change. The llama.cpp "
+            "llama.cpp without repacking, ± a standard error. A KL divergence of 0 is no change. The llama.cpp "
             "column shows how far its own repacking moves them, where it repacks this model."
         )
     spreads = (each.spread for figures in result.contexts.values() for key in SPEEDS for each in figures[key].values())

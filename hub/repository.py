@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,6 +44,7 @@ class Repository:
     def fetch(self, file: str) -> Path:
         """Its place in the cache, where the rest of its set is too."""
         paths = [self._cached(each) or self._download(each) for each in self._set_of(file)]
+        self._name_as_main()
         return paths[0]
 
     def header(self, file: str) -> "Model":
@@ -77,8 +79,16 @@ class Repository:
     def _download(self, file: str) -> Path:
         assert self.api
         self.say(f"fetching {self.name}/{file}, {size_text(self.files[file])}, into the Hugging Face cache")
-        with explained(f"{self.name}/{file}"):  # from main, not the commit: that is what lets it be found offline
-            return Path(self.api.hf_hub_download(self.name, file, cache_dir=_cache()))
+        with explained(f"{self.name}/{file}"):
+            return Path(self.api.hf_hub_download(self.name, file, revision=self.commit, cache_dir=_cache()))
+
+    def _name_as_main(self) -> None:
+        """That lets it be found offline. Done last, so that a download that is cut leaves the older version in use."""
+        if self.commit not in ("main", _cached_commit(self.name)):
+            with suppress(OSError):  # a cache that others keep may be read-only
+                (fresh := _folder(self.name) / f"refs/.main-{os.getpid()}").parent.mkdir(exist_ok=True)
+                fresh.write_text(self.commit)
+                fresh.replace(fresh.with_name("main"))
 
 
 def open_repository(name: str, say: Say, token: str | None = None, offline: bool = False) -> Repository:
@@ -101,10 +111,15 @@ def open_repository(name: str, say: Say, token: str | None = None, offline: bool
         return cached
 
 
-def _from_cache(name: str, say: Say) -> Repository | None:
+def _cached_commit(name: str) -> str | None:
     try:
-        commit = (_folder(name) / "refs/main").read_text(errors="replace").strip()
+        return (_folder(name) / "refs/main").read_text(errors="replace").strip()
     except OSError:
+        return None
+
+
+def _from_cache(name: str, say: Say) -> Repository | None:
+    if not (commit := _cached_commit(name)):
         return None
     snapshot = _folder(name) / "snapshots" / commit
     paths = sorted(filter(Path.is_file, snapshot.rglob("*")))

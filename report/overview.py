@@ -58,7 +58,8 @@ def _of_models(reports: Sequence[Summary]) -> Overview:
     title = ", ".join([*machine, *[plural(run.threads, "thread")] * run.detailed, *settings(run)]) + _unit(run)
     notes = [
         f"Prefill reads the prompt ({run.scenario.prompt:,} tokens), and decode writes the answer "
-        f"({run.scenario.answer:,}). A reply is both, with the prompt as its context. Gains are over llama.cpp at its best.",
+        f"({run.scenario.answer:,}). A reply is both, with the prompt as its context. "
+        "Gains are over llama.cpp at its best.",
         "Quality is not forecast: of one model's files, a larger one answers better. "
         "Ask for one model to see its ranges and assumptions.",
         *_machine_notes(reports),

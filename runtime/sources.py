@@ -52,6 +52,8 @@ def _builtin(path: Path) -> Layout:
     name = str(path).removesuffix(SUFFIX)
     if name in names:
         return builtin_layout(name)
+    if held := [each for each in builtin_texts("formats") if name[:-1] == f"{each}_"]:
+        raise LayoutcError(f"{path}: no such file or format. A mix of types has no layout; did you mean {held[0]}?")
     neighbours = [str(other) for other in path.parent.glob(f"*{SUFFIX}")]
     ending = suggestion(name, [*(other.removesuffix(SUFFIX) for other in neighbours), *names])
     ending = ending.replace("?", f"{SUFFIX}?") or f"; the built-in layouts are {', '.join(names)}"

@@ -5,12 +5,15 @@ import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from layoutc.auto import store
+from layoutc.auto import obstacles, store
+from layoutc.auto.command import Command
+from layoutc.bridge.diagnosis import Installation
 from layoutc.errors import LayoutcError
 from layoutc.rewriter import destinations, rewrite, verify
 from tests.support import llama
@@ -93,7 +96,7 @@ def test_from_the_hub(auto, hub, model, tmp_path):
     files = {"m-Q4_K_M.gguf": model, "mmproj-Q8_0.gguf": projector, "mtp-m-Q4_K_M.gguf": draft}
     hub.publish("user/repo", files)
     hub.publish("user/draft", {"d-Q8_0.gguf": draft})
-    command = ("llama-server", "-m", "ignored.gguf", "--hf_repo", "user/repo:Q4_K_M", "-hfd", "user/draft")
+    command = ("llama-server", "--hf_repo", "user/repo:Q4_K_M", "-hfd", "user/draft")
     first = auto(*command)
     assert first.words[::2] == ["-m", "-md", "--mmproj"] and first.env == {"LLAMA_ARG_ALIAS": "user/repo:Q4_K_M"}
     for path, original in zip(first.words[1::2], (model, draft, projector), strict=True):
@@ -114,6 +117,34 @@ def test_from_the_hub(auto, hub, model, tmp_path):
     assert auto(*command, "--offline").words[:2] == first.words[:2]
     assert_copy(auto(*command).words[1], newer)
     assert [each["source"] for each in auto.listed()].count("user/repo/m-Q4_K_M.gguf") == 1
+
+
+@pytest.mark.slow
+def test_a_cut_download_leaves_the_older_version_in_use(auto, hub, model, tmp_path):
+    hub.publish("user/repo", {"m.gguf": model})
+    first = auto("llama-server", "-hf", "user/repo")
+    hub.publish("user/repo", {"m.gguf": write_gguf(tmp_path / "newer.gguf", usual_tensors()[1:])})
+    hub.cuts, hub.ranges = 1000, False
+    assert "as typed" in auto("llama-server", "-hf", "user/repo").said
+    assert auto("llama-server", "-hf", "user/repo", HF_HUB_OFFLINE=1).words == first.words
+
+
+def test_a_launchers_own_options_stay(auto, model, tmp_path):
+    shutil.copy(tmp_path / "bin/serve.sh", tmp_path / "serving.py")
+    assert_copy(auto("nice", sys.executable, "-u", "-m", "serving", "--model", model).words[1], model)
+    fresh = auto("env", "-i", tmp_path / "bin/llama-server", "-m", "m.gguf")
+    assert fresh.words == ["-m", "m.gguf"] and "Put `layoutc run` after it" in fresh.said
+
+
+@pytest.mark.parametrize(
+    ("devices", "declines"), [("  BLAS: OpenBLAS", False), ("  (none)", False), ("  Vulkan0: x", True)]
+)
+def test_a_gpu_backend_is_no_obstacle_without_a_gpu(tmp_path, monkeypatch, devices, declines):
+    (program := tmp_path / "llama-server").write_text(f"#!/bin/sh\necho 'Available devices:\n{devices}'")
+    program.chmod(0o755)
+    monkeypatch.setattr(obstacles, "examine_program", lambda name: Installation(tmp_path, True, ("vulkan",)))
+    with pytest.raises(LayoutcError, match="-dev none") if declines else nullcontext():
+        assert obstacles.check(Command([str(program), "-m", "m.gguf"], {})).gpus == ()
 
 
 def test_starts_at_once_share_one_rewrite(auto, tmp_path):
@@ -137,6 +168,7 @@ def test_starts_at_once_share_one_rewrite(auto, tmp_path):
         ("llama-server -m m.gguf -ot exps=CPU,attn=CUDA0", {}, "--override-tensor"),
         ("llama-server -m m.gguf -dev Vulkan0", {}, "-dev none"),
         ("llama-server -m m.gguf", {"LLAMA_ARG_RPC": "127.0.0.1:1"}, "RPC"),
+        ("llama-server -m m.gguf -hf user/presets", {}, "Give only one"),
         ("llama-export-lora -m m.gguf", {}, "no use for a rewritten model"),
         ("llama-server -m m.gguf", {"LAYOUTC_STORE": "m.gguf/store"}, "Set LAYOUTC_STORE"),
         ("llama-server -m m.gguf", {"CC": "false"}, "CC does not build"),

@@ -1,6 +1,8 @@
 """`layoutc compare`: with the real llama.cpp, and with a script that answers as llama-bench does."""
 
 import json
+import signal
+import subprocess
 import sys
 
 import pytest
@@ -83,15 +85,26 @@ def test_a_board_with_no_room_to_repack_and_a_model_that_is_rewritten_already(cl
         ("m.gguf --kv-type q7", 1, "q8_0"),
         ("m.gguf --text absent.txt", 1, "absent.txt"),
         ("m.gguf --text m.gguf", 1, "plain text"),
-        ("m.gguf --text notes.md -o notes", 1, "would overwrite"),
+        ("m.gguf -o notes", 1, "would overwrite"),
         ("m.gguf -o no/such/name", 1, "a folder that exists"),
         ("floats.gguf", 1, "floats.gguf"),
     ],
 )
 def test_bad_input_costs_no_waiting(cli, folder, tmp_path, arguments, status, words):
     write_gguf(tmp_path / "floats.gguf", [Tensor("output.weight", "F16")])
+    (tmp_path / "notes.md").write_text("mine")
     result = cli("compare", "--llama-cpp", folder, *arguments.split(), status=status)
     assert words in result.stderr and not result.stdout and not (folder / "calls").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_copy(folder, tmp_path, number):
+    command = [sys.executable, "-m", "layoutc", "compare", "m.gguf", "--llama-cpp", folder]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("Trying"))
+        process.send_signal(number)
+        assert process.wait() == 128 + number
+    assert {path.name for path in tmp_path.iterdir()} == {"llama.cpp", "m.gguf"}
 
 
 @pytest.mark.llama
