@@ -19,7 +19,8 @@ from layoutc.report.machine import Machine
 from layoutc.report.presets import Preset, presets
 from layoutc.report.scenario import PHASES, Phase, Scenario
 from layoutc.report.summary import Speed, speed_of
-from layoutc.report.workload import Kind, Totals, Workload, workload_of
+from layoutc.report.uses import Kind
+from layoutc.report.workload import Totals, Workload, workload_of
 
 DATA = Path(__file__).with_name("data")
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}  # as llama-quantize reads them

@@ -10,7 +10,8 @@ from layoutc.report.attention import Path, attention_cycles
 from layoutc.report.caches import MICRO_BATCH
 from layoutc.report.machine import CASES, Case, Machine
 from layoutc.report.scenario import Scenario, Step
-from layoutc.report.workload import Kind, Use, Workload
+from layoutc.report.uses import Kind, Use
+from layoutc.report.workload import Workload
 
 _FEW_TOKENS = 8  # from here, kernels work on tiles
 _TABLE_K = 2048  # the cost table already holds the cost of finishing rows this long

@@ -13,7 +13,8 @@ from layoutc.hardware.costs import Core, Cost, core_named
 from layoutc.hardware.defaults import default_layout
 from layoutc.hardware.devices import Device
 from layoutc.report.constants import HOST_BARRIER, ROUNDED_MODELLED, ROUNDED_TIMED, X86_STALL, Fitted, fitted
-from layoutc.report.workload import TYPES_BY_NAME, Kind, Use
+from layoutc.report.uses import Kind, Use
+from layoutc.report.workload import TYPES_BY_NAME
 
 Case = Literal["plain", "runtime_repack", "layoutc"]
 CASES: tuple[Case, ...] = ("plain", "runtime_repack", "layoutc")
