@@ -8,6 +8,7 @@
 #include <time.h>
 
 #include "calibration.h"
+#include "marks.h"
 #include "nodes.h"
 
 enum { NODES = 112, CORES = 2 };

@@ -10,7 +10,7 @@ from tests.support.bridge import HERE
 from tests.support.folders import ROOT
 
 BEST, OWN = {"0 best", "1 best"}, {"0 own", "1 own"}
-PARTS = ("calibration", "candidates", "contest", "remembered", "settings")
+PARTS = ("calibration", "candidates", "contest", "marks", "remembered", "settings")
 
 
 @pytest.fixture(scope="module")
