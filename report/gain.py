@@ -1,13 +1,14 @@
 """The gain model: how long one step of a model takes on a machine, and what the time goes on."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from math import sqrt
 
 from layoutc.report import constants
 from layoutc.report.attention import Path, attention_cycles
-from layoutc.report.caches import MICRO_BATCH
+from layoutc.report.caches import MICRO_BATCH, Cache
 from layoutc.report.machine import CASES, Case, Machine
 from layoutc.report.scenario import Scenario, Step
 from layoutc.report.uses import Kind, Use
@@ -64,18 +65,15 @@ class Run:
 
     def cache_bytes(self, step: Step) -> float:
         """Read from the caches and the state in a step."""
-        memory = self.workload.memory
-        cached = sum(
-            count * self.scenario.cell_bytes(cache) * step.cells(cache) for cache, count in memory.caches.items()
-        )
-        return (cached + memory.state * _STATE_BYTES) * step.sequences
+        return self._sequence_bytes(step.cells) * step.sequences
 
     def stored_cache_bytes(self, context: int) -> float:
+        return self._sequence_bytes(lambda cache: cache.cells(context)) * self.scenario.batch
+
+    def _sequence_bytes(self, cells: Callable[[Cache], float]) -> float:
         memory = self.workload.memory
-        cached = sum(
-            count * self.scenario.cell_bytes(cache) * cache.cells(context) for cache, count in memory.caches.items()
-        )
-        return (cached + memory.state * _STATE_BYTES) * self.scenario.batch
+        cached = sum(count * self.scenario.cell_bytes(cache) * cells(cache) for cache, count in memory.caches.items())
+        return cached + memory.state * _STATE_BYTES
 
     def bytes_read(self, step: Step) -> float:
         return self.workload.weight_bytes(step.tokens) + self.cache_bytes(step)

@@ -4,8 +4,6 @@ import glob
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
-from pathlib import Path
 
 from layoutc.compiler.language.diagnostics import suggestion
 from layoutc.compiler.model import Layout
@@ -13,7 +11,7 @@ from layoutc.errors import LayoutcError, printable
 from layoutc.report.presets import preset_named, presets
 from layoutc.report.workload import Header
 from layoutc.rewriter.identify import is_projector
-from layoutc.rewriter.model import Model, Paths, open_model
+from layoutc.rewriter.model import Model, Paths, expand, open_model
 from layoutc.rewriter.plan import Choice, Options, choose
 from layoutc.shard_names import ShardName
 
@@ -32,10 +30,9 @@ def header_named(model: Paths) -> Header:
 
 def headers_named(names: Sequence[str]) -> list[Header]:
     """One for each model: the shards of a set count once. A projector among them is passed over."""
-    matches = ([name] if os.path.lexists(name) else sorted(glob.glob(name)) or [name] for name in names)
     models: dict[str, str] = {}
-    for name in chain.from_iterable(matches):
-        models.setdefault(os.path.realpath(ShardName.set_of(Path(name))[0]), name)
+    for path in expand(names):
+        models.setdefault(os.path.realpath(ShardName.set_of(path)[0]), str(path))
     headers = list(map(header_named, models.values()))
     if len({header.name for header in headers}) < len(headers):
         headers = [replace(header, name=name) for header, name in zip(headers, models.values(), strict=True)]

@@ -78,12 +78,15 @@ def _choice(by_size: Sequence[Summary]) -> str:
         return f"None of these fits in the {device.ram:.4g} GB of {device.title}: {needs}."
     timed = all(run.detailed for run in fitting)
     soonest = min(fitting, key=lambda run: run.reply_seconds() if timed else run.decode().seconds)
-    first, last = (f", in about {duration_text(run.reply_seconds())}" * timed for run in (soonest, fitting[-1]))
     largest = "the largest that fits" if device.ram else "the largest"
-    said = f"On {device.title}, {soonest.workload.header.name} replies soonest{first}"
+
+    def wait(words: str, run: Run) -> str:
+        return f", {words} about {duration_text(run.reply_seconds())}" if timed else ""
+
+    said = f"On {device.title}, {soonest.workload.header.name} replies soonest{wait('in', soonest)}"
     if soonest is fitting[-1]:
         return f"{said}, and is {'the only one that fits' if len(fitting) == 1 else largest}."
-    return f"{said}; {fitting[-1].workload.header.name} is {largest}{last.replace(', in', ', and takes')}."
+    return f"{said}; {fitting[-1].workload.header.name} is {largest}{wait('and takes', fitting[-1])}."
 
 
 def _short_names(reports: Sequence[Summary]) -> list[str]:

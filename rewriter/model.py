@@ -100,7 +100,7 @@ def open_model(paths: Paths | Model) -> Model:
 
 def open_shards(paths: Paths) -> Model:
     """As `open_model`, but they may be of several models."""
-    first, *others = _expand(paths)
+    first, *others = expand(paths)
     model = model_from(open_shard(first), lambda path: _open_sibling(path, first))
     members = {os.path.realpath(shard.path) for shard in model.shards}
     for path in others:
@@ -120,7 +120,7 @@ def model_from(given: Shard, open_sibling: Callable[[Path], Shard]) -> Model:
     return model
 
 
-def _expand(paths: Paths) -> list[Path]:
+def expand(paths: Paths) -> list[Path]:
     given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     matches = ([text] if os.path.lexists(text) else sorted(glob.glob(text)) or [text] for text in given)
     return [Path(path) for group in matches for path in group]
