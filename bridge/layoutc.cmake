@@ -34,7 +34,7 @@ else()
 endif()
 foreach(_layoutc_name IN LISTS _layoutc_wrapped)
   # Static ggml calls some of these itself, after the linker has passed our archive.
-  target_link_options(layoutc PUBLIC "LINKER:--wrap=${_layoutc_name},--undefined=__wrap_${_layoutc_name}")
+  target_link_options(layoutc PUBLIC "LINKER:--wrap=${_layoutc_name},-u,__wrap_${_layoutc_name}")
 endforeach()
 
 string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}" _layoutc_cpu)

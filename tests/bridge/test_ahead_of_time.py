@@ -1,7 +1,6 @@
 """`layoutc bridge`: libraries for boards, and C for static and app builds."""
 
 import re
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,8 +18,7 @@ from layoutc.hardware.cpu import attention_target, host_target
 from layoutc.hardware.defaults import default_layout
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.toolchain import Compiler, find_program
-from tests.support import llama
-from tests.support.bridge import HERE, assert_close, assert_says, driver, like_termux, logits, run, said
+from tests.support.bridge import assert_close, assert_says, driver, like_termux, linked_driver, logits, run, said
 from tests.support.harness import QEMU_CPUS, STRICT, compiler_named, emulator, llvm
 from tests.support.rewriting import layout_file
 
@@ -195,31 +193,6 @@ def test_bad_requests_change_nothing(tmp_path, cli, args, status, words):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"model.gguf": b"GGUF"}
 
 
-# Stands for add_subdirectory(llama.cpp), with the objects of the native build, which take minutes to compile.
-PROJECT = """
-cmake_minimum_required(VERSION 3.14)
-project(app C CXX)
-find_package(OpenMP)
-foreach(name ggml-base ggml-cpu ggml llama)
-  file(GLOB_RECURSE objects ${NATIVE}/ggml/src/CMakeFiles/${name}.dir/*.o ${NATIVE}/src/CMakeFiles/${name}.dir/*.o)
-  add_library(${name} ${objects})
-  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
-endforeach()
-target_link_libraries(ggml-base PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
-target_link_libraries(ggml-cpu PUBLIC ggml-base)
-target_link_libraries(ggml PUBLIC ggml-cpu ${CMAKE_DL_LIBS})
-target_link_libraries(llama PUBLIC ggml)
-
-include(bridge/layoutc.cmake)
-layoutc_bridge(llama)
-
-add_executable(driver driver.c)
-target_include_directories(driver PRIVATE ${SOURCE}/include ${SOURCE}/ggml/include)
-target_link_libraries(driver PRIVATE llama)
-set_target_properties(driver PROPERTIES LINKER_LANGUAGE CXX)
-"""
-
-
 @pytest.mark.llama
 @pytest.mark.toolchains
 @pytest.mark.parametrize(("shared", "target"), [("OFF", host_target()), ("ON", "portable")])
@@ -227,15 +200,9 @@ def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
     """CMake's kernels are in no cache, so only one of the two builds has vector code."""
     foreign = "avx2" if host_target().startswith("neon") else "neon"
     write_source(open_model(sample.rewritten).layouts, [target, foreign], tmp_path / "bridge", caches=F16_CACHE)
-    (tmp_path / "CMakeLists.txt").write_text(PROJECT)
-    shutil.copy(HERE / "driver.c", tmp_path)
-    settings = {"NATIVE": llama.build_dir("native"), "SOURCE": llama.SOURCE, "BUILD_SHARED_LIBS": shared}
-    settings |= {"CMAKE_C_COMPILER": find_program("clang"), "CMAKE_CXX_COMPILER": find_program("clang++")}
-    definitions = (f"-D{name}={value}" for name, value in settings.items())
-    run("cmake", "-G", "Ninja", "-B", "build", *definitions, bridged=False, cwd=tmp_path)
-    run("cmake", "--build", "build", bridged=False, cwd=tmp_path)
-
-    program = tmp_path / "build/driver"
+    program = linked_driver(
+        tmp_path, "native", find_program("clang"), find_program("clang++"), BUILD_SHARED_LIBS=shared
+    )
     assert ("libllama" in run("ldd", program, bridged=False).stdout) == (shared == "ON")
     linked, result = logits(tmp_path, program, sample.rewritten, bridged=False)
     preloaded, _ = logits(tmp_path, driver(), sample.rewritten, env={"LAYOUTC_TARGET": target})

@@ -7,9 +7,9 @@ import pytest
 from layoutc.bridge import core
 from layoutc.bridge.launch import bridged_environment
 from layoutc.compiler.targets import TARGET_NAMES
-from layoutc.hardware.cpu import host_target
+from layoutc.hardware.cpu import host_architecture, host_target
 from layoutc.runtime.toolchain import Compiler
-from tests.support.bridge import assert_close, assert_says, driver, like_termux, logits
+from tests.support.bridge import assert_close, assert_says, driver, like_termux, linked_driver, logits
 from tests.support.harness import STRICT, compiler_named
 
 pytestmark = pytest.mark.toolchains
@@ -27,6 +27,20 @@ def test_a_library_for_musl_runs(tmp_path, cli, moe, fast):
     ours, result = logits(tmp_path, program, moe.rewritten, env=preloaded, bridged=False)
     assert_says(result, "using", "kernels")
     assert_says(result, "using", "attention")
+    assert_close(ours, logits(tmp_path, driver(), moe.rewritten, env=settings)[0])
+
+
+@pytest.mark.sweep
+@pytest.mark.llama
+@pytest.mark.models
+def test_the_source_links_into_a_static_program_for_musl(tmp_path, cli, moe):
+    cli("bridge", moe.rewritten, "--target", host_target(), "--source", "bridge")
+    zig = compiler_named("zig").command[0]
+    compilers = (f"{zig};{language};-target;{host_architecture()}-linux-musl" for language in ("cc", "c++"))
+    unwanted = {"CMAKE_LINK_DEPENDS_USE_LINKER": "OFF", "CMAKE_DISABLE_FIND_PACKAGE_OpenMP": "ON"}
+    program, settings = linked_driver(tmp_path, "musl", *compilers, **unwanted), {"DRIVER_PROMPT": 200}
+    ours, result = logits(tmp_path, program, moe.rewritten, env=settings, bridged=False)
+    assert_says(result, "using", "kernels")
     assert_close(ours, logits(tmp_path, driver(), moe.rewritten, env=settings)[0])
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -57,6 +58,43 @@ def driver(build="native", compiler=None):
     includes = [f"-I{each}" for each in llama.include_dirs(build)]
     flags = [*includes, f"-L{folder}", f"-Wl,-rpath,{folder}", "-Wl,--allow-shlib-undefined", "-lllama", "-lggml-base"]
     return compile_c((HERE / "driver.c").read_text(), compiler or find_compiler(), flags, ".driver")
+
+
+# Stands for add_subdirectory(llama.cpp), with the objects of a finished build, which take minutes to compile.
+PROJECT = """
+cmake_minimum_required(VERSION 3.14)
+project(app C CXX)
+find_package(OpenMP)
+foreach(name ggml-base ggml-cpu ggml llama)
+  file(GLOB_RECURSE objects ${BUILT}/ggml/src/CMakeFiles/${name}.dir/*.o ${BUILT}/src/CMakeFiles/${name}.dir/*.o)
+  add_library(${name} ${objects})
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+endforeach()
+target_link_libraries(ggml-base PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+target_link_libraries(ggml-cpu PUBLIC ggml-base)
+target_link_libraries(ggml PUBLIC ggml-cpu ${CMAKE_DL_LIBS})
+target_link_libraries(llama PUBLIC ggml)
+
+include(bridge/layoutc.cmake)
+layoutc_bridge(llama)
+
+add_executable(driver driver.c)
+target_include_directories(driver PRIVATE ${SOURCE}/include ${SOURCE}/ggml/include)
+target_link_libraries(driver PRIVATE llama)
+set_target_properties(driver PROPERTIES LINKER_LANGUAGE CXX)
+"""
+
+
+def linked_driver(folder, build, c_compiler, cxx_compiler, **settings):
+    """The driver, with the bridge whose source is in `folder`/bridge linked in."""
+    (folder / "CMakeLists.txt").write_text(PROJECT)
+    shutil.copy(HERE / "driver.c", folder)
+    settings |= {"BUILT": llama.build_dir(build), "SOURCE": llama.SOURCE}
+    settings |= {"CMAKE_C_COMPILER": c_compiler, "CMAKE_CXX_COMPILER": cxx_compiler}
+    definitions = (f"-D{name}={value}" for name, value in settings.items())
+    run("cmake", "-G", "Ninja", "-B", "build", *definitions, bridged=False, cwd=folder)
+    run("cmake", "--build", "build", bridged=False, cwd=folder)
+    return folder / "build/driver"
 
 
 def logits(folder, *command, **options):
