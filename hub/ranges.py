@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from httpx2 import TransportError
-from huggingface_hub import constants, get_session
-from huggingface_hub.utils import hf_raise_for_status
 
 from layoutc.errors import LayoutcError
 from layoutc.hub.failures import explained
+from layoutc.hub.library import constants, utils
 from layoutc.rewriter.files import FileState, Input
 from layoutc.rewriter.limits import MIB
 
@@ -57,10 +56,11 @@ class RemoteInput(Input):
     def _request(self, end: int) -> None:
         piece = self._piece
         headers = {**self.headers, "Range": f"bytes={piece.end}-{end - 1}", "Accept-Encoding": "identity"}
-        with get_session().stream("GET", self.url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
+        limit = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with utils.get_session().stream("GET", self.url, headers=headers, timeout=limit) as reply:
             if not reply.is_success:
                 reply.read()
-                hf_raise_for_status(reply)
+                utils.hf_raise_for_status(reply)
             if not reply.headers.get("Content-Range", "bytes 0-").startswith(f"bytes {piece.end}-"):
                 raise LayoutcError(f"{self.path}: this server does not send parts of a file. Download it whole.")
             for chunk in reply.iter_bytes():

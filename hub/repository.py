@@ -1,27 +1,22 @@
 """One repository, as the hub lists it or, failing that, as the Hugging Face cache holds it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from huggingface_hub import HfApi, constants, hf_hub_url
-from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers
-
 from layoutc.errors import LayoutcError
-from layoutc.hub import choosing
+from layoutc.hub import access, choosing, client
+from layoutc.hub.client import Say
 from layoutc.hub.failures import OFFLINE, explained
+from layoutc.hub.library import HfApi, RepoFile, constants, empty_as_unset, hf_hub_url, utils
 from layoutc.shard_names import ShardName
 from layoutc.words import size_text
 
 if TYPE_CHECKING:  # a start with nothing to fetch should not wait for numpy
     from layoutc.rewriter.model import Model
-
-Say = Callable[[str], object]
-_PATIENCE = 10  # seconds, before the cache is used
 
 
 @dataclass(frozen=True)
@@ -57,7 +52,8 @@ class Repository:
             assert self.api
             name = path.relative_to(self.name).as_posix()
             url = hf_hub_url(self.name, name, revision=self.commit, endpoint=self.api.endpoint)
-            return read_shard(RemoteInput.at(url, build_hf_headers(token=self.api.token), path, self.files[name]))
+            headers = utils.build_hf_headers(token=self.api.token)
+            return read_shard(RemoteInput.at(url, headers, path, self.files[name]))
 
         if all(map(self._cached, self._set_of(file))):
             return open_model(self.fetch(file))
@@ -79,7 +75,7 @@ class Repository:
     def _download(self, file: str) -> Path:
         assert self.api
         self.say(f"fetching {self.name}/{file}, {size_text(self.files[file])}, into the Hugging Face cache")
-        with explained(f"{self.name}/{file}"):
+        with explained(f"{self.name}/{file}"), empty_as_unset():  # hf_xet reads its variables only now
             return Path(self.api.hf_hub_download(self.name, file, revision=self.commit, cache_dir=_cache()))
 
     def _name_as_main(self) -> None:
@@ -93,14 +89,15 @@ class Repository:
 
 def open_repository(name: str, say: Say, token: str | None = None, offline: bool = False) -> Repository:
     """llama.cpp's own variables count too, so that both find the same files."""
-    api = HfApi(os.environ.get("MODEL_ENDPOINT", "").rstrip("/") or None, token)
+    api = HfApi(access.endpoint(), access.token_to_send(token))
     if offline or constants.HF_HUB_OFFLINE:
         if cached := _from_cache(name, say):
             return cached
         raise LayoutcError(f"{name}: {OFFLINE}")
     try:
         with explained(name):
-            commit = api.model_info(name, timeout=_PATIENCE).sha or "main"
+            client.install(say)
+            commit = api.model_info(name).sha or "main"
             listed = api.list_repo_tree(name, recursive=True, revision=commit)
             files = {each.path: each.size for each in listed if isinstance(each, RepoFile)}
         return Repository(name, commit, files, api, say)

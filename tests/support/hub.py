@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_" + "x" * 34
+STEPS = ("info", "listing", "range", "head", "download")  # the kinds of request
 
 
 class Hub:
@@ -17,6 +18,10 @@ class Hub:
         self.sent = 0  # bytes of files
         self.cuts = 0  # so many answers break off half way
         self.ranges, self.status = True, None
+        self.seen = []  # each request's step and token
+        self.refusals = {step: [] for step in STEPS}  # a status and headers for each of its next requests
+        self.stalls, self.closing = set(), threading.Event()  # the steps that get no answer
+        self.storage = None  # another Hub, to which files are redirected
 
     def publish(self, name, files):
         """`files` maps names to paths or bytes."""
@@ -25,8 +30,9 @@ class Hub:
 
     @property
     def env(self):
-        unset = ("LLAMA_CACHE", "MODEL_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE")
+        unset = ("LLAMA_CACHE", "MODEL_ENDPOINT", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE")
         return dict.fromkeys(unset, "") | {
+            "HF_TOKEN_PATH": self.cache.parent / "token",
             "HF_ENDPOINT": self.address,
             "HF_HOME": self.cache.parent,
             "HF_HUB_CACHE": self.cache,
@@ -49,11 +55,18 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         api, name, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", path).groups()
         files = hub.repositories.get(name)
-        if hub.status:
+        of_file = "head" if self.command == "HEAD" else "range" if "Range" in self.headers else "download"
+        step = of_file if not api else "listing" if rest.startswith("/tree/") else "info"
+        hub.seen.append((step, self.headers.get("Authorization", "").removeprefix("Bearer ") or None))
+        if step in hub.stalls:
+            hub.closing.wait()
+        elif hub.refusals[step]:
+            self.answer(*hub.refusals[step].pop(0))
+        elif hub.status:
             self.answer(hub.status)
         elif files is None:
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
-        elif api and rest.startswith("/tree/"):
+        elif step == "listing":
             listing = [
                 {"type": "file", "path": file, "size": len(data), "oid": _digest(data)} for file, data in files.items()
             ]
@@ -70,6 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_file(self, data, commit):
         hub, headers, status = self.server.hub, {"ETag": f'"{_digest(data)}"', "X-Repo-Commit": commit}, 200
+        if hub.storage:
+            return self.answer(302, headers | {"Location": hub.storage.address + self.path, "X-Linked-Size": len(data)})
         if hub.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             first, last = int(wanted[1]), min(int(wanted[2] or len(data)), len(data) - 1)
             headers["Content-Range"], status, data = f"bytes {first}-{last}/{len(data)}", 206, data[first : last + 1]
@@ -100,4 +115,5 @@ def serving(cache):
         try:
             yield server.hub
         finally:
+            server.hub.closing.set()
             server.shutdown()
