@@ -37,8 +37,8 @@ def _reachable_cores() -> Cores:
 
 
 def linux_cores(devices: Path, cpus: set[int]) -> Cores:
-    """Arm kernels state each core's capacity; Intel's little cores have a PMU of their own."""
-    atoms = _cpu_list(_read(devices / "cpu_atom/cpus"))
+    """Arm kernels state each core's capacity; Intel's little cores have a PMU of their own, one for each design."""
+    atoms = {cpu for pmu in ("cpu_atom", "cpu_lowpower") for cpu in _cpu_list(_read(devices / pmu / "cpus"))}
     capacities = {}
     for cpu in cpus:
         folder = devices / f"system/cpu/cpu{cpu}"

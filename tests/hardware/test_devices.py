@@ -119,3 +119,10 @@ def test_hardware_threads_are_one_core_and_atoms_are_little(tmp_path):
     files = {f"system/cpu/cpu{cpu}/topology/thread_siblings_list": text for cpu, text in enumerate(siblings)}
     cores = linux_cores(sysfs(tmp_path, files | {"cpu_atom/cpus": "4-5,6"}), set(range(7)))
     assert (cores.big, cores.little) == (2, 3)
+
+
+def test_low_power_cores_are_little(tmp_path):
+    """An Arrow Lake H, whose three designs Linux lists apart."""
+    root = sysfs(tmp_path, {"cpu_core/cpus": "0-5", "cpu_atom/cpus": "6-13", "cpu_lowpower/cpus": "14-15"})
+    cores = linux_cores(root, set(range(16)))
+    assert (cores.big, cores.little) == (6, 10)
