@@ -115,7 +115,7 @@ def _report(result: "Rewritten", device: str | None, bandwidth: float | None, as
 def _outcome(result: "Rewritten", options: dict[str, Any]) -> str:
     purpose = "ik_llama.cpp" if result.plan.options.for_ik_llama else result.plan.target
     paths = result.paths if options["shard"] is None else (result.paths[options["shard"] - 1],)
-    if options["dry_run"] and options["output"] is None and not result.plan.layouts:
+    if not result.plan.layouts:
         return "Would write nothing."
     if options["dry_run"] and result.would_write is None:
         return f"Would not write {name_set(paths)}, for {purpose}: see the warning."

@@ -14,13 +14,11 @@ from layoutc.words import plural
 
 
 def plan_warnings(plan: Plan) -> Iterator[str]:
-    if not plan.layouts:
-        yield nothing_to_interleave(plan)
     if is_ollama_blob(plan.model.path):
         yield "Ollama cannot load a rewritten file. Run it with llama.cpp; Ollama's own copy is untouched."
     if unused := [layout.name for layout in plan.options.layouts if layout not in plan.layouts]:
         yield f"no tensor takes the layout {', '.join(unused)}."
-    if plan.options.for_ik_llama and plan.layouts:
+    if plan.options.for_ik_llama:
         yield (
             "ik_llama.cpp has no CUDA code for these R4 types, so it cannot multiply them on a GPU, even for a long "
             "prompt. With a GPU, use the plain model, or keep the GPU's tensors plain with --exclude."
@@ -44,15 +42,22 @@ def why_host_cannot_run() -> str | None:
 
 
 def nothing_to_interleave(plan: Plan) -> str:
+    asked_for = [choice for choice in plan.choices if plan.options.includes(choice.tensor.name)]
     sizes: Counter[str | None] = Counter()
-    for choice in plan.choices:
+    for choice in asked_for or plan.choices:
         sizes[choice.reason] += choice.tensor.size
     cause = f"the main reason: {sizes.most_common(1)[0][0]}" if sizes else "it holds no tensors"
-    floats = sizes and not any(choice.tensor.type.is_quantized for choice in plan.choices)
-    projector = is_projector(plan.model.metadata.get)
-    quantise = "Convert it again, with --outtype q8_0" if projector else "Quantise it first, with llama-quantize"
-    way_out = quantise if floats else "Run it as it is"
-    return f"{plan.model.path}: nothing to interleave ({cause}). {way_out}."
+    return f"{plan.model.path}: nothing to interleave ({cause}). {_way_out(plan)}."
+
+
+def _way_out(plan: Plan) -> str:
+    tensors = plan.model.tensors
+    if tensors and not any(tensor.type.is_quantized for tensor in tensors):
+        projector = is_projector(plan.model.metadata.get)
+        return "Convert it again, with --outtype q8_0" if projector else "Quantise it first, with llama-quantize"
+    if tensors and not any(plan.options.includes(tensor.name) for tensor in tensors):
+        return "Check the pattern against the names that `layoutc inspect` lists"
+    return "To make every tensor plain, use `layoutc restore`" if plan.model.layouts else "Run it as it is"
 
 
 def _by_kind(names: list[str]) -> str:

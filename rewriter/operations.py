@@ -57,7 +57,7 @@ def rewrite(
 ) -> Rewritten:
     """Interleaves a model, as `layoutc rewrite` does. `target` defaults to this host's; `shard` counts from 1.
 
-    An `output` that is named is always written, even if it is no more than a copy.
+    An `output` that is named is written even if the input already has its layouts.
     """
     if for_ik_llama and layouts:
         raise LayoutcError("ik_llama.cpp runs only its own layouts: leave out either --layout or --for ik_llama.")
@@ -66,8 +66,8 @@ def rewrite(
     given = read_given_layouts(layouts)
     plan = plan_model(source, Options(resolve_target(target), given, tuple(include), tuple(exclude), for_ik_llama))
     limits.LAYOUTS.check(source.path, len(plan.layouts))
-    if not (plan.layouts or dry_run) and output is None:
-        raise LayoutcError(nothing_to_interleave(plan) + " --dry-run gives every reason, and -o writes a copy anyway.")
+    if not (plan.layouts or dry_run):
+        raise LayoutcError(nothing_to_interleave(plan) + " --dry-run gives every reason.")
     choices = iter(plan.choices)
     conversions = [
         to_interleaved(each, list(islice(choices, len(each.tensors))), for_ik_llama, fingerprints)
@@ -77,14 +77,13 @@ def rewrite(
     paths = _destinations(source, output, replace, stem)
     writer = Writer(source, conversions, paths, _part(source, shard), force, replace, jobs)
     unchanged = all(conversion.changes_nothing for conversion in conversions)
-    unusable = why_host_cannot_run() if target is None and plan.layouts and not for_ik_llama else None
+    if not plan.layouts:  # only a dry run gets here
+        return Rewritten(plan, paths, (), unchanged, (nothing_to_interleave(plan),))
+    unusable = why_host_cannot_run() if target is None and not for_ik_llama else None
     warnings: tuple[str, ...] = (unusable,) if unusable else ()
     if unchanged and not replace and output is None:
         return Rewritten(plan, tuple(s.path for s in source.shards), (), unchanged, warnings, () if dry_run else None)
-    warnings += tuple(plan_warnings(plan))
-    if not plan.layouts and output is None:  # only a dry run gets here
-        return Rewritten(plan, paths, (), unchanged, warnings)
-    warnings += _moved_out_of_store(source, output, paths)
+    warnings += tuple(plan_warnings(plan)) + _moved_out_of_store(source, output, paths)
     try:
         if unusable and replace:
             raise LayoutcError(

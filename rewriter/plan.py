@@ -33,6 +33,9 @@ class Options:
     exclude: tuple[str, ...] = ()
     for_ik_llama: bool = False
 
+    def includes(self, name: str) -> bool:
+        return not self.include or any(re.search(pattern, name) for pattern in self.include)
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -86,13 +89,15 @@ def _objection(tensor: Tensor, role: Role, folded: bool, options: Options) -> st
         return "the model is Hadamard-folded, and llama.cpp could no longer check its graph"
     if role is Role.VIEWED:
         return "llama.cpp reshapes it or reads parts of it directly"
+    if role is Role.BY_OFFSET:
+        return "llama.cpp may read it by its place in the file, and would take it for plain"
     if options.for_ik_llama and (role is Role.LOOKUP or tensor.name == "token_embd.weight"):
         return "ik_llama.cpp cannot look up rows of an interleaved table"
     if options.for_ik_llama and role in (Role.DOUBTFUL, Role.PER_HEAD):
         return "ik_llama.cpp takes views of it"
     if any(re.search(pattern, tensor.name) for pattern in options.exclude):
         return "--exclude matches it"
-    if options.include and not any(re.search(pattern, tensor.name) for pattern in options.include):
+    if not options.includes(tensor.name):
         return "--include does not match it"
     if role in UNLESS_INCLUDED and not options.include:
         return UNLESS_INCLUDED[role]

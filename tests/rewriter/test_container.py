@@ -72,7 +72,6 @@ def test_a_vocabulary_file_has_no_tensors_and_no_padding(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", [], {"odd": "length!"}, version=2)
     with refused(tmp_path, "nothing to interleave", "no tensors"):
         rewrite(path)
-    round_trip(path, force=True)
 
 
 def test_the_header_reads_as_gguf_reads_it(tmp_path):

@@ -12,6 +12,10 @@ from tests.support.rewriting import layout_file, refused, rewrite, round_trip
 
 HEAD = Tensor("output.weight", "Q6_K")
 TABLE = Tensor("token_embd.weight")
+READ_BY_OFFSET = (
+    *(f"a.gen.{stack}.blk.11.ffn_up.weight" for stack in ("nar", "res", "prosody", "acoustic")),
+    "a.gen.res.output_norm.weight",
+)
 
 
 @pytest.fixture
@@ -65,6 +69,8 @@ def test_matmul_weights_are_interleaved(choose, tensor):
         (Tensor("mm.input_projection.weight"), "reshapes", False),
         (Tensor("per_layer_token_embd.weight"), "parts of it", False),
         (Tensor("token_types.weight"), "parts of it", False),
+        *((Tensor(name), "by its place in the file", False) for name in READ_BY_OFFSET),
+        (Tensor("a.gen.nar.out.weight"), "not a known", True),
         (weight("attn_q", shape=(256, 16, 2)), "dimensions", False),
         (weight("ffn_up_exps", shape=(256, 16, 2, 2)), "dimensions", False),
         (weight("ffn_up_exps", shape=(256, 3, 4)), "3 to a matrix", False),
@@ -175,13 +181,15 @@ def test_every_doubtful_tensor_that_a_pattern_takes_is_named_with_the_reason(tmp
 
 
 def test_refusals(tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", [weight("attn_q", "F16")])
-    with refused(tmp_path, "nothing to interleave", "F16", "llama-quantize"):
-        rewrite(path, force=True)
-    (warning,) = rewrite(path, tmp_path / "named").warnings
-    assert "nothing to interleave" in warning and rewriter.verify(tmp_path / "named", against=path).tensors == 1
+    path = write_gguf(tmp_path / "m.gguf")
     with refused(tmp_path, "not a regular expression"):
         rewrite(path, exclude=["("])
+
+
+@pytest.mark.parametrize("name", READ_BY_OFFSET)
+def test_no_option_takes_in_a_tensor_that_is_read_by_offset(tmp_path, choose, name):
+    for options in ({"layouts": [layout_file(tmp_path)]}, {"for_ik_llama": True}):
+        assert "by its place in the file" in choose(Tensor(name), include=["."], **options).reason
 
 
 def test_inspect_gives_the_reasons_of_the_rewrite_itself(tmp_path):
