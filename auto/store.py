@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from layoutc import __version__
 from layoutc.errors import LayoutcError
 from layoutc.runtime.cache import preferred_cache_dir
 from layoutc.shard_names import ShardName
@@ -60,7 +59,8 @@ class Entry:
         return "source is gone" if None in now else "ready" if self.is_copy_of(now) else "out of date"
 
     def is_copy_of(self, sources: Sequence[list[int] | None]) -> bool:
-        wanted = {"version": __version__, "sources": sources, "copies": _stamps(self.paths)}
+        """Whichever release made it, since every later one runs it."""
+        wanted = {"sources": sources, "copies": _stamps(self.paths)}
         record = self.record
         return all(record.get(key) == value for key, value in wanted.items())
 
@@ -149,7 +149,7 @@ def _make(entry: Entry, source: Path, size: int, record: dict[str, Any], say: Sa
     try:
         with showing() as progress:
             paths = rewrite(source, entry.folder, target=record["target"], progress=progress).paths
-        record |= {"version": __version__, "source": str(source.absolute())}
+        record |= {"source": str(source.absolute())}
         record |= {"files": [path.name for path in paths], "copies": _stamps(paths)}
         (entry.folder / _RECORD).write_text(json.dumps(record, indent=2))
     except BaseException:

@@ -1,3 +1,5 @@
 """A layout compiler and GGUF rewriter."""
 
-__version__ = "0.1.0"
+from layoutc._version import __version__
+
+__all__ = ["__version__"]

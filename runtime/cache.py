@@ -13,8 +13,6 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
-import layoutc
-
 _SOURCE_SUFFIXES = (".py", ".h", ".c", ".map", ".toml", ".lark", ".layout")
 
 
@@ -83,7 +81,7 @@ def folder_of(part: str) -> Path:
 
 
 def _version_of(*parts: str) -> str:
-    digest = hashlib.sha256(layoutc.__version__.encode())
+    digest = hashlib.sha256()
     for root in map(folder_of, parts):
         for path in sorted(path for path in root.rglob("*") if path.suffix in _SOURCE_SUFFIXES):
             digest.update(path.relative_to(root).as_posix().encode() + _checksum(path))

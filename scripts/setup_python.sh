@@ -9,5 +9,7 @@ if [ ! -x .venv/bin/pip ]; then
   }
 fi
 # Strict mode makes a tree of links, in build/, with the shape of the installed package: mypy needs that.
-# So run this again after adding or removing a file.
+# So run this again after adding or removing a file, or for `layoutc --version` to name a later commit.
 .venv/bin/pip install -q -e ".${1:+[$1]}" --config-settings editable_mode=strict
+# Each version gets a tree of its own. A running program may still use the last one.
+find build -maxdepth 1 -name '__editable__.*' -mtime +0 -exec rm -rf {} +

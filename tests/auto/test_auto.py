@@ -72,6 +72,14 @@ def test_it_rewrites_once_and_follows_a_changed_source(auto, model):
     assert [each["state"] for each in auto.listed()] == ["ready"]
 
 
+def test_a_copy_outlasts_the_release_that_made_it(auto, model):
+    copy = Path(auto("llama-server", "-m", model).words[1])
+    record = copy.with_name("source.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": "0.1.0"}))
+    again = auto("llama-server", "-m", model)
+    assert (again.words[1], again.said) == (str(copy), "")
+
+
 def test_it_carries_the_projector_and_the_draft_from_variables(auto, model, tmp_path):
     draft = write_shards(tmp_path)[0]
     floats = write_gguf(tmp_path / "mmproj.gguf", [Tensor("v.blk.0.attn_q.weight", "F16")], architecture="clip")
