@@ -6,7 +6,7 @@ from math import ceil, floor, log10
 
 from layoutc.report.gain import Run
 from layoutc.report.machine import CASES
-from layoutc.report.scenario import PHASES, Phase, Step
+from layoutc.report.scenario import Phase, Step
 from layoutc.report.settings import Settings
 from layoutc.report.summary import thread_counts, with_threads
 
@@ -47,13 +47,14 @@ class Chart:
 
 
 def charts(run: Run) -> list[Chart]:
+    by_context = [_against_context(run)] if run.workload.described and run.workload.replies else []
     if not run.detailed:
-        return [_against_context(run)] if run.workload.described else []
-    return [_roofline(run), _against_context(run), *(_against_threads(run, phase) for phase in reversed(PHASES))]
+        return by_context
+    return [_roofline(run), *by_context, *(_against_threads(run, phase) for phase in reversed(run.phases))]
 
 
 def _roofline(run: Run) -> Chart:
-    steps = {"decode": Step.decode(run.scenario), "prefill": Step.prefill(run.scenario)}
+    steps = {phase: Step.of(phase, run.scenario) for phase in reversed(run.phases)}
 
     def point(step: Step, seconds: float) -> Point:
         work = run.multiply_adds(step)
@@ -67,9 +68,10 @@ def _roofline(run: Run) -> Chart:
     across = _decades([peak / rate, *(x for dot in dots for x, _ in dot.points)])
     roof = Series("limit", [(x, min(x * rate, peak)) for x in (across[0], peak / rate, across[-1])])
     up = _decades([y for series in (roof, *dots) for _, y in series.points])
+    marks = "Circles are decode and squares prefill" if run.workload.replies else "Squares are prefill"
     return Chart(
         "Roofline",
-        "Circles are decode and squares prefill. The slope is the memory bus; the flat is the fastest kernel here.",
+        f"{marks}. The slope is the memory bus; the flat is the fastest kernel here.",
         Axis("multiply-adds per byte read", across, True, LEFT, RIGHT),
         Axis("G multiply-adds/s", up, True, BOTTOM, TOP),
         [roof, *dots],

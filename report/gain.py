@@ -10,7 +10,7 @@ from layoutc.report import constants
 from layoutc.report.attention import Path, attention_cycles
 from layoutc.report.caches import MICRO_BATCH, Cache
 from layoutc.report.machine import CASES, Case, Machine
-from layoutc.report.scenario import Scenario, Step
+from layoutc.report.scenario import PHASES, Phase, Scenario, Step
 from layoutc.report.uses import Kind, Use
 from layoutc.report.workload import Workload
 
@@ -58,6 +58,11 @@ class Run:
     def detailed(self) -> bool:
         """Both the model and the cores are known, so there is more to say than the ceiling."""
         return self.workload.multiply_adds > 0 and self.machine.knows_cores
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        """Those that it has, and so the only ones to show."""
+        return PHASES if self.workload.replies else ("prefill",)
 
     @property
     def threads(self) -> int:
@@ -119,7 +124,8 @@ class Run:
         """From the prompt's arrival to the answer's last token, for a whole batch of them."""
         scenario = self.scenario
         reading = scenario.batch * scenario.prompt / self.prefill(case).tps
-        return reading + scenario.answer * self.time(Step.answering(scenario), case).seconds
+        written = scenario.answer if self.workload.replies else 0
+        return reading + written * self.time(Step.answering(scenario), case).seconds
 
     @property
     def needed_bytes(self) -> float:

@@ -8,10 +8,11 @@ from layoutc.report.gain import Run
 from layoutc.report.remedies import NO_GAIN
 from layoutc.report.scenario import Phase
 from layoutc.report.summary import Summary
-from layoutc.report.text import Rows, joined, settings, wrapped
+from layoutc.report.text import Rows, joined, settings, without_decode, wrapped
 from layoutc.words import duration_text, plural, rate_text, size_text, table
 
 _FITS = {True: "yes", False: "NO", None: "-"}
+_WORDS = ("model", "device", "decode limit")  # the columns that are aligned left
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,13 @@ class Overview:
     title: str
     lead: list[str]  # what to read if nothing else is read
     rows: Rows
-    align: str
     notes: list[str]
 
     def text(self) -> str:
         parts = [
             wrapped(self.lead),
             wrapped([self.title]),
-            table(self.rows, self.align),
+            table(self.rows, "".join("<" if heading in _WORDS else ">" for heading in self.rows[0])),
             wrapped([" ".join(self.notes)]),
         ]
         return joined(parts)
@@ -56,15 +56,20 @@ def _of_models(reports: Sequence[Summary]) -> Overview:
         rows.append((name, size_text(each.workload.size), _FITS[each.fits], *speeds))
     machine = [run.machine.device.title, *[f"{run.machine.device.ram or 0:.4g} GB"] * bool(run.machine.device.ram)]
     title = ", ".join([*machine, *[plural(run.threads, "thread")] * run.detailed, *settings(run)]) + _unit(run)
+    workloads = [report.run.workload for report in reports]
+    rows = without_decode(rows, workloads, "decode (gain)", "reply")
+    phases = f"Prefill reads the prompt ({run.scenario.prompt:,} tokens)"
+    if any(workload.replies for workload in workloads):
+        phases += (
+            f", and decode writes the answer ({run.scenario.answer:,}). A reply is both, with the prompt as its context"
+        )
     notes = [
-        f"Prefill reads the prompt ({run.scenario.prompt:,} tokens), and decode writes the answer "
-        f"({run.scenario.answer:,}). A reply is both, with the prompt as its context. "
-        "Gains are over llama.cpp at its best.",
+        f"{phases}. Gains are over llama.cpp at its best.",
         "Quality is not forecast: of one model's files, a larger one answers better. "
         "Ask for one model to see its ranges and assumptions.",
         *_machine_notes(reports),
     ]
-    return Overview(title, [_choice(reports), *_warnings(reports, names)], rows, "<>>>>>", notes)
+    return Overview(title, [_choice(reports), *_warnings(reports, names)], rows, notes)
 
 
 def _choice(by_size: Sequence[Summary]) -> str:
@@ -110,16 +115,19 @@ def _of_devices(reports: Sequence[Summary]) -> Overview:
     title = ", ".join([run.workload.header.name, *prompt, *settings(run)]) + _unit(run)
     rows: Rows = [("device", "threads", "GB/s", "ceiling", "decode (gain)", "prefill (gain)", "decode limit", "fits")]
     rows += map(_device_row, reports)
+    rows = without_decode(rows, [run.workload], "ceiling", "decode (gain)", "decode limit")
     detailed = [report for report in reports if report.run.detailed]
-    flat = [report.run.machine.device.name for report in detailed if report.gain("decode") < NO_GAIN]
-    notes = [f"Rewriting will not speed decode on {', '.join(flat)}."] if flat else []
-    notes.append(
-        "Prefill reads the prompt, and decode writes the answer. The ceiling is what the memory allows decode."
-    )
+    notes = list(_decode_notes(detailed)) if run.workload.replies else ["Prefill reads the prompt."]
     if detailed:
         notes.append("Gains are over llama.cpp at its best. Ask for one device to see its ranges and assumptions.")
     notes += [*_machine_notes(reports), *run.workload.assumptions]
-    return Overview(title, list(run.workload.warnings), rows, "<>>>>><>", notes)
+    return Overview(title, list(run.workload.warnings), rows, notes)
+
+
+def _decode_notes(detailed: Sequence[Summary]) -> Iterator[str]:
+    if flat := [report.run.machine.device.name for report in detailed if report.gain("decode") < NO_GAIN]:
+        yield f"Rewriting will not speed decode on {', '.join(flat)}."
+    yield "Prefill reads the prompt, and decode writes the answer. The ceiling is what the memory allows decode."
 
 
 def _device_row(report: Summary) -> tuple[str, ...]:
@@ -145,4 +153,6 @@ def _unit(run: Run) -> str:
 
 
 def _with_gain(report: Summary, phase: Phase) -> str:
+    if phase not in report.run.phases:
+        return "-"
     return f"{rate_text(report.speeds[phase]['layoutc'].tps)} ({report.gain(phase):.2f}x)"

@@ -46,8 +46,9 @@ def _shown(value: object) -> object:
 
 def _type_rows(report: Summary) -> list[tuple[str, ...]]:
     parts = report.traffic.items()
-    rows = [(name, size_text(part.bytes), count_text(part.multiply_adds)) for name, part in parts]
-    return [("type", "read per token", "multiply-adds per token"), *rows]
+    rows: text.Rows = [(name, size_text(part.bytes), count_text(part.multiply_adds)) for name, part in parts]
+    rows.insert(0, ("type", "read per token", "multiply-adds per token"))
+    return text.without_decode(rows, [report.run.workload], "read per token")
 
 
 def _tensor_rows(workload: Workload) -> list[tuple[str, ...]]:
@@ -65,7 +66,7 @@ def _tensor_rows(workload: Workload) -> list[tuple[str, ...]]:
                 count_text(prod(tensor.shape) * kind.multiplied),
             )
         )
-    return rows
+    return text.without_decode(rows, [workload], "read")
 
 
 def _tick(value: float) -> str:

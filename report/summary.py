@@ -33,6 +33,8 @@ class Traffic:
 
 
 def speed_of(run: Run, phase: Phase, case: Case) -> Speed:
+    if phase not in run.phases:
+        return Speed(0.0, 0.0, 0.0)
     constants = run.machine.constants
     step = Step.of(phase, run.scenario)
     spread = constants.decode_spread if phase == "decode" else constants.prefill_spread
@@ -60,15 +62,15 @@ class Summary:
 
     @cached_property
     def remedies(self) -> tuple[Remedy, ...]:
-        return remedies(self.run, self.draft)
+        return remedies(self.run, self.draft) if self.run.workload.replies else ()
 
     @property
     def helpful_remedies(self) -> list[Remedy]:
-        return [remedy for remedy in self.remedies if remedy.helps and self.run.workload.replies]
+        return [remedy for remedy in self.remedies if remedy.helps]
 
     @property
     def ceiling_tps(self) -> float:
-        return self.run.ceiling(Step.decode(self.run.scenario)).tps
+        return self.run.ceiling(Step.decode(self.run.scenario)).tps if self.run.workload.replies else 0.0
 
     @property
     def cache_bytes_per_token(self) -> float:
@@ -113,8 +115,9 @@ class Summary:
 
     @cached_property
     def useful_threads(self) -> int:
-        """The fewest that decode within noise of the best count."""
-        speeds = {threads: with_threads(self.run, threads).decode().tps for threads in thread_counts(self.run)}
+        """The fewest that decode, or failing that prefill, within noise of the best count."""
+        run, step = self.run, Step.of(self.run.phases[-1], self.run.scenario)
+        speeds = {threads: with_threads(run, threads).time(step, "layoutc").tps for threads in thread_counts(run)}
         enough = max(speeds.values()) / NO_GAIN
         return next(threads for threads, tps in speeds.items() if tps >= enough)
 
@@ -139,7 +142,7 @@ class Summary:
             notes += self._kernel_notes()
             if (run.scenario.threads or 0) > run.threads:
                 notes.append(f"It has only {plural(run.threads, 'core')}, so no more threads are counted.")
-        if self.draft.model and not (drafted := self.remedies[-1]).helps:
+        if self.draft.model and self.remedies and not (drafted := self.remedies[-1]).helps:
             outcome = f"would decode {rate_text(drafted.tps)} tokens/s" if drafted.fits else "does not fit beside it"
             notes.append(f"The draft model does not help: it {outcome}.")
         if device.assumed:
@@ -180,6 +183,7 @@ class Summary:
             "batch": run.scenario.batch,
             "weight_bytes_per_token": round(run.workload.weight_bytes()),
             "kv_bytes_per_token": round(self.cache_bytes_per_token),
+            "decodes": run.workload.replies,
             "ceiling_tps": self.ceiling_tps,
             "fits": self.fits(),
             "needed_bytes": round(run.needed_bytes),
@@ -197,7 +201,8 @@ class Summary:
             result["without_flash_attention"] = {phase: asdict(speed) for phase, speed in self.without_flash.items()}
             result["fast_prefill"] = self.fast_prefill and asdict(self.fast_prefill)
             result["reply_seconds"] = {case: run.reply_seconds(case) for case in CASES}
-            result["limit"] = {phase: self.timing(phase).limit.name.lower() for phase in PHASES}
+            limits = {phase: self.timing(phase).limit.name.lower() for phase in run.phases}
+            result["limit"] = {phase: limits.get(phase, "none") for phase in PHASES}
             result["useful_threads"] = self.useful_threads
             result["memory_bytes"] = {case: round(run.memory_bytes(case)) for case in CASES}
             result["load_seconds"] = {case: run.load_seconds(case) for case in CASES}

@@ -8,8 +8,9 @@ from layoutc.errors import printable
 from layoutc.report.gain import Run
 from layoutc.report.machine import CASES
 from layoutc.report.remedies import NO_GAIN
-from layoutc.report.scenario import PHASES, Phase, Scenario
+from layoutc.report.scenario import Phase, Scenario
 from layoutc.report.summary import Speed, Summary
+from layoutc.report.workload import Workload
 from layoutc.words import duration_text, plural, rate_text, size_text, table
 
 WIDTH = 100
@@ -22,7 +23,7 @@ _REMEDY_NAMES = {"fewer_bits": "fewer bits", "wider_bus": "a wider bus", "batch"
 def screen(report: Summary) -> str:
     parts = [
         [title(report), *wrapped(verdict(report))],
-        table(case_rows(report), "<>>>>") if report.run.detailed else [],
+        table(case_rows(report), "<>>" + ">" * len(report.run.phases)) if report.run.detailed else [],
         wrapped([" ".join(facts(report))]),
         table(remedy_rows(report), "<<>>") if report.helpful_remedies else [],
         wrapped([" ".join(report.assumptions)]),
@@ -56,16 +57,17 @@ def verdict(report: Summary) -> list[str]:
         lines.append(f"It does not fit: it needs {needed} of the {ram:.4g} GB. These speeds assume enough memory.")
     if not run.detailed:
         unknown = "a device with known cores" if run.workload.described else "a model file or preset and a device"
-        return [
-            *lines,
-            f"Decode cannot pass {rate_text(report.ceiling_tps)} tokens/s when writing the answer. Rewriting will not "
-            "raise that ceiling, since it moves the same bytes. It speeds prefill (reading the prompt), and decode "
-            "only on cores that are too slow to reach it.",
-            f"For a forecast, give {unknown}.",
-        ]
+        if run.workload.replies:
+            lines.append(
+                f"Decode cannot pass {rate_text(report.ceiling_tps)} tokens/s when writing the answer. Rewriting will "
+                "not raise that ceiling, since it moves the same bytes. It speeds prefill (reading the prompt), and "
+                "decode only on cores that are too slow to reach it."
+            )
+        return [*lines, f"For a forecast, give {unknown}."]
+    phases = run.phases[::-1]
     if not run.workload.is_interleaved:
-        return [*lines, "Rewriting will not speed decode or prefill: none of its tensors would be interleaved."]
-    gains = (_gain(report, phase) for phase in reversed(PHASES) if phase == "prefill" or run.workload.replies)
+        return [*lines, f"Rewriting will not speed {' or '.join(phases)}: none of its tensors would be interleaved."]
+    gains = (_gain(report, phase) for phase in phases)
     return [*lines, *gains, *_saving(report), *_left_plain(report)]
 
 
@@ -105,19 +107,29 @@ def _gain(report: Summary, phase: Phase) -> str:
 
 def case_rows(report: Summary) -> Rows:
     run = report.run
-    rows: Rows = [("", "prefill, tokens/s", "decode, tokens/s", "memory", "load")]
+    rows: Rows = [("", *(f"{phase}, tokens/s" for phase in run.phases), "memory", "load")]
     for case in CASES:
-        speeds = (_ranged(report.speeds[phase][case]) for phase in PHASES)
+        speeds = (_ranged(report.speeds[phase][case]) for phase in run.phases)
         rows.append((CASE_NAMES[case], *speeds, size_text(run.memory_bytes(case)), f"{run.load_seconds(case):.1f} s"))
     if report.flash_is_slower:
-        rows.insert(-1, ("llama.cpp -fa off", *map(_ranged, report.without_flash.values()), "", ""))
+        speeds = (_ranged(report.without_flash[phase]) for phase in run.phases)
+        rows.insert(-1, ("llama.cpp -fa off", *speeds, "", ""))
     return rows
 
 
 def facts(report: Summary) -> list[str]:
+    run = report.run
+    if run.workload.replies:
+        lines = _facts_of_a_reply(report)
+    else:
+        lines = [f"Prefill reads the input, and is bound by {run.prefill().limit.value}."] if run.detailed else []
+    return [*lines, f"It fits in {run.machine.device.ram:.4g} GB."] if run.fits else lines
+
+
+def _facts_of_a_reply(report: Summary) -> list[str]:
     run, device = report.run, report.run.machine.device
     lines = []
-    if run.detailed and run.workload.replies:
+    if run.detailed:
         lines.append(
             f"Prefill reads a prompt, and decode writes the answer: {run.scenario.prompt:,} tokens in and "
             f"{run.scenario.answer:,} out take {duration_text(run.reply_seconds())}."
@@ -133,7 +145,7 @@ def facts(report: Summary) -> list[str]:
         lines.append(f"Decode is bound by {run.decode().limit.value}, prefill by {run.prefill().limit.value}.")
         if report.useful_threads < run.machine.all_cores:
             lines.append(f"Past {plural(report.useful_threads, 'thread')}, decode gains nothing.")
-    return [*lines, f"It fits in {device.ram:.4g} GB."] if run.fits else lines
+    return lines
 
 
 def remedy_rows(report: Summary) -> Rows:
@@ -145,6 +157,13 @@ def remedy_rows(report: Summary) -> Rows:
             (f"  {_REMEDY_NAMES[remedy.name]}", remedy.change, rate_text(remedy.tps), f"{remedy.tps / base:.2f}x")
         )
     return rows
+
+
+def without_decode(rows: Rows, workloads: Iterable[Workload], *headings: str) -> Rows:
+    """Drops those columns, unless one of the models decodes."""
+    if any(workload.replies for workload in workloads):
+        return rows
+    return list(zip(*(column for column in zip(*rows, strict=True) if column[0] not in headings), strict=True))
 
 
 def _ranged(speed: Speed) -> str:
