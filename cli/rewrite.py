@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -64,6 +65,7 @@ def command(
     """
     from layoutc.hardware.devices import HOST, device_named
     from layoutc.rewriter import rewrite
+    from layoutc.rewriter.router import router_warning
 
     hub.require_one(model, hub_name)
     check_output_options(options)
@@ -82,6 +84,8 @@ def command(
         result = rewrite(
             source, target=target or device_target, for_ik_llama=bool(program), progress=progress, **options
         )
+    if displacing := router_warning(result):
+        result = replace(result, warnings=(*result.warnings, displacing))
     for warning in result.warnings:
         say(f"warning: {warning}", err=True)
     commands = _commands(result, elsewhere)
