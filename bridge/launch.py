@@ -16,7 +16,8 @@ from layoutc.bridge import core
 from layoutc.errors import LayoutcError
 from layoutc.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime import schedules
-from layoutc.runtime.cache import cache_dir, cached, package_version
+from layoutc.runtime.cache import cache_folders, cached, package_version
+from layoutc.runtime.private_files import claim_folder, is_closed, read_private, write_private
 from layoutc.runtime.toolchain import find_compiler, loadable
 
 _MACOS = sys.platform == "darwin"
@@ -37,8 +38,19 @@ def on_demand_bridge() -> tuple[Path, dict[str, str]]:
     )
     # The C knows a kernel by digest and target alone, so all else that shapes one is in its folder's name.
     inputs = (package_version(), schedules.fingerprint(), compiler.identity, host_architecture())
-    kernels = cache_dir() / f"kernels-{hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]}"
+    kernels = _kernels_folder(f"kernels-{hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]}")
     return loadable(library), {"LAYOUTC_KERNELS": str(kernels), "LAYOUTC_PYTHON": sys.executable}
+
+
+def _kernels_folder(name: str) -> Path:
+    """With a copy of each kernel that a shared or read-only cache holds."""
+    folders = cache_folders()
+    kernels = claim_folder(folders.code / name)
+    for kept in filter(is_closed, (home / name for home in folders.originals)):
+        for library in kept.glob("*.so"):
+            if not (kernels / library.name).is_file() and (code := read_private(library)):
+                write_private(kernels / library.name, code)
+    return kernels
 
 
 def bridged_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:

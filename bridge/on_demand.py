@@ -5,7 +5,6 @@ python -m layoutc.bridge.on_demand attention KEY_TYPE+VALUE_TYPE TARGET LIBRARY
 """
 
 import sys
-import tempfile
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -18,6 +17,8 @@ from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.runtime.attention import AttentionObject
 from layoutc.runtime.building import C_FLAGS, kernel_text
+from layoutc.runtime.cache import cache_folders, scratch_dir
+from layoutc.runtime.private_files import claim_folder, write_private
 from layoutc.runtime.toolchain import find_compiler
 
 _MOST_TEXT = 1 << 24  # only bounds the read; the parser has a lower limit
@@ -32,15 +33,18 @@ def _layout_with(wanted: str, text: bytes) -> Layout:
 
 def _build(kernel: KernelObject | AttentionObject, library: Path) -> None:
     compiler = find_compiler()
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="building-", dir=library.parent) as scratch:
+    with scratch_dir() as scratch:
         entry, fresh = Path(scratch, "entry.c"), Path(scratch, library.name)
         declaration = f"extern const struct anything {kernel.symbol};"
         entry.write_text(f"{declaration}\nconst void *const layoutc_kernel_entry = &{kernel.symbol};\n")
         compiler.run([*C_FLAGS, "-shared", entry, kernel.compile(compiler), "-o", fresh])
         code = fresh.read_bytes()
-        fresh.write_bytes(code + xxh3_128_hexdigest(code).encode())  # loaders ignore it; c/on_demand.c checks it
-        fresh.replace(library)
+    code += xxh3_128_hexdigest(code).encode()  # loaders ignore it; c/on_demand.c checks it
+    folders, places = cache_folders(), {library.parent}
+    if library.parent.parent == folders.code:  # which may be a temporary folder: keep one for the next container
+        places.add(folders.homes[0] / library.parent.name)
+    for folder in places:
+        write_private(claim_folder(folder) / library.name, code)
 
 
 def _say(message: object) -> None:

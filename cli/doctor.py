@@ -51,7 +51,6 @@ def _show(line: _Line) -> None:
 
 def _machine() -> Iterator[_Line]:
     from layoutc.hardware import cpu
-    from layoutc.runtime.cache import cache_dir, is_noexec, preferred_cache_dir
 
     features = " ".join(sorted(cpu.host_features())) or "no vector features that layoutc uses"
     yield True, "CPU", f"{cpu.host_name()} ({cpu.host_architecture()}: {features})"
@@ -62,14 +61,25 @@ def _machine() -> Iterator[_Line]:
     best, *others = cpu.runnable_targets()
     yield True, "targets", best + (f" (the default), {', '.join(others)}" if others else "")
     yield _attention()
-    folder, preferred = cache_dir(), preferred_cache_dir()
-    if is_noexec(folder):
-        yield False, "cache", f"{folder} is mounted noexec, so no kernel can be loaded. Set LAYOUTC_CACHE to move it."
-    elif folder == preferred:
-        yield True, "cache", str(folder)
-    else:
-        cause = "is mounted noexec" if os.path.isdir(preferred) and is_noexec(preferred) else "cannot be written"
-        yield False, "cache", f"{preferred} {cause}, so {folder} stands in. Set LAYOUTC_CACHE to move it."
+    yield _cache()
+
+
+def _cache() -> _Line:
+    from layoutc.runtime.cache import cache_folders, preferred_cache_dir
+    from layoutc.runtime.cache_folders import is_noexec, why_unfit
+
+    try:
+        folders, preferred = cache_folders(), preferred_cache_dir()
+    except LayoutcError as error:
+        return False, "cache", str(error)
+    code, home = folders.code.resolve(), folders.homes[-1].resolve()
+    if is_noexec(code):
+        return False, "cache", f"{code} is mounted noexec, so no kernel can be loaded. Set LAYOUTC_CACHE to move it."
+    if not home.is_relative_to(os.path.realpath(preferred)):
+        return False, "cache", f"{why_unfit(preferred)}, so {code} stands in. Set LAYOUTC_CACHE to move it."
+    if code != home:
+        return True, "cache", f"{home}; {why_unfit(preferred)}, so code runs from {code}"
+    return True, "cache", str(home) + ("" if preferred.samefile(home) else f", as {why_unfit(preferred)}")
 
 
 def _attention() -> _Line:

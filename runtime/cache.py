@@ -1,17 +1,16 @@
 """Files that are costly to make, kept under a digest of all that went into them. Any of them may be deleted."""
 
-import atexit
 import hashlib
 import importlib.util
 import os
-import shutil
-import stat
-import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache
 from pathlib import Path
+
+from layoutc.runtime.cache_folders import Folders, folders_for, is_writable, nowhere_to_build
+from layoutc.runtime.private_files import discard, read_private, write_private
 
 _SOURCE_SUFFIXES = (".py", ".h", ".c", ".map", ".toml", ".lark", ".layout")
 
@@ -25,40 +24,39 @@ def preferred_cache_dir() -> Path:
     return user_cache_path("layoutc").absolute()
 
 
+def cache_folders() -> Folders:
+    return folders_for(preferred_cache_dir())
+
+
 def cache_dir() -> Path:
-    """The preferred folder, or a private temporary one if that cannot be written or cannot hold code."""
-    folder = preferred_cache_dir()
-    with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK | os.X_OK) and (not is_noexec(folder) or is_noexec(_temporary_dir())):
-            return folder
-    return _temporary_dir()
+    """Where code is built and loaded: the preferred folder, or a private one if that will not do."""
+    return cache_folders().code
 
 
-def is_noexec(path: Path) -> bool:
-    return sys.platform == "linux" and bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
+def scratch_dir() -> tempfile.TemporaryDirectory[str]:
+    """In the cache, since the system's temporary folder may be read-only, or open to others."""
+    if not is_writable(folder := cache_dir()):
+        raise nowhere_to_build(preferred_cache_dir())
+    return tempfile.TemporaryDirectory(prefix="building-", dir=folder)
 
 
-def cached(key_parts: Iterable[object], suffix: str, build: Callable[[Path], object]) -> Path:
+def cached(key_parts: Iterable[object], suffix: str, build: Callable[[Path], object], refresh: bool = False) -> Path:
     """The file for this key. If it is missing or damaged, `build` writes it at the path that it is given.
 
     Parts are compared by their repr. `build` may leave other files beside its path; they are removed.
     """
-    name = hashlib.sha256(repr((*key_parts, suffix)).encode(errors="backslashreplace")).hexdigest()[:32]
-    folder = cache_dir()
-    entry, seal = folder / f"{name}{suffix}", folder / f"{name}.sum"
-    if _intact(entry, seal):
-        return entry
-    with _lock(folder / f"{name}.lock"):
-        if not _intact(entry, seal):
-            with tempfile.TemporaryDirectory(prefix="building-", dir=folder) as scratch:
-                fresh, fresh_seal = Path(scratch, entry.name), Path(scratch, seal.name)
-                build(fresh)
-                fresh_seal.write_bytes(_checksum(fresh))
-                # Renamed, never written in place: another process may have the old file mapped.
-                fresh.replace(entry)
-                fresh_seal.replace(seal)
-    return entry
+    name = hashlib.sha256(repr((*key_parts, suffix)).encode(errors="backslashreplace")).hexdigest()[:32] + suffix
+    folders = cache_folders()
+    entry = next((home / name for home in folders.homes if not refresh and _intact(home / name)), None)
+    if entry is None:
+        entry = folders.homes[0] / name
+        with _lock(entry.with_suffix(".lock")):
+            if refresh or not _intact(entry):
+                _make(entry, build)
+    loaded = folders.code / name
+    if loaded != entry and read_private(loaded) != (data := entry.read_bytes()):
+        write_private(loaded, data, entry.stat().st_mode)
+    return loaded
 
 
 @cache
@@ -92,11 +90,23 @@ def _checksum(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
-def _intact(entry: Path, seal: Path) -> bool:
-    try:
-        return seal.read_bytes() == _checksum(entry)
-    except OSError:
-        return False
+def _make(entry: Path, build: Callable[[Path], object]) -> None:
+    with scratch_dir() as scratch:
+        fresh = Path(scratch, entry.name)
+        build(fresh)
+        data = fresh.read_bytes()
+        write_private(entry, data, fresh.stat().st_mode)
+        write_private(entry.with_suffix(".sum"), _seal(entry, data))
+
+
+def _seal(entry: Path, data: bytes) -> bytes:
+    """It covers the name, so that one entry cannot pass for another."""
+    return f"{hashlib.sha256(data).hexdigest()} {entry.name}".encode()
+
+
+def _intact(entry: Path) -> bool:
+    data = read_private(entry)
+    return data is not None and read_private(entry.with_suffix(".sum")) == _seal(entry, data)
 
 
 def _lock(path: Path) -> AbstractContextManager[object]:
@@ -105,19 +115,7 @@ def _lock(path: Path) -> AbstractContextManager[object]:
 
     held = ExitStack()
     with suppress(OSError, NotImplementedError):
-        held.enter_context(FileLock(path))
+        if os.path.lexists(path) and read_private(path) is None:
+            discard(path)
+        held.enter_context(FileLock(path, mode=0o600))  # whoever can open it can hold it for ever
     return held
-
-
-@cache
-def _temporary_dir() -> Path:
-    """Code is loaded from here, so a folder that someone else owns or may write is never used."""
-    folder = Path(tempfile.gettempdir(), f"layoutc-{os.getuid()}")
-    with suppress(OSError):
-        folder.mkdir(mode=0o700, exist_ok=True)
-        status = folder.lstat()
-        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077:
-            return folder
-    folder = Path(tempfile.mkdtemp(prefix="layoutc-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder

@@ -5,67 +5,74 @@ Importing this loads no numpy, since `layoutc run` asks for the fingerprint at e
 
 import hashlib
 import json
-import os
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from layoutc.compiler.schedule import Schedule
-from layoutc.runtime.cache import cache_dir, preferred_cache_dir
+from layoutc.runtime.cache import cache_dir, cache_folders, preferred_cache_dir
+from layoutc.runtime.cache_folders import is_writable
+from layoutc.runtime.private_files import claim_folder, write_private
 
 if TYPE_CHECKING:
     from layoutc.compiler.model import Layout
+
+_COUNT, _BYTES = range(1, 33), range(1 << 24)
+_ALLOWED = {"panel_bytes": _BYTES, "prefetch": _BYTES, "prefetch_level": (1, 2)}  # the other fields are counts
+_CALIBRATION = "[0-9a-f]" * 16  # a name that bridge/c/remembered.c gives
 
 
 def schedule_for(layout: "Layout", target: str) -> Schedule:
     """The remembered schedule, else the target's default."""
     from layoutc.hardware.defaults import default_schedule
 
-    return _read(_path(layout, target)) or default_schedule(target)
+    path = _paths().get(_name(layout, target))
+    return (_read(path) if path else None) or default_schedule(target)
 
 
 def remember(layout: "Layout", target: str, schedule: Schedule) -> Path:
-    path = _path(layout, target)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_suffix(f".{os.getpid()}")
-    scratch.write_text(json.dumps(asdict(schedule)))
-    return scratch.replace(path)
+    path = claim_folder(_folders()[0]) / _name(layout, target)
+    write_private(path, json.dumps(asdict(schedule)).encode())
+    return path
 
 
 def forget() -> int:
     """Goes back to the defaults, and has the bridge calibrate again. Returns how many schedules there were."""
-    paths = _paths()
-    for path in (*paths, *preferred_cache_dir().glob("calibration/*")):
+    paths, calibrations = _paths().values(), preferred_cache_dir().glob(f"calibration/{_CALIBRATION}")
+    for path in (*paths, *filter(Path.is_file, calibrations)):
         path.unlink(missing_ok=True)
     return len(paths)
 
 
 def fingerprint() -> str:
     """Changes whenever a remembered schedule does."""
-    return hashlib.sha256(repr([(path.name, _read(path)) for path in _paths()]).encode()).hexdigest()[:16]
+    found = [(name, _read(path)) for name, path in sorted(_paths().items())]
+    return hashlib.sha256(repr(found).encode()).hexdigest()[:16]
 
 
-def _folder() -> Path:
-    return cache_dir() / "schedules"
+def _folders() -> list[Path]:
+    """The first is for new ones: a shared volume outlasts the temporary folder, unless it is read-only."""
+    folders = sorted([*cache_folders().originals, cache_dir()], key=is_writable, reverse=True)
+    return [folder / "schedules" for folder in folders]
 
 
-def _paths() -> list[Path]:
-    return sorted(_folder().glob("*.json"))
+def _paths() -> dict[str, Path]:
+    """By name, from the first folder that has it."""
+    folders = [each for each in reversed(_folders()) if not each.is_symlink()]
+    return {path.name: path for folder in folders for path in folder.glob("*.json") if path.is_file()}
 
 
-def _path(layout: "Layout", target: str) -> Path:
+def _name(layout: "Layout", target: str) -> str:
     from layoutc.compiler.canonical import digest
 
-    return _folder() / f"{digest(layout)}-{target}.json"
+    return f"{digest(layout)}-{target}.json"
 
 
 def _read(path: Path) -> Schedule | None:
     """A schedule only affects speed, so a damaged one, or one from another release, counts as none."""
     try:
         schedule = Schedule(**json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return None
-    if not all(type(value) is int and value >= 0 for value in astuple(schedule)):
-        return None
-    tiles = schedule.gemm_vectors, schedule.gemm_tokens, schedule.rounded_vectors, schedule.rounded_tokens
-    return schedule if schedule.gemv_vectors and all(tiles) else None
+    sound = all(type(value) is int and value in _ALLOWED.get(name, _COUNT) for name, value in asdict(schedule).items())
+    return schedule if sound else None  # these numbers reach generated C

@@ -13,12 +13,15 @@ from pathlib import Path
 
 from layoutc.errors import NO_MEMORY, LayoutcError
 from layoutc.hardware.cpu import host_architecture
-from layoutc.runtime.cache import cache_dir, cached, is_noexec
+from layoutc.runtime.cache import cache_dir, cached, scratch_dir
+from layoutc.runtime.cache_folders import CacheError, is_noexec
+from layoutc.runtime.private_files import claim_folder, is_out_of_reach
 
 ARCHITECTURES = ("aarch64", "x86_64")
 _ZIG_HINT = "install layoutc with its [zig] extra (pip install ziglang)"
 _TOO_OLD = "layoutc needs gcc 12 or clang 14, or later; set CC to choose a compiler."
 _OUT_OF_MEMORY = re.compile("out of memory|memory exhausted|Killed")  # the last is how a container's limit acts
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|NoSpaceLeft")  # the last is zig's
 _PROBE = """\
 #include <stdint.h>
 #include <string.h>
@@ -30,7 +33,7 @@ size_t probe(const char *text) {{ return strlen(text); }}
 
 
 class NoCompilerError(LayoutcError):
-    """No working C compiler was found, or what it builds cannot be loaded."""
+    """No working C compiler was found, or what it builds cannot be kept or loaded."""
 
 
 class CompileError(LayoutcError):
@@ -56,19 +59,23 @@ class Compiler:
 
     def run(self, args: Iterable[str | Path]) -> str:
         """Gives what the compiler printed on stdout."""
-        arguments, environment = [os.fspath(arg) for arg in args], None
-        if Path(self.command[0]).name == "zig" or "ziglang" in self.command:
-            arguments, environment = _for_zig(arguments), _zig_environment()
-        try:
-            result = subprocess.run(
-                [*self.command, *arguments], env=environment, input="", capture_output=True, text=True, errors="replace"
-            )
-        except OSError as error:
-            raise CompileError(f"cannot start {self}: {error.strerror}") from error
+        with scratch_dir() as scratch:
+            arguments, environment = [os.fspath(arg) for arg in args], os.environ | {"TMPDIR": scratch}
+            if Path(self.command[0]).name == "zig" or "ziglang" in self.command:
+                arguments, environment = _for_zig(arguments), _zig_environment() | environment
+            command = [*self.command, *arguments]
+            try:
+                result = subprocess.run(
+                    command, env=environment, input="", capture_output=True, text=True, errors="replace"
+                )
+            except OSError as error:
+                raise CompileError(f"cannot start {self}: {error.strerror}") from error
         if result.returncode:
             lines = result.stderr.strip().splitlines()
             causes = [line for line in lines if "error" in line and "1 exit status" not in line]
             detail = "".join(f"\n  {line[:300]}" for line in (causes if len(lines) > 8 and causes else lines)[:8])
+            if _NO_ROOM.search(result.stderr):
+                raise NoCompilerError(f"{self} ran out of disk{detail}\nFree some, or move LAYOUTC_CACHE to another.")
             starved = result.returncode == -signal.SIGKILL or _OUT_OF_MEMORY.search(result.stderr)
             advice = f"It seems to be {NO_MEMORY}" if starved else _TOO_OLD
             raise CompileError(f"{self} failed with status {result.returncode}{detail}\n{advice}")
@@ -102,7 +109,7 @@ def loadable(path: Path) -> Path:
     """Refuses a noexec mount by name: the loader would only say that it failed to map a segment."""
     if is_noexec(path):
         raise NoCompilerError(
-            f"compiled kernels cannot be loaded from {cache_dir()}, whose file system is mounted noexec. "
+            f"compiled kernels cannot be loaded from {cache_dir().resolve()}, whose file system is mounted noexec. "
             "Set LAYOUTC_CACHE to a folder on another."
         )
     return path
@@ -166,14 +173,19 @@ def _probe(compiler: Compiler, architecture: str) -> str | None:
         cached(("probe", compiler.identity, architecture), ".so", build)
     except CompileError as error:
         return str(error)
+    except CacheError as error:  # no compiler can work then, and some commands do without one
+        raise NoCompilerError(str(error)) from error
     return None
 
 
-def _zig_environment() -> dict[str, str] | None:
-    """zig builds nothing without a cache of its own, which it keeps in the home folder."""
-    if os.access(os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", ""), os.W_OK):
-        return None
-    return {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), **os.environ}
+def _zig_environment() -> dict[str, str]:
+    """zig builds nothing without a cache of its own, which it keeps in the home folder and links code from."""
+    caches, home = os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME")
+    usual = Path(os.path.realpath(caches or f"{home}/.cache"), "zig")
+    nearest = next(each for each in (usual, *usual.parents) if os.path.lexists(each))
+    if (caches or home) and os.access(nearest, os.W_OK) and is_out_of_reach(nearest):
+        return {}
+    return {"ZIG_GLOBAL_CACHE_DIR": str(claim_folder(cache_dir() / "zig", 0o700))}
 
 
 def _for_zig(arguments: list[str]) -> list[str]:

@@ -2,12 +2,14 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from layoutc.runtime import cache
 from layoutc.runtime.cache import cache_dir, cached
+from tests.support.obstacles import OBSTACLES, obstruct
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +35,17 @@ def test_builds_once_for_each_key(folder):
 def test_a_damaged_entry_is_rebuilt(damage):
     damage(cached(["key"], ".txt", writing("first")))
     assert cached(["key"], ".txt", writing("second")).read_text() == "second"
+
+
+@pytest.mark.parametrize("kind", OBSTACLES)
+def test_whatever_is_not_a_regular_file_is_damage(kind):
+    files = [cached(["key"], ".txt", writing("first")).with_suffix(each) for each in (".txt", ".sum", ".lock")]
+    script = "from layoutc.runtime.cache import cached; cached(['key'], '.txt', lambda path: path.write_text('new'))"
+    for damaged in (files[:1], files[1:2], files):
+        for path in damaged:
+            obstruct(path, kind)
+        subprocess.run([sys.executable, "-c", script], check=True, timeout=60)  # a FIFO must not hang the tests
+        assert all(path.is_file() for path in files) and files[0].read_text() == "new"
 
 
 def test_a_failed_build_leaves_nothing(folder):
@@ -63,11 +76,9 @@ print(cached(["key"], ".txt", build).read_text())
 
 
 @pytest.mark.parametrize("open_to_others", [False, True])
-def test_an_unusable_folder_gives_way_to_a_private_one(folder, tmp_path, monkeypatch, request, open_to_others):
+def test_an_unusable_folder_gives_way_to_a_private_one(folder, tmp_path, monkeypatch, open_to_others):
     folder.write_text("a file is in the way")
-    monkeypatch.setattr(cache.tempfile, "tempdir", str(tmp_path))
-    cache._temporary_dir.cache_clear()
-    request.addfinalizer(cache._temporary_dir.cache_clear)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     usual = tmp_path / f"layoutc-{os.getuid()}"
     if open_to_others:
         usual.mkdir()
