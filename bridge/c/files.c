@@ -98,17 +98,19 @@ static bool open_if_rewritten(FILE *file, const char *path, const void *caller, 
                               gguf **opened) {
     int64_t start = ftello(file);
     if (start < 0) return false;
-    struct lc_header header;
-    bool rewritten = lc_read_header(file, &header);
+    struct lc_header *header = malloc(sizeof *header); /* the caller's stack may be small */
+    if (!header) lc_stop("out of memory");
+    bool rewritten = lc_read_header(file, header);
     lc_survey_libraries(rewritten);
-    if (header.problem) lc_say("%s %s", path, header.problem);
-    bool stray = !lc_shard_belongs(&header, path);
+    if (header->problem) lc_say("%s %s", path, header->problem);
+    bool stray = !lc_shard_belongs(header, path);
     if (stray || !rewritten) fseeko(file, start, SEEK_SET);
     else if (lc_is_real_opener(caller)) /* the program went round our wrapper, so its matmuls would too */
         lc_say("tensor '%s' is interleaved, and this program takes ggml's functions from that library's own handle, "
-               "past the bridge; look them up in the global scope, or " USE_THE_ORIGINAL, header.records->name);
-    else *opened = open_rewritten(file, path, &header, params);
-    free(header.records);
+               "past the bridge; look them up in the global scope, or " USE_THE_ORIGINAL, header->records->name);
+    else *opened = open_rewritten(file, path, header, params);
+    free(header->records);
+    free(header);
     return rewritten || stray;
 }
 

@@ -7,8 +7,11 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #ifndef __ANDROID__
@@ -19,26 +22,36 @@ extern char **environ;
 
 #define BUILDER "layoutc.bridge.on_demand"
 
-enum { MAX_PATH = 4096, MAX_BUILDERS = 4, MAX_LIBRARY = 1 << 28 };
+enum { MAX_BUILDERS = 4, MAX_LIBRARY = 1 << 28 };
 
 static bool can_build(void) { return getenv("LAYOUTC_KERNELS") && getenv("LAYOUTC_PYTHON"); }
 
 /* A kernel that can also round its weights takes half as long again to compile. */
 static const char *kind_of_layouts(void) { return lc_is_fast() ? "fast" : "layout"; }
 
-/* `name` is a layout's digest, or two cache types. */
-static void library_path(char *path, const char *kind, const char *name, const char *target) {
+/* `name` is a layout's digest, or two cache types. The caller frees the path. */
+static char *library_path(const char *kind, const char *name, const char *target) {
     const char *variant = strcmp(kind, "fast") ? "" : "-fast";
-    snprintf(path, MAX_PATH, "%s/%s-%s%s.so", getenv("LAYOUTC_KERNELS"), name, target, variant);
+    char *path;
+    if (asprintf(&path, "%s/%s-%s%s.so", getenv("LAYOUTC_KERNELS"), name, target, variant) < 0)
+        lc_stop("out of memory");
+    return path;
 }
 
-/* The builder ends a library with the checksum of the rest. The loader would run a damaged one, or crash on it. */
+/* Its size, or 0 unless it is a regular file that no other user can have written. */
+static int64_t private_size(const char *path) {
+    struct stat status;
+    if (lstat(path, &status) || !S_ISREG(status.st_mode) || status.st_mode & (S_IWGRP | S_IWOTH)) return 0;
+    return status.st_uid == geteuid() || status.st_uid == 0 ? status.st_size : 0;
+}
+
+/* The builder ends a library with the checksum of the rest. The loader would run a damaged one, or crash on it.
+   launch.py chose a folder in which others cannot swap the file after this check. */
 static bool is_intact(const char *path) {
-    FILE *file = fopen(path, "rbe");
+    int64_t size = private_size(path), code = size - CHECKSUM_DIGITS;
+    FILE *file = code > 0 && size <= MAX_LIBRARY ? fopen(path, "rbe") : NULL;
     if (!file) return false;
-    int64_t size = fseeko(file, 0, SEEK_END) ? 0 : ftello(file), code = size - CHECKSUM_DIGITS;
-    char *bytes = code > 0 && size <= MAX_LIBRARY ? malloc((size_t)size) : NULL;
-    rewind(file);
+    char *bytes = malloc((size_t)size);
     bool whole = bytes && fread(bytes, (size_t)size, 1, file);
     bool intact = whole && lc_checksum_matches(bytes + code, bytes, (size_t)code);
     free(bytes);
@@ -48,9 +61,9 @@ static bool is_intact(const char *path) {
 
 /* What the library's one entry points to, or NULL. A library that is used is never closed: marks point into it. */
 static const void *open_library(const char *kind, const char *name, const char *target, void **library) {
-    char path[MAX_PATH];
-    library_path(path, kind, name, target);
+    char *path = library_path(kind, name, target);
     *library = is_intact(path) ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;
+    free(path);
     const void *const *entry = *library ? dlsym(*library, "layoutc_kernel_entry") : NULL;
     dlerror();
     return entry ? *entry : NULL;
@@ -76,16 +89,21 @@ static attention *load_attention(const char *name, const char *target, const cha
     return NULL;
 }
 
-static FILE *extract_text(const struct lc_layout *layout, FILE *file) {
-    FILE *text = tmpfile();
-    if (!text) return NULL;
-    if (fseeko(file, layout->text_offset, SEEK_SET) == 0)
-        for (int64_t left = layout->text_size; left > 0; left--) fputc(fgetc(file), text);
-    rewind(text);
-    return text;
+/* The builder checks what arrives. If it has died, a pipe would end this program with SIGPIPE; a socket need not. */
+static void send_text(int channel, const struct lc_layout *layout, FILE *file) {
+    if (fseeko(file, layout->text_offset, SEEK_SET)) return;
+    char piece[512];
+    for (size_t left = (size_t)layout->text_size, size; (size = fread(piece, 1, MIN(left, sizeof piece), file));) {
+        left -= size;
+        for (size_t done = 0; done < size;) {
+            ssize_t sent = send(channel, piece + done, size - done, MSG_NOSIGNAL);
+            if (sent < 0 && errno != EINTR) return;
+            if (sent > 0) done += (size_t)sent;
+        }
+    }
 }
 
-/* Its input is that file, and its output goes to stderr. Returns an error number, or 0. */
+/* Its input is that descriptor, and its output goes to stderr. Returns an error number, or 0. */
 static int spawn(pid_t *child, char *const *command, int input) {
 #ifdef __ANDROID__ /* Termux has no posix_spawn */
     if ((*child = fork()) != 0) return *child < 0 ? errno : 0;
@@ -103,15 +121,25 @@ static int spawn(pid_t *child, char *const *command, int input) {
 #endif
 }
 
-/* Closes `text`, and returns the builder's process id, or 0. */
-static pid_t start_builder(const char *kind, const char *name, const char *target, FILE *text) {
-    char path[MAX_PATH];
-    library_path(path, kind, name, target);
+/* Returns the builder's process id, or 0. Attention has no layout, and no file. */
+static pid_t start_builder(const char *kind, const char *name, const char *target, const struct lc_layout *layout,
+                           FILE *file) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends)) {
+        lc_say("cannot open a socket to the builder of kernels: %s", strerror(errno));
+        return 0;
+    }
+    for (int i = 0; i < 2; i++) fcntl(ends[i], F_SETFD, FD_CLOEXEC);
+    char *path = library_path(kind, name, target);
     const char *python = getenv("LAYOUTC_PYTHON");
     const char *command[] = {python, "-P", "-m", BUILDER, kind, name, target, path, NULL};
     pid_t builder = 0;
-    int error = text ? spawn(&builder, (char *const *)command, fileno(text)) : errno;
-    if (text) fclose(text);
+    int error = spawn(&builder, (char *const *)command, ends[1]);
+    free(path);
+    close(ends[1]);
+    if (!error && layout) send_text(ends[0], layout, file);
+    shutdown(ends[0], SHUT_WR); /* another thread's fork may hold a copy */
+    close(ends[0]);
     if (error) lc_say("cannot start %s: %s", python, strerror(error));
     return error ? 0 : builder;
 }
@@ -130,7 +158,7 @@ bool lc_build_kernels(const struct lc_header *header, FILE *file, const char *ta
         if (!layout->user || found[i] || (found[i] = load(layout, target))) continue;
         pid_t *builder = &builders[started++ % MAX_BUILDERS];
         wait_for(builder);
-        *builder = start_builder(kind_of_layouts(), layout->digest, target, extract_text(layout, file));
+        *builder = start_builder(kind_of_layouts(), layout->digest, target, layout, file);
     }
     for (int i = 0; i < MAX_BUILDERS; i++) wait_for(&builders[i]);
     for (int i = 0; i < header->layout_count; i++)
@@ -143,7 +171,7 @@ bool lc_build_attention(const char *target, const char *key, const char *value, 
     char name[64];
     snprintf(name, sizeof name, "%s+%s", key, value);
     if ((*found = load_attention(name, target, key, value))) return true;
-    pid_t builder = start_builder("attention", name, target, fopen("/dev/null", "rbe"));
+    pid_t builder = start_builder("attention", name, target, NULL, NULL);
     wait_for(&builder);
     *found = load_attention(name, target, key, value);
     return true;

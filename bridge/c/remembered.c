@@ -1,6 +1,9 @@
 /* Each calibration is one line in a file of its own, in the cache that the `layoutc` command uses too. It only affects
-   speed: if it cannot be written, or does not name a candidate, it is found again. */
+   speed: if it cannot be written, or does not name a candidate, it is found again. This runs on compute threads,
+   whose stacks may be tiny. */
 #define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,23 +18,32 @@
 #define CACHES_AT_HOME "/.cache"
 #endif
 
-enum { MAX_PATH = 4096 };
-
-static bool find_path(char path[MAX_PATH], uint64_t key) {
+/* NULL if there is no cache. The caller frees it. */
+static char *find_path(uint64_t key, const char *suffix) {
     const char *chosen = lc_setting("LAYOUTC_CACHE"), *caches = lc_setting("XDG_CACHE_HOME");
     const char *home = lc_setting("HOME"), *start = chosen ? chosen : caches ? caches : home;
     const char *rest = chosen ? "" : caches ? "/layoutc" : CACHES_AT_HOME "/layoutc";
     if (chosen && chosen[0] == '~') start = chosen[1] == '/' ? home : NULL, rest = chosen + 1;
-    return start && snprintf(path, MAX_PATH, "%s%s/calibration/%016" PRIx64, start, rest, key) < MAX_PATH;
+    char *path;
+    return start && asprintf(&path, "%s%s/calibration/%016" PRIx64 "%s", start, rest, key, suffix) >= 0 ? path : NULL;
+}
+
+/* Others may be able to write in this folder, so the file is judged once it is open, and opening must not wait. */
+static bool read_line(const char *path, char line[CANDIDATE_TEXT]) {
+    int file = open(path, O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC);
+    if (file < 0) return false;
+    struct stat status;
+    bool got = !fstat(file, &status) && S_ISREG(status.st_mode) && read(file, line, CANDIDATE_TEXT - 1) > 0;
+    close(file);
+    bool whole = got && strchr(line, '\n');
+    line[strcspn(line, "\r\n")] = 0;
+    return whole;
 }
 
 const struct lc_candidate *lc_recall(uint64_t key, enum lc_batch batch) {
-    char path[MAX_PATH], line[CANDIDATE_TEXT] = "", text[CANDIDATE_TEXT];
-    FILE *file = find_path(path, key) ? fopen(path, "re") : NULL;
-    if (!file) return NULL;
-    bool whole = fgets(line, sizeof line, file) && strchr(line, '\n');
-    fclose(file);
-    line[strcspn(line, "\r\n")] = 0;
+    char *path = find_path(key, ""), line[CANDIDATE_TEXT] = "", text[CANDIDATE_TEXT];
+    bool whole = path && read_line(path, line);
+    free(path);
     for (int i = 0; whole && i < lc_candidate_count(batch); i++) {
         lc_describe_candidate(text, lc_candidates(batch) + i);
         if (!strcmp(text, line)) return lc_candidates(batch) + i;
@@ -39,17 +51,43 @@ const struct lc_candidate *lc_recall(uint64_t key, enum lc_batch batch) {
     return NULL;
 }
 
-void lc_remember(uint64_t key, const struct lc_candidate *candidate) {
-    char path[MAX_PATH], draft[MAX_PATH + 8], text[CANDIDATE_TEXT];
-    if (!find_path(path, key)) return;
+/* Only the last one is ours, so only there does something that is no folder give way. */
+static void make_folders(char *path) {
+    const char *last = strrchr(path, '/');
     for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = 0;
+        struct stat status;
+        if (slash == last && (stat(path, &status) || !S_ISDIR(status.st_mode))) unlink(path);
         mkdir(path, 0700);
     }
-    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
+}
+
+/* For a folder in a record's place. What it holds is not ours to delete. */
+static bool move_aside(const char *path, uint64_t key) {
+    char *aside = find_path(key, ".damaged-XXXXXX");
+    bool moved = aside && mkdtemp(aside) && !rename(path, aside);
+    if (aside) rmdir(aside);
+    free(aside);
+    return moved;
+}
+
+static void write_record(uint64_t key, char *path, char *draft, const struct lc_candidate *candidate) {
+    make_folders(path);
     int file = mkstemp(draft);
     if (file < 0) return;
+    char text[CANDIDATE_TEXT + 1];
     lc_describe_candidate(text, candidate);
-    bool written = dprintf(file, "%s\n", text) > 0;
-    if (close(file) || !written || rename(draft, path)) unlink(draft);
+    size_t size = strlen(strcat(text, "\n"));
+    bool whole = write(file, text, size) == (ssize_t)size;
+    whole = !close(file) && whole;
+    if (whole && !rename(draft, path)) return;
+    if (whole && errno == EISDIR && move_aside(path, key) && !rename(draft, path)) return;
+    unlink(draft);
+}
+
+void lc_remember(uint64_t key, const struct lc_candidate *candidate) {
+    char *path = find_path(key, ""), *draft = find_path(key, ".XXXXXX");
+    if (path && draft) write_record(key, path, draft, candidate);
+    free(path);
+    free(draft);
 }
