@@ -7,7 +7,7 @@ from math import isfinite
 from pathlib import Path
 
 from layoutc.compare.settings import DEFAULT, NO_REPACK, OURS, Settings
-from layoutc.errors import LayoutcError
+from layoutc.errors import LayoutcError, printable
 from layoutc.measure.bench_llama import PLAIN, Contender
 from layoutc.text_files import read_text
 
@@ -16,6 +16,8 @@ _SHORTEST_CHUNK = 128
 _FEWEST_SCORED = 100  # llama-perplexity gives no statistics for fewer
 _MOST_BYTES = 64 << 20
 _LONG_TOKEN = 16  # characters: no more of a text than this allows for is tokenised
+_LONGEST_QUOTE = 200
+_FOLDERS = re.compile(r"""[^\s'"]*/(.*/)?""")  # to the last slash, since their names may hold spaces
 _LABELS = {"kl_divergence": "Mean +KLD", "same_top_token_percent": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
 
 
@@ -36,6 +38,15 @@ class Answers:
     text: str
     tokens: int  # that were scored
     figures: dict[str, dict[str, Estimate]]  # by what was measured, then by contender
+
+
+class NotScored(Exception):
+    """llama-perplexity failed, which costs only the answers. The message goes into a bug report, so it has no path."""
+
+    def __init__(self, how: str, name: str, output: str = "") -> None:
+        last = _FOLDERS.sub("", output.strip().rpartition("\n")[2])
+        said = printable(last[:_LONGEST_QUOTE]).replace("`", "'")
+        super().__init__(f"llama-perplexity {how} with `{name}`." + f" It said: `{said}`" * bool(said))
 
 
 def text_from(path: Path | None) -> Text:
@@ -62,6 +73,12 @@ class Scorer:
     say: Callable[[str], object]
 
     def answers(self, text: Text, chunk: int) -> Answers:
+        try:
+            return self._compared(text, chunk)
+        finally:
+            (self.scratch / "logits").unlink(missing_ok=True)
+
+    def _compared(self, text: Text, chunk: int) -> Answers:
         self.say(f"Reading {text.name}: {NO_REPACK}")
         (self.scratch / "text").write_text(text.content[: (self.settings.chunks + 2) * CHUNK * _LONG_TOKEN], "utf-8")
         output = self._reference(chunk)
@@ -71,33 +88,37 @@ class Scorer:
                     f"{text.name}: it is too short. Give --text at least {2 * _SHORTEST_CHUNK} tokens, not {short[1]}."
                 )
             output = self._reference(chunk)
-        chunks = int(self._found(r"perplexity over (\d+) chunks", output)[1])
+        chunks = int(_found(r"perplexity over (\d+) chunks", output, NO_REPACK)[1])
         figures: dict[str, dict[str, Estimate]] = {key: {} for key in _LABELS}
         for name in filter(self.contenders.__contains__, (DEFAULT, *OURS)):
             self.say(f"Reading {text.name}: {name}")
-            output = self._run(self.contenders[name], chunk, "--kl-divergence")
+            output = self._run(name, self.contenders[name], chunk, "--kl-divergence")
             for key, label in _LABELS.items():
                 figures[key][name] = self._estimate(label, output, name)
-        (self.scratch / "logits").unlink()
         return Answers(text.name, chunks * _scored(chunk), figures)
 
     def _reference(self, chunk: int) -> str:
         plain = replace(next(iter(self.contenders.values())), case=PLAIN)
         chunks = max(self.settings.chunks, _FEWEST_SCORED // max(_scored(chunk), 1) + 1)
-        return self._run(plain, chunk, "-f", self.scratch / "text", "--no-escape", "--chunks", chunks)
+        return self._run(NO_REPACK, plain, chunk, "-f", self.scratch / "text", "--no-escape", "--chunks", chunks)
 
-    def _run(self, contender: Contender, chunk: int, *work: object) -> str:
+    def _run(self, name: str, contender: Contender, chunk: int, *work: object) -> str:
         shared = "-c", chunk, "-b", chunk, *self.settings.cache_options, "--kl-divergence-base", self.scratch / "logits"
-        return contender.perplexity(self.program, *map(str, (*shared, *work)))
+        try:
+            return contender.perplexity(self.program, *map(str, (*shared, *work)))
+        except LayoutcError as error:
+            raise NotScored("failed", name, str(error)) from error
 
     def _estimate(self, label: str, output: str, name: str) -> Estimate:
-        mean, error = map(float, self._found(rf"{label} *: +(\S+) ± +(\S+)", output).groups())
+        mean, error = map(float, _found(rf"{label} *: +(\S+) ± +(\S+)", output, name).groups())
         if not isfinite(mean):
+            if name not in OURS:
+                raise NotScored("gave predictions that are not numbers", name)
             raise LayoutcError(f"{self.program}: the model's predictions are not numbers ({name}). Try another file.")
         return Estimate(max(mean, 0), error if isfinite(error) else 0)  # stored logits have 16 bits, so 0 may read -0
 
-    def _found(self, pattern: str, output: str) -> re.Match[str]:
-        if found := re.search(pattern, output):
-            return found
-        said = "\n".join(output.strip().splitlines()[-5:])
-        raise LayoutcError(f"{self.program} gave no figures. --chunks 0 compares without it. It said:\n{said}")
+
+def _found(pattern: str, output: str, name: str) -> re.Match[str]:
+    if found := re.search(pattern, output):
+        return found
+    raise NotScored("gave no figures", name, output)

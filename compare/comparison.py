@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from layoutc import __version__
-from layoutc.compare.answers import CHUNK, Answers, Scorer, Text
+from layoutc.compare.answers import CHUNK, Answers, NotScored, Scorer, Text
 from layoutc.compare.forms import Forms
 from layoutc.compare.programs import Programs
 from layoutc.compare.settings import EXACT, FAST, NO_REPACK, OURS, Settings, contenders, trained_context
@@ -55,7 +55,10 @@ def compare(model: Model, forms: Forms, programs: Programs, settings: Settings, 
     answers = None
     if settings.chunks and programs.perplexity:
         scorer = Scorer(programs.perplexity, ways, settings, forms.scratch, say)
-        answers = scorer.answers(text, min(CHUNK, trained_context(model)))
+        try:
+            answers = scorer.answers(text, min(CHUNK, trained_context(model)))
+        except NotScored as failure:
+            notes.append(f"The answers were not compared: {failure}")
     elif settings.chunks:
         notes.append("The answers were not compared: this llama.cpp has no llama-perplexity.")
     timer = Timer(programs.bench, ways, settings, say)

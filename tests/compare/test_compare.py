@@ -8,9 +8,11 @@ import sys
 import pytest
 
 from layoutc.rewriter import rewrite
+from layoutc.rewriter.model import open_model
 from tests.support import llama
 from tests.support.bridge import write_small_moe
 from tests.support.gguf_files import Tensor, write_gguf
+from tests.support.rewriting import stored_bytes
 
 BRIEF = ("--prompt", 40, "--generate", 2, "--context", 64, "--rounds", 2, "--threads", 2)
 
@@ -30,6 +32,19 @@ prefill = 300 if fast else 240 if ours else 10 if plain and unfused else 120 if 
 decode = 30 if ours else 1 if plain and unfused else 20 if unfused else 15
 for speed in prefill, decode:
     print(json.dumps(dict(avg_ts=speed, build_commit="abc`|<b>", build_number=7)))
+"""
+
+# It aborts as ggml does, or says nothing of use, where its arguments hold $FAILS.
+FAKE_PERPLEXITY = f"""#!{sys.executable}
+import os, sys
+words, how = " ".join(sys.argv[1:]), os.environ["HOW"]
+fails = os.environ["FAILS"] in words
+if fails and how == "aborts":
+    print("/home/some one/src/vocab.cpp:12: no `tokenizer`", file=sys.stderr)
+    sys.exit(134 if "GGML_NO_BACKTRACE" in os.environ else "#0 wait4 ()\\n[Inferior 1 (process 7) detached]")
+print("perplexity over 1 chunks")
+for label in () if fails and how == "is mute" else ("Mean KLD", "Same top p", "Mean PPL(Q)"):
+    print(label, ":", "nan" if fails else 1, "± 0")
 """
 
 
@@ -73,6 +88,38 @@ def test_a_board_with_no_room_to_repack_and_a_model_that_is_rewritten_already(cl
     assert list(figures["start_seconds"]) == ["--repack 0", "layoutc", "layoutc --fast"]
     assert "did not run with this setting: `default`" in figures["notes"][0]
     assert "-fa 0" not in (folder / "calls").read_text()
+
+
+@pytest.fixture
+def with_perplexity(cli, folder):
+    (folder / "llama-perplexity").write_text(FAKE_PERPLEXITY, "utf-8")
+    (folder / "llama-perplexity").chmod(0o755)
+    arguments = ("compare", "m.gguf", "--llama-cpp", folder, "--context", 0, "--rounds", 1, "--kv-type", "q8_0")
+    return lambda how, fails, status=0: cli(*arguments, "-o", "result", env={"HOW": how, "FAILS": fails}, status=status)
+
+
+NOTES = {
+    ("aborts", "--no-repack"): "failed with `--repack 0`. It said: `vocab.cpp:12: no 'tokenizer'`",
+    ("aborts", ".layoutc.gguf"): "failed with `layoutc`.",
+    ("is mute", "--kl"): "gave no figures with `default`.",
+    ("gives NaN", "--kl"): "gave predictions that are not numbers with `default`.",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "fails"), NOTES)
+def test_the_speeds_outlast_a_failure_of_llama_perplexity(with_perplexity, tmp_path, how, fails):
+    result = with_perplexity(how, fails)
+    figures = json.loads((tmp_path / "result.json").read_text())
+    assert rows_of(result.stdout)["Prefill at context 0, tokens/s"][2] == "240" and figures["answers"] is None
+    assert len(figures["notes"]) == 1 and NOTES[how, fails] in figures["notes"][0]
+    assert "Inferior" not in result.stdout + result.stderr and "some one" not in result.stdout
+
+
+@pytest.mark.slow
+def test_no_speed_is_given_for_answers_that_only_layoutc_spoils(with_perplexity):
+    result = with_perplexity("gives NaN", ".layoutc.gguf", status=1)
+    assert "not numbers" in result.stderr and not result.stdout
 
 
 @pytest.mark.parametrize(
@@ -126,3 +173,20 @@ def test_the_real_llama_cpp_is_found_on_the_path(cli, tmp_path):
 
     (tmp_path / "notes.txt").write_text("Too short.")
     assert "at least 256" in cli("compare", model, *options, "--text", "notes.txt", env=env, status=1).stderr
+
+
+@pytest.mark.llama
+@pytest.mark.models
+def test_a_real_model_with_no_tokenizer_gets_its_speeds(cli, tmp_path):
+    model = write_small_moe(tmp_path / "moe.gguf")
+    opened, data = open_model(model), stored_bytes(model)
+    keys = {name: value for name, value in opened.metadata.items() if name.startswith("llama.")}
+    words = next(each.rows for each in opened.tensors if each.name == "token_embd.weight")
+    tensors = [Tensor(each.name, each.type.name, each.shape, data[each.name]) for each in opened.tensors]
+    write_gguf(tmp_path / "mute.gguf", tensors, keys | {"tokenizer.ggml.model": "none", "llama.vocab_size": words})
+    options = ("--prompt", 8, "--generate", 2, "--context", 0, "--rounds", 1, "--threads", 1, "--json")
+    result = cli("compare", "mute.gguf", "--llama-cpp", llama.program("llama-bench"), *options)
+    figures = json.loads(result.stdout)
+    assert figures["answers"] is None and figures["contexts"][0]["decode_tps"]["layoutc"]["median"] > 0
+    (note,) = (each for each in figures["notes"] if "llama-perplexity" in each)
+    assert "Tokenizer not initialized" in note and "/" not in note
