@@ -6,16 +6,28 @@ import pytest
 from gguf import GGUFValueType as Kind
 
 from layoutc import rewriter
+from layoutc.errors import LayoutcError
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.toolchain import find_compiler
 from tests.support import llama
 from tests.support.bridge import HERE, assert_says, run, token_errors
+from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, write_gguf
 from tests.support.harness import compile_c
 
 pytestmark = pytest.mark.llama
 
 WIDTH, HIDDEN, TEXT_WIDTH = 64, 160, 256
+RELEASED = ROOT / "tests/data/89cef5c"
+LOADER = """
+#include "mtmd.h"
+int main(int count, char **arguments) {
+    llama_backend_init();
+    struct mtmd_context_params params = mtmd_context_params_default();
+    params.warmup = false;
+    return !mtmd_init_from_file(arguments[1], NULL, params);
+}
+"""
 
 
 def tower(prefix, positions):
@@ -64,11 +76,15 @@ def write_projector(path, sense):
     return write_gguf(path, tensors, keys, architecture="clip")
 
 
-def embeddings(folder, model, projector, **options):
-    libraries, out = llama.library_dir(), folder / "embeddings.f32"
+def with_mtmd(source):
+    libraries = llama.library_dir()
     includes = [f"-I{each}" for each in (*llama.include_dirs(), llama.SOURCE / "tools/mtmd")]
     flags = [*includes, f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lmtmd", "-lllama", "-lm"]
-    encoder = compile_c((HERE / "encoder.c").read_text(), find_compiler(), flags, ".encoder")
+    return compile_c(source, find_compiler(), flags, ".mtmd")
+
+
+def embeddings(folder, model, projector, **options):
+    encoder, out = with_mtmd((HERE / "encoder.c").read_text()), folder / "embeddings.f32"
     result = run(encoder, model, projector, out, **options)
     return None if result.returncode else np.fromfile(out, np.float32).reshape(-1, TEXT_WIDTH), result
 
@@ -89,3 +105,21 @@ def test_stock_llama_cpp_refuses_it(tmp_path, sample):
     rewritten = rewriter.rewrite(write_projector(tmp_path / "mmproj.gguf", "vision")).paths[0]
     _, result = embeddings(tmp_path, sample.plain, rewritten, bridged=False, ok=False)
     assert "invalid ggml type" in result.stderr
+
+
+def test_the_second_releases_file_encodes_as_its_original_does(tmp_path, sample):
+    released = RELEASED / "mmproj-vision.layoutc.gguf"
+    theirs, _ = embeddings(tmp_path, sample.plain, rewriter.restore(released, tmp_path).paths[0], bridged=False)
+    ours, result = embeddings(tmp_path, sample.plain, released)
+    assert_says(result, "using")
+    assert len(ours) >= 16 and token_errors(ours, theirs).max() < 0.02
+
+
+def test_layers_that_are_read_by_offset_are_never_taken_for_plain(tmp_path):
+    """That release let --include interleave the layers from which libmtmd builds a second model."""
+    released, loader = RELEASED / "mmproj-generator.layoutc.gguf", with_mtmd(LOADER)
+    assert_says(run(loader, released, ok=False), "attn_q.weight' is interleaved", "layoutc restore")
+    plain = rewriter.restore(released, tmp_path).paths[0]
+    run(loader, plain, bridged=False)
+    with pytest.raises(LayoutcError, match="by its place in the file"):
+        rewriter.rewrite(plain, include=[r"nar\.blk"])

@@ -1,4 +1,4 @@
-"""llama-server takes one model, projector and draft from each subfolder of --models-dir, by the order of the listing."""
+"""llama-server takes one model, projector and draft from each subfolder of --models-dir, as they are listed."""
 
 import json
 import os
