@@ -14,8 +14,8 @@ struct layoutc_rows {
 };
 
 /* For each stream, token and head: out = softmax(cap(scale * query . key) + slope * mask) . value, over the cells.
-   A cell that a mask of minus infinity hides from every query is never read. A query that sees none gives zeros,
-   unless the values that another sees are not finite. */
+   A cell that a mask of minus infinity hides from a query changes no bit of its result, whatever it holds, and one that
+   is hidden from every query is never read. A query that sees none gives zeros. */
 struct layoutc_attention_problem {
     int64_t streams, tokens, heads, cells;
     int64_t cache_streams, cache_heads; /* they divide `streams` and `heads`, and neighbours share one */

@@ -14,8 +14,7 @@ static const uint16_t *mask_row(problem *p, int64_t token, int64_t head, int64_t
     return (const uint16_t *)((const char *)p->mask.data + mask_offset(p, token, head, stream));
 }
 
-/* Tokens of one sequence share the reading of its cells. Those of different ones would waste it, and 0 times an
-   infinity in one's values would spoil the other's results. */
+/* Tokens of one sequence share the reading of its cells. Those of different ones would waste it. */
 static bool follows_on(problem *p, int64_t token, int64_t stream) {
     if (token == 0 || !p->mask.data) return true;
     const uint16_t *a = mask_row(p, token - 1, 0, stream), *b = mask_row(p, token, 0, stream);
@@ -82,4 +81,18 @@ static struct listing list_cells(problem *p, const struct job *job, int64_t spli
     }
     for (int64_t extra = 0; count && extra < 2 * job->kernel->tile; extra++) cells[count + extra] = cells[count - 1];
     return (struct listing){count, plain};
+}
+
+static bool hides(const uint16_t *mask, const struct cell *cell) {
+    return mask[cell->column / (int64_t)sizeof *mask] == MINUS_INFINITY;
+}
+
+/* Gives the cells that this mask hides the value of one that it shows. The order stays, and so do the sums' bits. */
+static struct listing replace_hidden_values(const uint16_t *mask, struct cell *cells, struct listing listing) {
+    const struct cell *shown = cells, *end = cells + listing.count;
+    while (shown < end && hides(mask, shown)) shown++;
+    if (shown == end) return (struct listing){0};
+    for (struct cell *cell = cells + listing.plain; cell < end; cell++)
+        if (hides(mask, cell)) cell->value = shown->value;
+    return listing;
 }

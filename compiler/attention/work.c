@@ -81,6 +81,8 @@ static void merge(problem *p, int64_t row, const float *partials, int64_t splits
     for (int64_t i = 0; i < size; i++) out[i] *= inverse;
 }
 
+enum { NO_STREAM = -1 };
+
 struct worker {
     problem *p;
     int64_t splits;
@@ -117,7 +119,16 @@ static void stage(const struct worker *w, const struct job *job) {
         }
 }
 
-static void finish(const struct worker *w, const struct job *job) {
+/* A row whose scores are sound, but not its outputs, may have taken 0 times a hidden infinity or NaN. */
+static bool has_nan_from_values(problem *p, const float *partial) {
+    int found = 0;
+    for (int64_t i = 0; i < p->value_size; i++) found |= partial[2 + i] != partial[2 + i];
+    return found && partial[1] == partial[1];
+}
+
+/* Returns whether a hidden cell may have spoilt a result. */
+static bool finish(const struct worker *w, const struct job *job, struct listing listing) {
+    bool spoilt = false;
     problem *p = w->p;
     const struct kernel *kernel = job->kernel;
     const int64_t sharing = sharing_of(p), splits = w->splits;
@@ -129,27 +140,55 @@ static void finish(const struct worker *w, const struct job *job) {
             float *partial = splits > 1 ? w->partials + (result * splits + job->split) * partial_floats(p)
                                         : (float *)(w->own + w->memory.row);
             take_row(p, kernel, group_of(w, job, cache_head, row), row % kernel->rows, partial);
+            spoilt |= listing.plain < listing.count && has_nan_from_values(p, partial);
             if (splits == 1) merge(p, result, partial, 1);
         }
+    return spoilt;
 }
 
-static void run_job(struct worker *w, const struct job *job) {
+static struct cell *cells_of(const struct worker *w) { return (struct cell *)(w->own + w->memory.cells); }
+
+static struct listing list_for(const struct worker *w, const struct job *job) {
+    return list_cells(w->p, job, w->splits, cells_of(w), (uint16_t *)(w->own + w->memory.summary));
+}
+
+static bool compute(const struct worker *w, const struct job *job, struct listing listing) {
     problem *p = w->p;
-    struct cell *cells = (struct cell *)(w->own + w->memory.cells);
-    if (job->stream != w->listed.stream || job->first_row != w->listed.first_row || job->split != w->listed.split ||
-        p->mask_heads > 1) {
-        w->listing = list_cells(p, job, w->splits, cells, (uint16_t *)(w->own + w->memory.summary));
-        w->listed = *job;
-    }
     stage(w, job);
     const int64_t stream = job->stream / (p->streams / p->cache_streams);
     job->kernel->attend((uint8_t *)w->own, (uint8_t *)w->own + w->memory.scores,
                         (const uint8_t *)p->keys.data + offset_of(&p->keys, 0, job->first_head, stream),
                         (const uint8_t *)p->values.data + offset_of(&p->values, 0, job->first_head, stream),
-                        (const uint8_t *)cells, p->mask.data, p->cap * LOG2_E, job->heads, p->keys.head_stride,
+                        (const uint8_t *)cells_of(w), p->mask.data, p->cap * LOG2_E, job->heads, p->keys.head_stride,
                         p->values.head_stride, ceil_div(job->rows, job->kernel->rows), group_bytes(p, job->kernel),
-                        p->key_size, p->value_size, w->listing.count, w->listing.plain);
-    finish(w, job);
+                        p->key_size, p->value_size, listing.count, listing.plain);
+    return finish(w, job, listing);
+}
+
+/* A kernel multiplies every row by every listed value, so rows with different masks are now computed apart. This is
+   rare, and testing the values beforehand would slow every job. */
+static void recompute_by_mask(struct worker *w, const struct job *job) {
+    problem *p = w->p;
+    const int64_t sharing = sharing_of(p), alike = p->mask_heads > 1 ? 1 : sharing, end = job->first_row + job->rows;
+    struct job some = *job;
+    some.heads = 1;
+    for (some.first_head = job->first_head; some.first_head < job->first_head + job->heads; some.first_head++)
+        for (some.first_row = job->first_row; some.first_row < end; some.first_row += some.rows) {
+            some.rows = LEAST(alike - some.first_row % alike, end - some.first_row);
+            const int64_t token = some.first_row / sharing, head = some.first_head * sharing + some.first_row % sharing;
+            const uint16_t *mask = mask_row(p, token, head, job->stream);
+            compute(w, &some, replace_hidden_values(mask, cells_of(w), list_for(w, job)));
+        }
+    w->listed.stream = NO_STREAM;
+}
+
+static void run_job(struct worker *w, const struct job *job) {
+    if (job->stream != w->listed.stream || job->first_row != w->listed.first_row || job->split != w->listed.split ||
+        w->p->mask_heads > 1) {
+        w->listing = list_for(w, job);
+        w->listed = *job;
+    }
+    if (compute(w, job, w->listing)) recompute_by_mask(w, job);
 }
 
 /* A thread's first job is its own number, and it draws one after each. Whoever draws last resets the counter. */
@@ -168,7 +207,7 @@ static const bool *find_spans(problem *p, const struct layoutc_team *team, bool 
 }
 
 static void attend(problem *p, const struct layoutc_team *team) {
-    struct worker w = {.p = p, .memory = lay_out(p, team->threads), .listed = {.stream = -1}};
+    struct worker w = {.p = p, .memory = lay_out(p, team->threads), .listed = {.stream = NO_STREAM}};
     w.own = (char *)team->memory + team->thread * w.memory.own;
     w.partials = (float *)((char *)team->memory + w.memory.partials);
     const bool *follows = p->tokens > 1 ? find_spans(p, team, (bool *)team->memory + w.memory.follows) : NULL;

@@ -9,7 +9,7 @@ from layoutc.hardware.cpu import runnable_attention_targets
 from tests.support.attention import Attender, causal, make_problem
 
 Job = namedtuple("Job", "kernel_rows rows heads cells")
-STEP = "    stage(w, job);\n"
+STEP = "        w->listed = *job;\n    }\n"
 REPORT = r'fprintf(stderr, "%ld %ld %ld %ld\n", job->kernel->rows, job->rows, job->heads, w->listing.count); return;'
 
 

@@ -27,7 +27,9 @@ def holds_for_random_problems(attender, examples, work=3_000_000):
     @given(SEEDS)
     def holds(seed):
         rng = np.random.default_rng(seed)
-        attender.check(random_problem(attender.types, rng, work), threads=rng.choice([1, 2, 3, 8, 40]))
+        problem, threads = random_problem(attender.types, rng, work), rng.choice([1, 2, 3, 8, 40])
+        attender.check(problem, threads)
+        attender.check_hidden_cell(problem, rng.integers(problem.cells), threads)
 
     with attender:
         holds()

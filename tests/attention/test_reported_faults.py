@@ -67,6 +67,17 @@ def test_an_overflow_stays_in_its_own_sequence(attender, runs):
     assert (np.isfinite(attender(problem, threads=2)[0]).all(axis=(1, 2)) == (sequence != 1)).all()
 
 
+@pytest.mark.parametrize("sharing", [1, 3])
+@pytest.mark.parametrize("tokens", [2, 3, 4, 9, 76])
+def test_an_overflow_reaches_no_earlier_token_of_its_batch(attender, tokens, sharing):
+    problem = make_problem("f16", rng, tokens, 600, sharing, mask=causal(tokens, 600))
+    clean = attender(problem, threads=3)
+    problem.values.view(np.float16)[:, 1, -1, 5] = np.inf
+    found = attender(problem, threads=3)
+    assert np.array_equal(found[0, :-1], clean[0, :-1])
+    assert np.argwhere(~np.isfinite(found[0, -1])).tolist() == [[sharing + head, 5] for head in range(sharing)]
+
+
 @pytest.mark.parametrize(("sinks", "rest"), [(None, 1), (np.zeros(1, np.float32), 256 / 257)])
 def test_rows_that_see_nothing_are_zero(attender, sinks, rest):
     mask = np.repeat(np.float16([-np.inf, 0]), [14 * 256, 50 * 256]).reshape(64, 256)

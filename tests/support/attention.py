@@ -77,6 +77,22 @@ class Attender:
         found, meant = self(problem, threads), expected(problem, self.target)
         np.testing.assert_allclose(found, meant, rtol=0, atol=TOLERANCE * np.nanmax(abs(meant)))
 
+    def check_hidden_cell(self, problem, cell, threads=1):
+        """Fills a cell with NaN. The rows that see it get NaN, and the others keep every bit."""
+        streams, _, heads, _ = problem.out_shape
+        rows = np.arange(problem.cells)[None] if problem.cell_rows is None else problem.cell_rows
+        row = max(rows[0, cell], 0)
+        mask = np.zeros((1, 1, 1, 1)) if problem.mask is None else problem.mask
+        mask = np.tile(mask, (streams // mask.shape[0], heads // mask.shape[1], 1, 1))
+        sees = ((mask != -np.inf) & (rows == row)[:, None, None]).any(axis=-1).swapaxes(1, 2)
+        sees = np.broadcast_to(sees, problem.out_shape[:3])
+        clean, keys, values = self(problem, threads), problem.keys.copy(), problem.values.copy()
+        keys[:, :, row] = values[:, :, row] = 0xFF
+        for spoilt in (replace(problem, values=values), replace(problem, keys=keys, values=values)):
+            found = self(spoilt, threads)
+            np.testing.assert_array_equal(found[~sees], clean[~sees])
+            assert np.isnan(found[sees]).all()
+
     def printed(self):
         self._stderr.seek(0)
         return self._stderr.read().decode()
