@@ -83,6 +83,7 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None,
         "tile_rows": layout.rows,
         "block_size": layout.format.block_size,
         "block_bytes": layout.format.block_bytes,
+        "act_scale_span": layout.format.act_scale_span,
     }
     rounding = specific.rounding_door
     doors = [f"static const struct layoutc_kernel rounding = {rounding.text(fields)}"] if rounding else []
@@ -147,10 +148,11 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
 def _scalar_code(layout: Layout, warning: str | None) -> _TargetCode:
     multiply_adds = {"scalar_multiply_add": float(describe.MULTIPLY_ADDS)}
     decoding = {"scalar_decode": float(describe.MULTIPLY_ADDS)}
+    act_format = f"scalar {layout.format.act_scale_span}"
     return _TargetCode(
         prelude="",
         code=scalar.emit_portable(layout),
-        door=_Door(token_group=1, row_step=layout.rows, token_step=1, act_format=f"scalar {layout.format.block_size}"),
+        door=_Door(token_group=1, row_step=layout.rows, token_step=1, act_format=act_format),
         plan="plain C: each tile is decoded once, then multiplied with exact integer sums",
         operations={"gemv": multiply_adds | decoding, "gemm": multiply_adds},
         warning=warning,

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 Kind = Literal["u", "i", "f16", "bf16", "f32", "e8m0", "e4m3", "ue4m3"]
 
+SUPER_BLOCK = 256  # ggml gives a block this long one activation scale, and a shorter one a scale for each SUB_BLOCK
+SUB_BLOCK = 32
+
 
 @dataclass(frozen=True)
 class Array:
@@ -157,6 +160,16 @@ class Format:
     @property
     def k_digits(self) -> int:
         return self.block_size.bit_length() - 1
+
+    @property
+    def act_scale_span(self) -> int:
+        """How many activations share a scale. Following ggml's rule keeps a model as accurate as it is there."""
+        return self.block_size if self.block_size >= SUPER_BLOCK else min(self.block_size, SUB_BLOCK)
+
+    @property
+    def act_scale_digits(self) -> tuple[int, ...]:
+        """The bits of k that select one of a block's activation scales."""
+        return tuple(range(self.act_scale_span.bit_length() - 1, self.k_digits))
 
     @property
     def block_bytes(self) -> int:

@@ -66,10 +66,12 @@ def quantize(x: NDArray[np.float32], block_size: int) -> tuple[NDArray[np.int8],
 
 def matmul(layout: Layout, blocks: Bytes, x: NDArray[np.float32]) -> NDArray[np.float32]:
     """[tokens, k] to [tokens, rows]. Sums run in float64, which holds a block's integer sums exactly."""
-    quants, scales = quantize(x, layout.format.block_size)
-    activations = quants.reshape(*scales.shape, layout.format.block_size).astype(np.float64)
+    span = layout.format.act_scale_span
+    quants, scales = quantize(x, span)
+    activations = quants.reshape(*scales.shape, span).astype(np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
-        sums = np.einsum("tbk,rbk->trb", activations, _weights(layout, blocks))
+        weights = _weights(layout, blocks).reshape(len(blocks), scales.shape[1], span)
+        sums = np.einsum("tbk,rbk->trb", activations, weights)
         y: NDArray[np.float32] = (sums * scales[:, None, :]).sum(axis=-1).astype(np.float32)
     return y
 

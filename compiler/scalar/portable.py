@@ -9,13 +9,13 @@ TOKENS_PER_PASS = 64  # that share one decoding of the weights
 
 def emit_portable(layout: Layout) -> str:
     """Needs what emit_dequantize defines."""
-    return f"{_quantizer(layout.format.block_size)}\n{_matmul(layout)}"
+    return f"{_quantizer(layout.format.act_scale_span)}\n{_matmul(layout)}"
 
 
 def _quantizer(size: int) -> str:
     summed = min(size, 1 << SUM_DIGITS)
     return f"""\
-/* One block of one token. Each token's blocks begin at a multiple of 64 bytes. */
+/* The activations of one token that share a scale. Each token's blocks begin at a multiple of 64 bytes. */
 struct act_block {{
     int8_t q[{size}];
     int16_t sums[{size // summed}]; /* of {summed} each, for terms that are the same for all of them */
@@ -69,9 +69,12 @@ static void quantize(void *act, const float *x, int64_t x_stride, const int64_t 
 
 
 def _matmul(layout: Layout) -> str:
-    dots = "\n".join(indent(line for product in products_of(layout.format) for line in _dot(product)))
+    format = layout.format
+    act_blocks = format.block_size // format.act_scale_span
+    dots = "\n".join(indent(line for product in products_of(format) for line in _dot(product, format.act_scale_span)))
     return f"""\
-static inline double dot_block(const struct terms *t, const struct act_block *a) {{
+/* `a` meets the block's weights from `first` on. */
+static inline double dot_block(const struct terms *t, int first, const struct act_block *a) {{
     double total = 0;
 {dots}
     return total * a->scale;
@@ -80,7 +83,7 @@ static inline double dot_block(const struct terms *t, const struct act_block *a)
 static void matmul(float *y, int64_t y_stride, const int64_t *y_index, const void *w, const void *act, int64_t rows,
                    int64_t tokens, int64_t k) {{
     enum {{ PASS = {TOKENS_PER_PASS} }}; /* tokens that share one decoding of the weights */
-    const int64_t blocks = k / {layout.format.block_size};
+    const int64_t blocks = k / {format.block_size};
     for (int64_t first = 0; first < tokens; first += PASS) {{
         const int64_t count = tokens - first < PASS ? tokens - first : PASS;
         for (int64_t row = 0; row < rows; row++) {{
@@ -92,7 +95,8 @@ static void matmul(float *y, int64_t y_stride, const int64_t *y_index, const voi
                 read_terms(&t, tile, (int)(row % {layout.rows}));
                 for (int64_t i = 0; i < count; i++) {{
                     const struct act_block *a = (const void *)((const uint8_t *)act + act_size(first + i, k));
-                    totals[i] += dot_block(&t, a + block);
+                    for (int n = 0; n < {act_blocks}; n++)
+                        totals[i] += dot_block(&t, n * {format.act_scale_span}, a + block * {act_blocks} + n);
                 }}
             }}
             for (int64_t i = 0; i < count; i++)
@@ -103,16 +107,17 @@ static void matmul(float *y, int64_t y_stride, const int64_t *y_index, const voi
 """
 
 
-def _dot(product: Product) -> list[str]:
-    """An exact integer sum for each of the term's scales."""
+def _dot(product: Product, span: int) -> list[str]:
+    """An exact integer sum for each of the term's scales, among `span` weights."""
     whole, scale = product.whole_digits, product.scale_digits
-    length = 1 << scale.start - whole.start
-    kind = integer_type(product.magnitude * 127 << scale.start, least=32)
-    element = f"{length} * i + j" if scale else "j"
-    operand = "sums" if whole.start else "q"
+    summed = min(1 << scale.start, span)
+    length, sums = summed >> whole.start, span // summed
+    kind = integer_type(product.magnitude * 127 * summed, least=32)
+    element, number = (f"{length} * i + j", " + i") if sums > 1 else ("j", "")
+    weight = f"t->whole{product.number}[(first >> {whole.start}) + {element}]"
     body = [
         f"{kind} sum = 0;",
-        *loop("j", length, [f"sum += ({kind})t->whole{product.number}[{element}] * a->{operand}[{element}];"]),
-        f"total += t->scale{product.number}[{'i' if scale else 0}] * (double)sum;",
+        *loop("j", length, [f"sum += ({kind}){weight} * a->{'sums' if whole.start else 'q'}[{element}];"]),
+        f"total += t->scale{product.number}[(first >> {scale.start}){number}] * (double)sum;",
     ]
-    return loop("i", 1 << len(scale), body) if scale else ["{", *indent(body), "}"]
+    return loop("i", sums, body) if sums > 1 else ["{", *indent(body), "}"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from layoutc.compiler.ir.nodes import Index
+from layoutc.compiler.model import Format
 from layoutc.compiler.vector.digits import Digits, positions
 
 CACHE_LINE = 64
@@ -41,30 +42,40 @@ class Sums:
 
 @dataclass(frozen=True)
 class Activations:
-    """A group of tokens is stored block by block: int8 values, then sums, then the f32 scale.
+    """A group of tokens is stored block by block: int8 values, then sums, then the f32 scales.
 
     The tokens of a group alternate every eight bytes in values and planes, and every word elsewhere.
     """
 
     block_size: int
+    scale_span: int  # the values that share a scale
     group: int
     alignment: int  # of each block
     sums: tuple[Sums, ...]
 
     @staticmethod
-    def holding(block_size: int, group: int, alignment: int, sums: Iterable[Sums]) -> "Activations":
+    def holding(format: Format, group: int, alignment: int, sums: Iterable[Sums]) -> "Activations":
         # Planes are loaded like the values, in aligned vectors, so they come first.
         ordered = sorted(dict.fromkeys(sums), key=lambda each: each.encoding != "planes")
-        return Activations(block_size, group, alignment, tuple(ordered))
+        return Activations(format.block_size, format.act_scale_span, group, alignment, tuple(ordered))
 
     def offset(self, sums: Sums | None) -> int:
-        """Where these sums start in a block; for None, the scale."""
+        """Where these sums start in a block; for None, the scales."""
         earlier = self.sums if sums is None else self.sums[: self.sums.index(sums)]
         return self.group * (self.block_size + sum(max(s.size, 16 * (s.encoding == "planes")) for s in earlier))
 
     @property
+    def scales(self) -> int:
+        """Of one token in a block."""
+        return self.block_size // self.scale_span
+
+    def scale(self, k: int) -> int:
+        """Where the first token's scale for value k stands in a block."""
+        return self.offset(None) + 4 * self.group * (k // self.scale_span)
+
+    @property
     def block_bytes(self) -> int:
-        return -(-(self.offset(None) + 4 * self.group) // self.alignment) * self.alignment
+        return -(-self.scale(self.block_size) // self.alignment) * self.alignment
 
     def byte(self, index: int) -> int:
         """Where the first token's byte `index` stands in values or planes."""

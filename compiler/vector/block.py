@@ -1,22 +1,27 @@
 """One block of a microkernel, as a graph: each term's total, times its float scales and the activations' scale."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from layoutc.compiler.ir.graph import Graph, GraphFull
 from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Node, Value, Variable
 from layoutc.compiler.ir.operations import ORIGIN_STEPS
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Factor
-from layoutc.compiler.vector.digits import mask_of, positions
+from layoutc.compiler.vector.digits import digits_of, mask_of, positions
 from layoutc.compiler.vector.factors import is_power
 from layoutc.compiler.vector.lanes import Lanes, Registers, Slot
-from layoutc.compiler.vector.plan import DotTerm, Factoring, KernelPlan, Microkernel
+from layoutc.compiler.vector.plan import DotTerm, Factoring, KernelPlan, Microkernel, SumTerm
 from layoutc.compiler.vector.refusals import TooLarge
 from layoutc.compiler.vector.summing import total_of
 
 MOST_VALUES = 12_000  # a block is straight-line code: past this a C compiler takes minutes
 
-_Powers = tuple[tuple[Factor, int], ...]  # power-of-two scales, each with the k of its element
+
+class _LastScales(NamedTuple):
+    activations_k: int  # the first that has the activations' scale
+    powers: tuple[tuple[Factor, int], ...]  # power-of-two scales, each with the k of its element
 
 
 @dataclass(frozen=True)
@@ -45,23 +50,54 @@ def lower_block(plan: KernelPlan, kernel: Microkernel) -> BlockGraph:
 
 
 def _results(lanes: Lanes) -> Registers:
-    results: Registers = {}
-    terms: Registers = {}  # a sum of those that all lack the same powers
-    powers: _Powers = ()
+    """Of the weights' float scales and the activations', the finer multiplies first, so the other does so less often."""
+    floats = [factor for term in lanes.kernel.terms for factor in term.factoring.floats]
+    if lanes.plan.activations.scales > 1 and not digits_of(floats) and not any(map(is_power, floats)):
+        return _activation_scales_first(lanes)
+    return _weight_scales_first(lanes)
+
+
+def _terms(lanes: Lanes) -> Iterator[DotTerm | SumTerm]:
     last_sums = None
     for term in lanes.kernel.terms:
         if isinstance(term, DotTerm) and last_sums != (last_sums := (term.operand, term.factoring.inner)):
             # Other sums have only their loads in common with the last ones, and keeping those would spill them all.
             lanes.build.forget()
+        yield term
+
+
+def _activation_scales_first(lanes: Lanes) -> Registers:
+    build, results = lanes.build, Registers()
+    for term in _terms(lanes):
+        scaled: Registers = {}
         for outer_k in positions(term.factoring.outer):
-            wanted = tuple((f, outer_k & mask_of(f.array.digits)) for f in term.factoring.floats if is_power(f))
-            if terms and wanted != powers:
-                results, terms = _finish(lanes, results, terms, powers), {}
-            powers = wanted
+            totals = total_of(lanes, term, outer_k)
+            for slot in lanes.slots:
+                scale = _activation_scale(lanes, slot, outer_k)
+                lanes.accumulate(scaled, slot, "block", "float_multiply", totals[slot], scale)
+        lanes.begin("the weights' scale")
+        for slot in lanes.slots:
+            product = lanes.factors.product(term.factoring.coefficient, term.factoring.floats, slot.vector, 0)
+            so_far = results.get(slot) or sum_variable(lanes, slot)
+            results[slot] = build("float_multiply_add", so_far, scaled[slot], lanes.of_rows(product, slot))
+    return results
+
+
+def _weight_scales_first(lanes: Lanes) -> Registers:
+    results: Registers = {}
+    terms: Registers = {}  # a sum of those that all lack the same scales
+    lacking = _LastScales(0, ())
+    for term in _terms(lanes):
+        for outer_k in positions(term.factoring.outer):
+            powers = tuple((f, outer_k & mask_of(f.array.digits)) for f in term.factoring.floats if is_power(f))
+            wanted = _LastScales(outer_k & mask_of(lanes.plan.layout.format.act_scale_digits), powers)
+            if terms and wanted != lacking:
+                results, terms = _finish(lanes, results, terms, lacking), {}
+            lacking = wanted
             totals = total_of(lanes, term, outer_k)
             for slot in lanes.slots:
                 terms[slot] = _add_scaled(lanes, terms.get(slot), totals[slot], term.factoring, slot, outer_k)
-    return _finish(lanes, results, terms, powers)
+    return _finish(lanes, results, terms, lacking)
 
 
 def _add_scaled(lanes: Lanes, so_far: Value | None, total: Value, factoring: Factoring, slot: Slot, k: int) -> Value:
@@ -79,20 +115,24 @@ def _add_scaled(lanes: Lanes, so_far: Value | None, total: Value, factoring: Fac
     return build("float_multiply_subtract" if subtract else "float_multiply_add", so_far, total, scale, name=name)
 
 
-def _finish(lanes: Lanes, results: Registers, terms: Registers, powers: _Powers) -> Registers:
+def _finish(lanes: Lanes, results: Registers, terms: Registers, last: _LastScales) -> Registers:
     """Scales by the activations' scale and then the powers, and adds to the results so far."""
-    build, offset = lanes.build, lanes.plan.activations.offset(None)
+    build = lanes.build
     lanes.begin("the activations' scale")
 
     def added(slot: Slot) -> Value:
         value = terms[slot]
-        scale: Node = build("as_floats", lanes.of_tokens(slot, offset))
-        for factor, k in powers:
+        scale: Node = _activation_scale(lanes, slot, last.activations_k)
+        for factor, k in last.powers:
             value = build("float_multiply", value, scale)
             scale = lanes.of_rows(lanes.factors.half_power(factor, slot.vector, k), slot)
         return build("float_multiply_add", results.get(slot) or sum_variable(lanes, slot), value, scale)
 
     return {slot: added(slot) for slot in lanes.slots}
+
+
+def _activation_scale(lanes: Lanes, slot: Slot, k: int) -> Value:
+    return lanes.build("as_floats", lanes.of_tokens(slot, lanes.plan.activations.scale(k)))
 
 
 def outputs_of(lanes: Lanes) -> dict[tuple[int, int], Node]:

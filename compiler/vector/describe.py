@@ -27,6 +27,7 @@ def plan_text(lowered: Lowered) -> str:
     sums = ", ".join(
         f"{_counted(1 << len(s.outer + s.middle), 'sum')} as {_ENCODINGS[s.encoding]}" for s in plan.activations.sums
     )
+    scales = "a scale" if plan.activations.scales == 1 else f"a scale for each {plan.activations.scale_span}"
     counts = ", ".join(str(kernel.tokens) for kernel in plan.streams[1:])
     grouping = "token by token" if plan.activations.group == 1 else f"{plan.activations.group} tokens interleaved"
     lines = [
@@ -38,7 +39,7 @@ def plan_text(lowered: Lowered) -> str:
             if plan.shuffled
             else "by load, shift and mask"
         ),
-        f"activations: {grouping}; a block holds int8 values, {sums or 'no sums'} and a scale",
+        f"activations: {grouping}; a block holds int8 values, {sums or 'no sums'} and {scales}",
         *_kernel_text(plan, "gemv", plan.streams[0], "unpacked in registers"),
         f"{counts} tokens: {plan.streams[-1].dot.mnemonic}, unpacked in registers",
         *_kernel_text(plan, "gemm", plan.sweep, f"over an unpacked panel of {_counted(lowered.panel_blocks, 'block')}"),

@@ -1,6 +1,6 @@
 """Decides how each term of the formula is computed: lanes, loop nest, accumulator widths and activation layout."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
@@ -29,7 +29,9 @@ FETCHED_ROWS = 8  # of a stream: look-ups bound it long before memory does, and 
 
 @dataclass(frozen=True)
 class Factoring:
-    """coefficient * sum over `outer` of (floats * sum over `middle` of (scale * an integer sum over `inner`))."""
+    """coefficient * sum over `outer` of (floats * sum over `middle` of (scale * an integer sum over `inner`)).
+
+    The activations' scale is one more float, so `outer` holds its digits too."""
 
     coefficient: float
     floats: tuple[Factor, ...]
@@ -165,7 +167,7 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule, fast: bool = F
         rounded = Microkernel(sweep.dot, sweep.chunk, tokens, vectors, vectors, from_origin, ())
         wanted += [Sums("run", (), (), -UNSIGNED_ZERO)] * sweep.dot.unsigned_weights
     repeats = isa.cheapest({False: {"broadcast4": 1}, True: {"load": 1 / 4, "repeat4": 1}})
-    activations = Activations.holding(layout.format.block_size, group, PART if repeats else 4, filter(None, wanted))
+    activations = Activations.holding(layout.format, group, PART if repeats else 4, filter(None, wanted))
     kernels = streams, other_gemvs, sweep, tuple(products), rounded
     return KernelPlan(layout, isa, schedule, stored_chunk, shuffles > 0, repeats, activations, *kernels)
 
@@ -263,16 +265,20 @@ class _TermPlanner:
 
     def _factoring(self, term: Product, magnitude: int, integer_scale: bool) -> Factoring:
         """Keeps the finest scale in integers if the total is sure to fit 32 bits."""
-        scales, every = term.scales, range(self.layout.format.k_digits)
-        inner = without(every, digits_of(scales))
+        scales, format = term.scales, self.layout.format
+        inner = without(range(format.k_digits), digits_of(scales), format.act_scale_digits)
+
+        def outer(floats: Iterable[Factor]) -> Digits:
+            return tuple(sorted({*digits_of(floats), *format.act_scale_digits}))
+
         for scale in sorted(filter(fits_byte, scales), key=lambda factor: -len(factor.array.digits)):
             floats = list(scales)
             floats.remove(scale)
-            middle = without(scale.array.digits, digits_of(floats))
+            middle = without(scale.array.digits, outer(floats))
             largest = magnitude * ACTIVATION_MAX * max(map(abs, scale.bounds)) << len(inner + middle)
             if integer_scale and middle and largest <= INT32_MAX:
-                return Factoring(term.coefficient, tuple(floats), scale, digits_of(floats), middle, inner)
-        return Factoring(term.coefficient, scales, None, digits_of(scales), (), inner)
+                return Factoring(term.coefficient, tuple(floats), scale, outer(floats), middle, inner)
+        return Factoring(term.coefficient, scales, None, outer(scales), (), inner)
 
     def _bias(self, operand: Operand) -> tuple[int, bool]:
         """What to take from the operand so that the instruction accepts it, and whether that needs the sign trick."""

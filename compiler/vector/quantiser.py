@@ -10,7 +10,6 @@ from layoutc.compiler.ir.nodes import (
     Expression,
     Function,
     Index,
-    Node,
     Value,
     Variable,
     apply,
@@ -38,6 +37,11 @@ class _Total(NamedTuple):
     upper: Index  # over the upper pair of every four, where the encoding needs it
 
 
+class _Scaling(NamedTuple):
+    factor: Variable  # from floats to int8, in every lane
+    scale: Variable  # and back
+
+
 def act_size(activations: Activations) -> Function:
     tokens, k = parameters = indices("tokens k")
     size = (tokens + (activations.group - 1)) // activations.group * activations.group_bytes(k)
@@ -45,10 +49,12 @@ def act_size(activations: Activations) -> Function:
 
 
 def scale_offset(activations: Activations) -> Function:
-    token, block, k = parameters = indices("token block k")
+    token, number, k = parameters = indices("token number k")
     group = token // activations.group * activations.group_bytes(k)
-    offset = group + block * activations.block_bytes + activations.offset(None) + token % activations.group * 4
-    return Function("scale_offset", "Where a block's scale lies in them.", parameters, (), apply("to_size", offset))
+    block = group + number // activations.scales * activations.block_bytes
+    word = number % activations.scales * activations.group + token % activations.group
+    offset = apply("to_size", block + activations.scale(0) + word * 4)
+    return Function("scale_offset", "Where one of a token's scales lies in them.", parameters, (), offset)
 
 
 def quantize(plan: KernelPlan, in_runs: bool = False) -> Function:
@@ -69,8 +75,8 @@ def quantize(plan: KernelPlan, in_runs: bool = False) -> Function:
                 _quantise_row(body, plan, group, range(activations.group), row, k, in_runs)
             with body.otherwise():
                 _quantise_row(body, plan, group, [place], row, k, in_runs)
-    name, unit = ("quantize_in_runs", "run") if in_runs else ("quantize", "block")
-    comment = f"Rounds each {unit} of each token to int8, and adds the sums that the kernels need."
+    name, unit = ("quantize_in_runs", "run") if in_runs else ("quantize", activations.scale_span)
+    comment = f"Rounds each token to int8, with a scale for each {unit}, and adds the sums that the kernels need."
     return Function(name, comment, (act, x, x_stride, x_index, tokens, k), body.statements)
 
 
@@ -82,21 +88,19 @@ def _quantise_row(
     with body.loop("done", 0, k, blocks * size) as loop:
         loop.reduce(first, group, Address(first, blocks * activations.block_bytes))
         floats = body.let("floats_in", Address(row, loop.counter * 4))
-        length = body.let("length", least(blocks * size, k - loop.counter)) if blocks > 1 else size
-        largest = body.let("largest", apply("greatest_magnitude", _magnitudes(body, plan, floats, length)))
-        negligible = body.let("negligible", below(largest, NEGLIGIBLE))
-        inverse = apply("float_over", float(ACTIVATION_MAX), largest)
-        factor = body.let("factor", apply("splat_float", choose(negligible, 0.0, inverse)))
-        scale = choose(negligible, 0.0, apply("float_over", largest, float(ACTIVATION_MAX)))
         if blocks == 1:
-            total: Index = _quantise_block(body, plan, first, places, floats, factor, scale)
+            span = activations.scale_span
+            scalings = [_scaling(body, plan, floats, start, span) for start in range(0, size, span)]
+            total: Index = _quantise_block(body, plan, first, places, floats, scalings)
         else:
+            length = body.let("length", least(blocks * size, k - loop.counter))
+            shared = [_scaling(body, plan, floats, 0, length)] * activations.scales
             block, so_far = Variable("block", Type.OUTPUT), Variable("total", Type.INDEX)
-            total, shared = so_far, body.let("scale", scale)
+            total = so_far
             with body.loop("within", 0, length, size) as inner:
                 inner.reduce(block, first, Address(block, activations.block_bytes))
                 its_floats = body.let("its_floats", Address(floats, inner.counter * 4))
-                its_total = _quantise_block(body, plan, block, places, its_floats, factor, shared)
+                its_total = _quantise_block(body, plan, block, places, its_floats, shared)
                 if plan.run_sums:
                     inner.reduce(so_far, 0, so_far + its_total)
         if in_runs and (sums := plan.run_sums):
@@ -104,12 +108,27 @@ def _quantise_row(
                 body.do("write32", Address(first, activations.word(sums, 0) + 4 * place), total * int(sums.multiplier))
 
 
+def _scaling(body: Body, plan: KernelPlan, floats: Variable, start: int, length: Index) -> _Scaling:
+    """For `length` activations from `start` on."""
+    largest = body.let(f"largest{start}", apply("greatest_magnitude", _magnitudes(body, plan, floats, start, length)))
+    negligible = body.let(f"negligible{start}", below(largest, NEGLIGIBLE))
+    inverse = choose(negligible, 0.0, apply("float_over", float(ACTIVATION_MAX), largest))
+    scale = choose(negligible, 0.0, apply("float_over", largest, float(ACTIVATION_MAX)))
+    return _Scaling(body.let(f"factor{start}", apply("splat_float", inverse)), body.let(f"scale{start}", scale))
+
+
 def _quantise_block(
-    body: Body, plan: KernelPlan, block: Variable, places: Sequence[Index], floats: Variable, factor: Node, scale: Node
+    body: Body,
+    plan: KernelPlan,
+    block: Variable,
+    places: Sequence[Index],
+    floats: Variable,
+    scalings: Sequence[_Scaling],
 ) -> Index:
     """Gives the sum of all its values, which costs nothing unless it is used."""
     activations, pieces, totals = plan.activations, _Pieces(), list[_Total]()
     for first in range(0, activations.block_size, PART):
+        factor = scalings[first // activations.scale_span].factor
         rounded = (apply("round", apply("float_multiply", x, factor)) for x in _registers(plan, floats, first))
         pieces[first] = body.let(f"values{first}", apply(_NARROWING[plan.isa.lanes], *rounded))
         _write_values(body, activations, block, places, first, pieces[first])
@@ -117,7 +136,8 @@ def _quantise_block(
     for place in places:
         for operation, offset, value in (write for each in totals for write in _writes(activations, each, place)):
             body.do(operation, Address(block, offset), value)
-        body.do("write_float", Address(block, activations.offset(None) + 4 * place), scale)
+        for start, (_, scale) in zip(range(0, activations.block_size, activations.scale_span), scalings, strict=True):
+            body.do("write_float", Address(block, activations.scale(start) + 4 * place), scale)
     if totals:
         return sum(each.every for each in totals if each.sums == totals[0].sums)
     return _sum_of(pieces, range(activations.block_size))
@@ -129,7 +149,7 @@ def _registers(plan: KernelPlan, floats: Variable, k: Index) -> list[Value]:
     return [apply("as_floats", apply("load", address)) for address in addresses]
 
 
-def _magnitudes(body: Body, plan: KernelPlan, floats: Variable, length: Index) -> Variable:
+def _magnitudes(body: Body, plan: KernelPlan, floats: Variable, start: int, length: Index) -> Variable:
     """A register that holds the greatest."""
 
     def greatest(registers: list[Value]) -> Value:
@@ -137,10 +157,10 @@ def _magnitudes(body: Body, plan: KernelPlan, floats: Variable, length: Index) -
             return apply("magnitude", registers[0])
         return apply("greater_magnitude", *(greatest(registers[half::2]) for half in (0, 1)))
 
-    most = Variable("most", Type.FLOATS)
-    with body.loop("at", PART, length, PART) as loop:
+    most = Variable(f"most{start}", Type.FLOATS)
+    with body.loop("at", start + PART, start + length, PART) as loop:
         next = apply("greater_magnitude", most, greatest(_registers(plan, floats, loop.counter)))
-        loop.reduce(most, greatest(_registers(plan, floats, 0)), next)
+        loop.reduce(most, greatest(_registers(plan, floats, start)), next)
     return most
 
 

@@ -76,7 +76,7 @@ def _scaled(panel: RoundedPanel, lanes: Lanes, slot: Slot, total: Variable) -> V
         value = apply("float_multiply_add", origin, apply("as_floats", total), of_rows)
     else:
         value = apply("float_multiply", apply("to_floats", total), of_rows)
-    of_tokens = apply("as_floats", lanes.of_tokens(slot, panel.plan.activations.offset(None)))
+    of_tokens = apply("as_floats", lanes.of_tokens(slot, panel.plan.activations.scale(0)))
     return apply("float_multiply_add", sum_variable(lanes, slot), value, of_tokens)
 
 

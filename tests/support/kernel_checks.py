@@ -64,8 +64,8 @@ class Case:
 
 
 def whole_activations(layout, tokens, k, rng):
-    """Small integers and one of 127 in each block, so that quantising changes nothing and sums stay small."""
-    x = rng.integers(-2, 3, (tokens * k // layout.format.block_size, layout.format.block_size))
+    """Small integers and one of 127 under each scale, so that quantising changes nothing and sums stay small."""
+    x = rng.integers(-2, 3, (tokens * k // layout.format.act_scale_span, layout.format.act_scale_span))
     x[np.arange(len(x)), rng.integers(0, x.shape[1], len(x))] = rng.choice((-127, 127), len(x))
     return x.reshape(tokens, k).astype(np.float32)
 
@@ -200,7 +200,8 @@ def check_activations(machine):
     x[:7] *= np.array([1e-4, 1e-3, 1e4, 1e-20, 1e15, 0, 1], np.float32)[:, None]
     x[6, :size] *= np.float32(2.0**-125)
     x[7] = rng.integers(-127, 127, 2 * size) + 0.5
-    x[7, ::size] = 127
+    x[7, :: layout.format.act_scale_span] = 127
+    x[8] *= np.repeat(10.0 ** rng.integers(-2, 3, 2 * size), 16)[: 2 * size]
     case = Case(layout, layout.rows, 2 * size, MANY, x=x)
     case.run(machine, "activations of all sizes", (1, 4, MANY))
     for tokens, bad in ((1, np.nan), (2, np.inf), (3, np.nan), (MANY, -np.inf), (MANY, -np.nan)):
@@ -224,10 +225,10 @@ def check_f16_scales(machine):
 
 
 def check_rounded_scales(machine):
-    """One activation to a block, so that the change in its scale stands out from float rounding."""
-    layout, size = machine.layout, machine.layout.format.block_size
+    """One activation to a scale, so that the change in that stands out from float rounding."""
+    layout, size, span = machine.layout, machine.layout.format.block_size, machine.layout.format.act_scale_span
     x = np.zeros((MANY, 2 * size), np.float32)
-    x[:, ::size] = np.random.default_rng(0).uniform(1, 2, (MANY, 2))
+    x[:, ::span] = np.random.default_rng(0).uniform(1, 2, (MANY, 2 * size // span))
     rounded = (x / np.float32(127)).astype(np.float16).astype(np.float32) * np.float32(127)
     case = Case(layout, layout.rows, 2 * size, MANY, x=rounded)
     for tokens in (1, 3, MANY):
