@@ -19,6 +19,7 @@
     .round_scales = round_scales,
     .matmul_as = $matmul_as,
     .access = {$access},
+    .scratch_bytes = $scratch_bytes,
     .stream_counts = $stream_counts,
     .fewest_rounded = $fewest_rounded,
     .rounding = $rounding,

@@ -17,7 +17,7 @@ from layoutc.compiler.targets import Target, target_named
 from layoutc.compiler.vector import advice, describe
 from layoutc.compiler.vector.access import Access
 from layoutc.compiler.vector.microkernels import lower_plan
-from layoutc.compiler.vector.nest import FEWEST_ROUNDED, whole_kernel
+from layoutc.compiler.vector.nest import FEWEST_ROUNDED, scratch_bytes, whole_kernel
 from layoutc.compiler.vector.plan import make_plan
 from layoutc.compiler.vector.refusals import NotVectorisable
 
@@ -45,6 +45,7 @@ class _Door:
     matmul_as: str = "NULL"
     swiglu: str = "NULL"
     access: str = "0"
+    scratch_bytes: int = 0
     stream_counts: int = 0
 
     def text(self, shared: Mapping[str, object], rounds: bool = False) -> str:
@@ -120,6 +121,7 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
         matmul_as="matmul_as",
         swiglu="swiglu",
         access=", ".join(map(str, Access.default(plan))),
+        scratch_bytes=scratch_bytes(lowered),
         stream_counts=sum({count for count in map(len, map(plan.tiles, gemvs)) if count.bit_count() == 1}),
     )
     rounding_door = None

@@ -1,5 +1,5 @@
 #ifndef LAYOUTC_KERNEL_ABI
-#define LAYOUTC_KERNEL_ABI 1
+#define LAYOUTC_KERNEL_ABI 2
 
 #include <stddef.h>
 #include <stdint.h>
@@ -46,10 +46,12 @@ struct layoutc_kernel {
     /* Rounds the scales in `act` to f16's 11 significant bits, keeping f32's range, for callers that must follow
        an engine which stores them as f16. */
     void (*round_scales)(void *act, int64_t tokens, int64_t k);
-    /* NULL in plain C. `matmul` is this with `access`. */
+    /* NULL in plain C. `matmul` is this with `access`, and with scratch memory on the stack. That of the caller has
+       `scratch_bytes`, is aligned to 64 bytes, and may hold anything. */
     void (*matmul_as)(float *y, int64_t y_stride, const int64_t *y_index, const void *w, const void *act, int64_t rows,
-                      int64_t tokens, int64_t k, const void *access);
+                      int64_t tokens, int64_t k, const void *access, void *scratch);
     struct layoutc_access access;
+    int32_t scratch_bytes;
     int32_t stream_counts;  /* those that it has, as bits: each is a power of two */
     int32_t fewest_rounded; /* tokens, for which `rounding` is worth it */
     /* NULL, or a kernel that is faster and not exact: it rounds the weights to int8. It needs its own `quantize`. */

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every architecture, real models of experts and of few bits, a long context, and musl.
+# Runs every architecture and format, real models of experts and of few bits, a long context, and musl.
 #   sweep.sh [PYTEST OPTION]...
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -7,4 +7,4 @@ cd "$(dirname "$0")"
 ./setup_python.sh dev,zig
 ./setup_llama_cpp.sh musl
 exec ./test.sh -m "sweep or not sweep" --dist load \
-  tests/bridge/test_{architectures,few_bits,granite,long_context,other_c_libraries}.py "$@"
+  tests/bridge/test_{architectures,few_bits,formats,granite,long_context,other_c_libraries}.py "$@"

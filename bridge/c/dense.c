@@ -26,7 +26,7 @@ static struct batches batches_of(const tensor *node) {
 
 size_t lc_dense_input_size(const tensor *node) {
     const tensor *x = node->src[1];
-    if (x->ne[2] * x->ne[3] == 1 && lc_suits_stack(lc_params(node).code, x->ne[1], x->ne[0])) return 0;
+    if (x->ne[2] * x->ne[3] == 1 && lc_quantizes_alone(x->ne[1], x->ne[0])) return 0;
     struct batches batches = batches_of(node);
     return (size_t)batches.count * batches.stride;
 }

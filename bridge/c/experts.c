@@ -38,7 +38,7 @@ static size_t tables_size(const tensor *node) {
 size_t lc_experts_input_size(const tensor *node) {
     kernel *code = lc_params(node).code;
     int64_t tokens = node->ne[2], k = node->src[0]->ne[0];
-    return tokens == 1 && lc_suits_stack(code, 1, k) ? 0 : tables_size(node) + code->act_size(most_places(node), k);
+    return tokens == 1 ? 0 : tables_size(node) + code->act_size(most_places(node), k);
 }
 
 static struct scratch divide_input(char *input, const tensor *node) {
@@ -71,7 +71,7 @@ static void fill_input(char *input, const tensor *node, int thread, int threads)
     const tensor *x = node->src[1], *ids = node->src[2];
     int64_t experts = node->src[0]->ne[2], k = x->ne[0], groups = 0;
     struct scratch scratch = divide_input(input, node);
-    int32_t counts[experts + 1], next_place[experts + 1];
+    int32_t *counts = (int32_t *)lc_scratch(2 * (size_t)experts * sizeof *counts), *next_place = counts + experts;
     count_slots(counts, experts, ids);
     for (int64_t expert = 0; expert < experts; expert++) {
         next_place[expert] = (int32_t)(groups * code->token_group);

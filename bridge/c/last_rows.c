@@ -16,11 +16,12 @@ static char *packed(const tensor *weights, kernel *code, const char *matrix, siz
     return tiles;
 }
 
-void lc_multiply_last_rows(const tensor *weights, kernel *code, const struct lc_part *part, const void *act) {
+void lc_multiply_last_rows(const tensor *weights, kernel *code, const struct lc_part *part, const void *act,
+                           char *scratch) {
     int64_t rows = weights->ne[1], tiled = lc_tiled_rows(weights, code), tile_rows = code->tile_rows;
     char *tiles = packed(weights, code, part->weights, (size_t)(part->tokens * tile_rows) * sizeof(float));
     float *results = (float *)(tiles + lc_round_up(group_bytes(weights, code)));
-    code->matmul(results, tile_rows, NULL, tiles, act, tile_rows, part->tokens, weights->ne[0]);
+    lc_matmul(code, results, tile_rows, NULL, tiles, act, tile_rows, part->tokens, weights->ne[0], &code->access, scratch);
     for (int64_t token = 0; token < part->tokens; token++)
         memcpy(part->y + (part->y_index ? part->y_index[token] : token) * rows + tiled, results + token * tile_rows,
                (size_t)(rows - tiled) * sizeof(float));

@@ -10,7 +10,9 @@
 
 #include "bridge.h"
 
+#define PREFIX "layoutc: "
 enum { MAX_MESSAGE = 2048 };
+enum repeats { ALWAYS, ONCE };
 
 /* The bytes of the printable character at `text`, or 0. U+0080 to U+009F are controls too. */
 static int printable_length(const unsigned char *text) {
@@ -21,49 +23,58 @@ static int printable_length(const unsigned char *text) {
     return length;
 }
 
-static void emit(const char *format, va_list arguments) {
-    char raw[MAX_MESSAGE], safe[4 * MAX_MESSAGE], *out = safe;
-    vsnprintf(raw, sizeof raw, format, arguments);
+static void write_line(const char *raw) {
+    static char line[sizeof PREFIX + 4 * MAX_MESSAGE] = PREFIX;
+    char *const safe = line + strlen(PREFIX), *out = safe;
     for (const unsigned char *in = (const unsigned char *)raw; *in;) {
         int length = printable_length(in);
         if (!length) out += snprintf(out, 5, "\\x%02x", *in++);
         while (length--) *out++ = (char)*in++;
     }
-    *out = 0;
-    fprintf(stderr, "layoutc: %s\n", safe);
 #ifdef __ANDROID__
+    *out = 0;
     __android_log_write(ANDROID_LOG_WARN, "layoutc", safe); /* apps discard stderr */
 #endif
+    *out++ = '\n';
+    fwrite(line, 1, (size_t)(out - line), stderr);
+}
+
+static bool is_new(const char *text) {
+    static struct line {
+        struct line *next;
+        char text[];
+    } *said;
+    for (const struct line *line = said; line; line = line->next)
+        if (!strcmp(line->text, text)) return false;
+    struct line *line = malloc(sizeof *line + strlen(text) + 1);
+    if (!line) return false;
+    line->next = said;
+    strcpy(line->text, text);
+    said = line;
+    return true;
+}
+
+/* The buffers are static, under a lock, because a compute thread may have little stack. */
+static void emit(enum repeats repeats, const char *format, va_list arguments) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static char raw[MAX_MESSAGE];
+    pthread_mutex_lock(&lock);
+    vsnprintf(raw, sizeof raw, format, arguments);
+    if (repeats == ALWAYS || is_new(raw)) write_line(raw);
+    pthread_mutex_unlock(&lock);
 }
 
 void lc_say(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    emit(format, arguments);
+    emit(ALWAYS, format, arguments);
     va_end(arguments);
-}
-
-static void emit_once(const char *format, va_list arguments) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static struct line {
-        struct line *next;
-        char text[MAX_MESSAGE];
-    } *said;
-    struct line fresh, *line;
-    vsnprintf(fresh.text, sizeof fresh.text, format, arguments);
-    pthread_mutex_lock(&lock);
-    for (line = fresh.next = said; line && strcmp(line->text, fresh.text);) line = line->next;
-    if (!line && (line = malloc(sizeof fresh))) {
-        said = memcpy(line, &fresh, sizeof fresh);
-        lc_say("%s", fresh.text);
-    }
-    pthread_mutex_unlock(&lock);
 }
 
 void lc_say_once(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    emit_once(format, arguments);
+    emit(ONCE, format, arguments);
     va_end(arguments);
 }
 
@@ -72,7 +83,7 @@ void lc_explain(const char *format, ...) {
     if (!verbose || !strcmp(verbose, "0")) return;
     va_list arguments;
     va_start(arguments, format);
-    emit_once(format, arguments);
+    emit(ONCE, format, arguments);
     va_end(arguments);
 }
 
@@ -82,7 +93,7 @@ void lc_stop(const char *format, ...) {
     while (atomic_flag_test_and_set(&stopping)) pause();
     va_list arguments;
     va_start(arguments, format);
-    emit(format, arguments);
+    emit(ALWAYS, format, arguments);
     va_end(arguments);
     fflush(stdout);
     fflush(stderr);

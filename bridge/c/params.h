@@ -35,6 +35,9 @@ static inline char *lc_aligned(void *memory) { return (char *)memory + (-(uintpt
 
 static inline size_t lc_round_up(size_t size) { return CEIL_DIV(size, ACT_ALIGNMENT) * ACT_ALIGNMENT; }
 
+/* scratch.c: aligned memory of this thread's own, which holds until its next call. */
+char *lc_scratch(size_t size);
+
 static inline int32_t lc_id(const tensor *ids, int64_t i0, int64_t i1, int64_t i2) {
     return *(const int32_t *)((const char *)ids->data + i0 * ids->nb[0] + i1 * ids->nb[1] + i2 * ids->nb[2]);
 }
@@ -49,9 +52,14 @@ static inline void lc_quantize(kernel *code, void *act, const float *x, int64_t 
     if (lc_rounds_scales(code)) code->round_scales(act, tokens, k);
 }
 
-/* Up to here, quantising on every thread costs less than waiting for the others, and fits on the stack. */
-static inline bool lc_suits_stack(kernel *code, int64_t tokens, int64_t k) {
-    return (tokens == 1 || tokens * k <= 16384) && code->act_size(tokens, k) <= 80 * 1024;
+/* Up to here, quantising on every thread costs less than waiting for the others. */
+static inline bool lc_quantizes_alone(int64_t tokens, int64_t k) { return tokens == 1 || tokens * k <= 16384; }
+
+static inline void lc_matmul(kernel *code, float *y, int64_t y_stride, const int64_t *y_index, const void *w,
+                             const void *act, int64_t rows, int64_t tokens, int64_t k,
+                             const struct layoutc_access *access, char *scratch) {
+    if (code->matmul_as) code->matmul_as(y, y_stride, y_index, w, act, rows, tokens, k, access, scratch);
+    else code->matmul(y, y_stride, y_index, w, act, rows, tokens, k);
 }
 
 #endif

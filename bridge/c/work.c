@@ -42,7 +42,7 @@ struct worker {
     const struct lc_job *job;
     int64_t k, rows, row_bytes;
     int64_t step, steps; /* rows are divided in whole steps */
-    char *private_act;
+    char *scratch, *private_act;
     const float *quantised; /* what private_act holds */
     const struct layoutc_access *access;
     int64_t done; /* the cost of its rows so far */
@@ -63,10 +63,9 @@ static void multiply(struct worker *worker, const struct lc_part *part, int64_t 
     int64_t tiled = MIN(end, lc_tiled_rows(matrices, code));
     int64_t rows = tiled - first, k = worker->k;
     float *y = part->y + first;
-    if (!code->matmul_as) code->matmul(y, worker->rows, part->y_index, weights, act, rows, part->tokens, k);
-    else code->matmul_as(y, worker->rows, part->y_index, weights, act, rows, part->tokens, k, worker->access);
+    lc_matmul(code, y, worker->rows, part->y_index, weights, act, rows, part->tokens, k, worker->access, worker->scratch);
     worker->done += (end - first) * (part->tokens + FETCH_COST);
-    if (tiled < end) lc_multiply_last_rows(matrices, code, part, act);
+    if (tiled < end) lc_multiply_last_rows(matrices, code, part, act, worker->scratch);
 }
 
 /* Under NUMA a thread always reads the same rows of a matrix, so that their pages stay on its node. */
@@ -110,8 +109,8 @@ void lc_run(const struct lc_job *job, int thread, int threads) {
     bool rounds = job->code != lc_kernel_of(weights); /* only whole steps are rounded, whichever thread has them */
     worker.step = plenty || rounds ? job->code->row_step : job->code->tile_rows;
     worker.steps = CEIL_DIV(worker.rows, worker.step);
-    char stack[job->private_act + ACT_ALIGNMENT];
-    worker.private_act = lc_aligned(stack);
+    worker.private_act = lc_scratch(job->private_act + (size_t)job->code->scratch_bytes);
+    worker.scratch = worker.private_act + job->private_act;
     const struct lc_trial trial = lc_begin_trial(job->node, threads);
     worker.access = &trial.access;
     (fixed ? run_fixed : run_chunks)(&worker, thread, threads);

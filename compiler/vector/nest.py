@@ -86,6 +86,17 @@ class _Gemm(NamedTuple):
     fewest_tokens: int
 
 
+def _panel_room(plan: KernelPlan) -> int:
+    return min(max(plan.schedule.panel_bytes, PANEL_ROOM), MOST_PANEL_BYTES)
+
+
+def scratch_bytes(lowered: Lowered) -> int:
+    """Room for a panel of either kind, which holds one unit at least."""
+    plan = lowered.plan
+    rounded = RoundedPanel(plan, plan.rounded).run_bytes if plan.rounded else 0
+    return min(max(_panel_room(plan), lowered.panel.block_bytes, rounded), MOST_PANEL_BYTES)
+
+
 def whole_kernel(lowered: Lowered) -> Program:
     """Its entry points are `act_size`, `scale_offset`, `swiglu`, `quantize`, `matmul` and `matmul_as`.
 
@@ -106,18 +117,19 @@ def whole_kernel(lowered: Lowered) -> Program:
         quantiser.quantize(plan),
         *chain(*streams.values()),
         few,
-        *_matmuls(plan, exact, few),
+        *_matmuls(lowered, exact, few),
     ]
     exact_matmul_as = next(function for function in functions if function.name == "matmul_as")
     if plan.rounded and (rounder := fill_rounded(panel := RoundedPanel(plan, plan.rounded))):
         units = plan.run_blocks, panel.run_bytes
         rounded = _Gemm("_rounded", plan.rounded, rounder, sweep_rounded(panel), *units, FEWEST_ROUNDED)
-        functions += [quantiser.quantize(plan, in_runs=True), *_matmuls(plan, rounded, few, exact_matmul_as)]
+        functions += [quantiser.quantize(plan, in_runs=True), *_matmuls(lowered, rounded, few, exact_matmul_as)]
     return Program(plan.isa, tuple(functions))
 
 
-def _matmuls(plan: KernelPlan, gemm: _Gemm, few_tokens: Function, for_fewer: Function | None = None) -> list[Function]:
+def _matmuls(lowered: Lowered, gemm: _Gemm, few_tokens: Function, for_fewer: Function | None = None) -> list[Function]:
     """With all that they need but `few_tokens`. `for_fewer` is another matmul, for too few tokens to repay this one."""
+    plan, scratch = lowered.plan, Variable("scratch", Type.ANY_OUTPUT)
     y, w, act = Variable("y", Type.FLOAT_OUTPUT), Variable("w", Type.ANY_INPUT), Variable("act", Type.ANY_INPUT)
     body, (y_stride, rows, tokens, k), many_tokens = Body(), indices("y_stride rows tokens k"), _many_tokens(plan, gemm)
     parameters, choices = (y, y_stride, _JOB.y_index, w, act, rows, tokens, k), Variable("choices", Type.ANY_INPUT)
@@ -132,19 +144,31 @@ def _matmuls(plan: KernelPlan, gemm: _Gemm, few_tokens: Function, for_fewer: Fun
     with body.when(many):
         panel_rows = body.let("panel_rows", rows - rows % plan.rows(gemm.kernel))
         swept = body.let("swept", tokens - tokens % gemm.kernel.tokens)
-        body.call(many_tokens, *_JOB, panel_rows, swept)
+        body.call(many_tokens, *_JOB, apply("for_writing", scratch), panel_rows, swept)
         body.call(few_tokens, *_JOB, 0, panel_rows, swept, tokens)
         body.call(few_tokens, *_JOB, panel_rows, rows, 0, tokens)
     with body.otherwise():
         if for_fewer:
-            body.call(for_fewer, *parameters, choices)
+            body.call(for_fewer, *parameters, choices, scratch)
         else:
             body.call(few_tokens, *_JOB, 0, rows, 0, tokens)
     comment = "Rows and tokens that fill no whole sweep go through the kernels for a few tokens."
-    matmul_as = Function(f"matmul{gemm.suffix}_as", comment, (*parameters, choices), body.statements)
-    usual = Call(matmul_as, (*parameters, Access.default(plan).packed()))
-    matmul = Function(f"matmul{gemm.suffix}", "With the schedule's own access.", parameters, (usual,))
-    return [gemm.fill, gemm.sweep, many_tokens, matmul_as, matmul]
+    matmul_as = Function(f"matmul{gemm.suffix}_as", comment, (*parameters, choices, scratch), body.statements)
+    return [gemm.fill, gemm.sweep, many_tokens, matmul_as, *_with_defaults(lowered, matmul_as, tokens)]
+
+
+def _with_defaults(lowered: Lowered, matmul_as: Function, tokens: Variable) -> list[Function]:
+    """For a caller that brings neither an access nor scratch memory."""
+    name, parameters = matmul_as.name.removesuffix("_as"), matmul_as.parameters[:-2]
+    access, inner, body = Access.default(lowered.plan).packed(), Body(), Body()
+    inner.call(matmul_as, *parameters, access, inner.buffer("panel", scratch_bytes(lowered)))
+    # Merged into its caller, the panel would take the stack of a call with one token too.
+    on_stack = Function(f"{name}_on_stack", "Holds the panel.", parameters, inner.statements, fills_registers=True)
+    with body.when(below(tokens, FEWEST_SWEPT)):
+        body.call(matmul_as, *parameters, access, body.buffer("unused", 1))
+    with body.otherwise():
+        body.call(on_stack, *parameters)
+    return [on_stack, Function(name, "With the schedule's own access.", parameters, body.statements)]
 
 
 def _few_tokens(plan: KernelPlan, streams: Mapping[Microkernel, Sequence[Function]]) -> Function:
@@ -202,8 +226,8 @@ def _down_rows(
 
 def _many_tokens(plan: KernelPlan, gemm: _Gemm) -> Function:
     body, kernel, (rows, tokens) = Body(), gemm.kernel, indices("rows tokens")
-    room = max(min(max(plan.schedule.panel_bytes, PANEL_ROOM), MOST_PANEL_BYTES) // gemm.unit_bytes, 1)
-    panel, slab_bytes = body.buffer("panel", room * gemm.unit_bytes), body.let("slab_bytes", chosen("slab_bytes"))
+    room = max(_panel_room(plan) // gemm.unit_bytes, 1)
+    panel, slab_bytes = Variable("panel", Type.OUTPUT), body.let("slab_bytes", chosen("slab_bytes"))
     token_bytes = gemm.unit_blocks * plan.activations.block_bytes // plan.activations.group  # that meet one unit
     repaid = slab_bytes // (least(tokens, REPAYING) * token_bytes)
     most_units = body.let(
@@ -222,8 +246,8 @@ def _many_tokens(plan: KernelPlan, gemm: _Gemm) -> Function:
                 body.call(gemm.fill, blocks.count, panel, *tiles)
                 _sweep_slab(body, plan, gemm, panel, tiles, row, blocks, slab)
     comment = "Unpacks a panel of rows, and sweeps a slab of tokens over it while the next panel's weights arrive."
-    # Merged into its caller, the panel would take the stack of a call with one token too.
-    return Function(f"many_tokens{gemm.suffix}", comment, (*_JOB, rows, tokens), body.statements, fills_registers=True)
+    parameters = *_JOB, panel, rows, tokens
+    return Function(f"many_tokens{gemm.suffix}", comment, parameters, body.statements, fills_registers=True)
 
 
 def _sweep_slab(

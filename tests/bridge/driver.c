@@ -5,6 +5,7 @@
    DRIVER_FLASH      1 or 0, for flash attention     DRIVER_SAVE       saves the model instead
    DRIVER_CACHE      the KV cache's type id          DRIVER_LORA       applies that adapter
    DRIVER_TRACE      prints each node's op, and the weights that it reads
+   DRIVER_REJECT     ends the step of 4 in that token, and then removes it, as one does a rejected draft
    DRIVER_CONTEXT    only makes a context of that length for each sequence, as llama.cpp's programs do */
 #include <stdio.h>
 #include <stdlib.h>
@@ -78,7 +79,10 @@ int main(int argc, char **argv) {
         batch.n_tokens = 0;
         for (int sequence = 0; sequence < sequences; sequence++)
             add_tokens(&batch, sequence, position, steps[step], vocabulary);
+        bool rejects = step == 1 && getenv("DRIVER_REJECT");
+        if (rejects) batch.token[batch.n_tokens - 1] = setting("DRIVER_REJECT", 0);
         if (llama_decode(context, batch)) return 5;
+        if (rejects) llama_memory_seq_rm(llama_get_memory(context), -1, --position + steps[step], -1);
         for (int i = 0; i < batch.n_tokens; i++) fwrite(llama_get_logits_ith(context, i), 4, vocabulary, out);
     }
     return fclose(out) != 0;

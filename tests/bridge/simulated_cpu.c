@@ -32,7 +32,7 @@ void lc_stop(const char *format, ...) {
 }
 
 static void any_matmul(float *y, int64_t a, const int64_t *b, const void *c, const void *d, int64_t e, int64_t f,
-                       int64_t g, const void *h) {}
+                       int64_t g, const void *h, void *i) {}
 
 int main(int argc, char **argv) {
     const int tokens = atoi(argv[1]), graphs = atoi(argv[2]);

@@ -3,14 +3,17 @@
 import re
 import sys
 
+import gguf
 import numpy as np
 import pytest
 
+from layoutc import rewriter
 from layoutc.bridge.launch import bridged_environment
 from layoutc.hardware.cpu import runnable_attention_targets
 from tests.support import llama
 from tests.support.bridge import assert_close, assert_says, driver, logits, mock, run, said
 from tests.support.folders import ROOT
+from tests.support.gguf_files import Tensor, write_gguf
 
 pytestmark = pytest.mark.llama
 
@@ -102,6 +105,35 @@ def test_which_models_get_it(tmp_path, build, sample, file, mode, used):
     assert attends(result) == used
     assert_close(ours, stock)
     assert np.array_equal(ours, stock) == (file == "plain" and not used)
+
+
+def write_overflowing_model(path):
+    """Its weights are finite, but token 0 alone has a first channel, which makes a value too large for f16."""
+    rng, size = np.random.default_rng(0), 256
+    table = rng.normal(0, 0.3, (size, size)).astype(np.float32)
+    table[:, 0], table[0] = 0, np.eye(size)[0]
+    tensors = [Tensor("token_embd.weight", "F32", table.shape, table.tobytes())]
+    roles = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    for name in ("output", *(f"blk.{layer}.{role}" for layer in (0, 1) for role in roles)):
+        weights = rng.normal(0, 1 / 16, (size, size)).astype(np.float32)
+        weights[3, 0] = 1e4 if name == "blk.0.attn_v" else 0
+        tensors.append(Tensor(f"{name}.weight", "Q8_0", weights.shape, gguf.quantize(weights, Q8_0).tobytes()))
+    for name in ("output_norm", *(f"blk.{layer}.{part}_norm" for layer in (0, 1) for part in ("attn", "ffn"))):
+        tensors.append(Tensor(f"{name}.weight", "F32", (size,), np.ones(size, np.float32).tobytes()))
+    sizes = dict.fromkeys(("context_length", "embedding_length", "feed_forward_length", "vocab_size"), size)
+    shape = sizes | {"block_count": 2, "attention.head_count": 4, "attention.layer_norm_rms_epsilon": 1e-5}
+    keys = {f"llama.{key}": value for key, value in shape.items()} | {"tokenizer.ggml.model": "no_vocab"}
+    return write_gguf(path, tensors, keys)
+
+
+def test_a_rejected_draft_that_overflows_spoils_no_other_token(tmp_path):
+    plain, env = write_overflowing_model(tmp_path / "plain.gguf"), {"DRIVER_PROMPT": 20, "DRIVER_REJECT": 0}
+    ours, result = logits(tmp_path, driver(), rewriter.rewrite(plain).paths[0], env=env)
+    stock, _ = logits(tmp_path, driver(), plain, env=env, bridged=False)
+    assert attends(result)
+    for found in (ours, stock):
+        assert np.flatnonzero(~np.isfinite(found).all(axis=1)).tolist() == [23]
+    assert_close(np.delete(ours, 23, axis=0), np.delete(stock, 23, axis=0))
 
 
 def test_a_library_holds_the_common_caches_and_those_asked_for(tmp_path, cli, sample, monkeypatch):

@@ -53,6 +53,17 @@ def test_gpt2_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, gpt2):
     assert ours(rewritten) <= KL_MARGIN * native(gpt2.plain, bridged=False)
 
 
+@pytest.mark.models
+@pytest.mark.parametrize("fast", [0, 1])
+@pytest.mark.parametrize("model", ["smollm2", "moe", "gpt2"])
+def test_threads_with_a_small_stack(tmp_path, request, model, fast):
+    """Between them, the models have panels, experts and last rows. An empty cache makes the threads calibrate."""
+    rewritten = request.getfixturevalue(model).rewritten
+    env = {"DRIVER_PROMPT": 150, "LAYOUTC_FAST": fast, "LAYOUTC_VERBOSE": 1, "LAYOUTC_CACHE": tmp_path}
+    roomy, _ = logits(tmp_path, driver(), rewritten, env=env)
+    assert np.array_equal(logits(tmp_path, driver(), rewritten, env=env | {"OMP_STACKSIZE": "32k"})[0], roomy)
+
+
 def numbers(start, end):
     return " ".join(f"{number}," for number in range(start, end))
 

@@ -115,6 +115,18 @@ def test_stack_frames_are_bounded(target):
 
 
 @pytest.mark.toolchains
+@pytest.mark.parametrize(("target", "format"), [("portable", "IQ1_M"), ("avx512-vnni", "IQ1_M"), ("neon-i8mm", "Q6_K")])
+def test_a_caller_that_brings_scratch_needs_little_stack(tmp_path, target, format):
+    """OMP_STACKSIZE may leave a compute thread 32 KiB, which the program and libc use too."""
+    table, source = target_named(target), tmp_path / "kernel.c"
+    source.write_text(kernel_text(layout_named(format, target), target, fast=True).source)
+    flags = [*C_FLAGS, *table.flags, "-c", "-fstack-usage"]
+    compiler_named("clang", table.architecture).run([*flags, source, "-o", tmp_path / "kernel.o"])
+    frames = dict(line.split()[:2] for line in (tmp_path / "kernel.su").read_text().splitlines())
+    assert max(int(size) for name, size in frames.items() if not name.endswith("_on_stack")) < 12 * 1024
+
+
+@pytest.mark.toolchains
 def test_prefixes_let_targets_link_together(tmp_path):
     layout, compiler = layout_named("Q8_0:4:4", "portable"), find_compiler()
     targets = {f"t{number}_": target for number, target in enumerate(runnable_targets())}
