@@ -50,7 +50,7 @@ def lower_block(plan: KernelPlan, kernel: Microkernel) -> BlockGraph:
 
 
 def _results(lanes: Lanes) -> Registers:
-    """Of the weights' float scales and the activations', the finer multiplies first, so the other does so less often."""
+    """Of the weights' float scales and the activations', the finer multiplies first, and the other less often."""
     floats = [factor for term in lanes.kernel.terms for factor in term.factoring.floats]
     if lanes.plan.activations.scales > 1 and not digits_of(floats) and not any(map(is_power, floats)):
         return _activation_scales_first(lanes)
