@@ -8,7 +8,6 @@ import functools
 import hashlib
 import re
 import subprocess
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from layoutc.errors import LayoutcError
 from layoutc.measure.results import cached_json
+from layoutc.runtime.cache import scratch_dir
 from layoutc.runtime.toolchain import find_tool
 
 _METHOD = 1  # raise it when a change here alters results: it is part of their keys in the cache
@@ -96,10 +96,11 @@ def _trace(binary: Path, args: Sequence[str]) -> list[str]:
 def _executed(binary: Path, args: Sequence[str]) -> list[int]:
     qemu = _tool("qemu-aarch64")
     step = "-one-insn-per-tb" if "one-insn-per-tb" in _output(qemu, "-h") else "-singlestep"
-    with tempfile.NamedTemporaryFile() as log:
+    with scratch_dir() as scratch:
+        log = Path(scratch, "log")
         # Without SVE, so that libc picks routines that every modelled core has.
-        _output(qemu, "-cpu", "max,sve=off", step, "-d", "exec,nochain", "-D", log.name, str(binary), *args)
-        steps = _EXECUTED.findall(Path(log.name).read_bytes())
+        _output(qemu, "-cpu", "max,sve=off", step, "-d", "exec,nochain", "-D", str(log), str(binary), *args)
+        steps = _EXECUTED.findall(log.read_bytes())
     marks = [index for index, (_, mark) in enumerate(steps) if mark]
     if len(marks) < 2:
         raise LayoutcError(f"{binary}: {qemu} did not log two calls of trace_mark; use qemu 7 or later")

@@ -53,12 +53,14 @@ def make_folder(folder: Path, mode: int = 0o700) -> None:
 
 def claim_folder(folder: Path, mode: int = 0o755) -> Path:
     """Makes it a folder in which others cannot write. They may have done so before: see `read_private`."""
+    with suppress(FileNotFoundError, IsADirectoryError):  # it is new, or another process has just mended it
+        status = folder.lstat()
+        if not stat.S_ISDIR(status.st_mode):
+            folder.unlink()
+        elif not _has_trusted_owner(status):
+            discard(folder)
     make_folder(folder, mode)
-    status = folder.lstat()
-    if not (stat.S_ISDIR(status.st_mode) and _has_trusted_owner(status)):
-        discard(folder)
-        make_folder(folder, mode)
-    elif not is_closed(folder):
+    if not is_closed(folder):
         descriptor = _open_folder(folder)
         try:
             os.fchmod(descriptor, stat.S_IMODE(os.fstat(descriptor).st_mode) & ~_OTHERS_WRITE)
