@@ -19,7 +19,6 @@ _FOLDER = Path(__file__).parent / "c"
 _HEADERS = [folder_of("compiler") / name for name in ("kernel.h", "attention/attention.h")]
 _FLAGS = ("-std=c11", "-O2", "-fPIC", "-fvisibility=hidden", "-shared", "-pthread")
 ANDROID_FLAGS = ("-llog", "-Wl,-z,global")  # else Bionic hides a library that is opened late from those that follow
-_ROOMY_THREADS = "-Wl,-z,stack-size=1048576"  # musl gives a thread 128 KiB, unless a library asks for more
 
 
 def core_files() -> list[Path]:
@@ -91,7 +90,7 @@ def _system_flags(out: Path) -> list[str]:
     if out.suffix == ".dylib":
         return ["-Wl,-undefined,dynamic_lookup"]
     android = ANDROID_FLAGS * hasattr(sys, "getandroidapilevel")
-    return ["-Xlinker", f"--version-script={_FOLDER / 'exports.map'}", _ROOMY_THREADS, "-ldl", *android]
+    return ["-Xlinker", f"--version-script={_FOLDER / 'exports.map'}", "-ldl", *android]
 
 
 def _only_on(architecture: str | None, lines: list[str]) -> list[str]:

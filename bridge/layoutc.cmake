@@ -28,9 +28,6 @@ target_compile_options(layoutc PRIVATE -O3)
 target_link_libraries(layoutc PRIVATE ggml Threads::Threads)
 if(ANDROID)
   target_link_libraries(layoutc PRIVATE log)
-else()
-  # musl gives a thread 128 KiB, unless the program or a library asks for more.
-  target_link_options(layoutc PUBLIC "LINKER:-z,stack-size=1048576")
 endif()
 foreach(_layoutc_name IN LISTS _layoutc_wrapped)
   # Static ggml calls some of these itself, after the linker has passed our archive.

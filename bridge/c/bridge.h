@@ -9,7 +9,7 @@
    guard.c     refuses every use of an interleaved tensor in a graph but ours
    share.c     says how much of a model is on our kernels
    nodes.c     turns its matmuls and look-ups into custom graph nodes
-   dense.c     and experts.c compute them                                               (meeting.c, work.c, last_rows.c)
+   dense.c     and experts.c compute them                                    (meeting.c, work.c, last_rows.c, scratch.c)
    calibration.c times them, to find how this CPU reads memory best  (contest.c, candidates.c, remembered.c, cores.c)
    files.c     shows ggml a header that it accepts, and marks the interleaved tensors   (header.c parses it)
    kernels.c   finds each layout's kernel for this CPU                                  (cpu.c, on_demand.c)

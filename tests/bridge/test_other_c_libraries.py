@@ -20,7 +20,7 @@ pytestmark = pytest.mark.toolchains
 @pytest.mark.models
 @pytest.mark.parametrize("fast", [0, 1])
 def test_a_library_for_musl_runs(tmp_path, cli, moe, fast):
-    """The prompt is long enough for the kernels that need the most stack."""
+    """The prompt is long enough for the kernels that need the most scratch. musl gives a thread 128 KiB of stack."""
     cli("bridge", moe.rewritten, "--target", host_target(), "-o", "lib.so", env={"CC": "musl-gcc"})
     settings = {"DRIVER_PROMPT": 200, "LAYOUTC_FAST": fast}
     program, preloaded = driver("musl", Compiler(("musl-gcc",))), settings | {"LD_PRELOAD": tmp_path / "lib.so"}
@@ -45,11 +45,11 @@ def test_the_source_links_into_a_static_program_for_musl(tmp_path, cli, moe):
 
 
 @pytest.mark.parametrize("mode", ["-DLAYOUTC_ON_DEMAND", "-DLAYOUTC_WRAP"])
-def test_the_c_builds_for_musl_and_asks_for_a_larger_stack(tmp_path, mode):
+def test_the_c_builds_for_musl(tmp_path, mode):
     registry = core.registry_text(dict.fromkeys(TARGET_NAMES, ()))
     core.link(Compiler(("musl-gcc",)), tmp_path / "lib.so", registry, [*STRICT, "-O0", mode])
-    segments = subprocess.check_output(["readelf", "-lW", tmp_path / "lib.so"], text=True).splitlines()
-    assert [int(line.split()[5], 16) for line in segments if "GNU_STACK" in line] == [1 << 20]
+    needed = subprocess.check_output(["readelf", "-dW", tmp_path / "lib.so"], text=True)
+    assert "[libc.so]" in needed
 
 
 @pytest.mark.llama
