@@ -12,11 +12,11 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.language import interleave
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
-from layoutc.hardware.costs import MODELLED_CORES, core_named
-from layoutc.hardware.defaults import default_layout, default_schedule
 from layoutc.measure.choices import formats, layouts_named
 from layoutc.measure.cycles import modeller
 from layoutc.measure.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, KernelModel, Work, arm_compiler
+from layoutc.runtime.hardware.costs import MODELLED_CORES, core_named
+from layoutc.runtime.hardware.defaults import default_layout, default_schedule
 from layoutc.runtime.sources import read_layout
 
 # The first core of each target is the one that the goals are set on.

@@ -9,10 +9,10 @@ import click
 from benchmarks import peer_arm
 from benchmarks.timing import heading, main, table, verdict
 from layoutc.compiler.attention.cache_types import CacheTypes, parse_cache_types
-from layoutc.hardware.costs import MODELLED_CORES
 from layoutc.measure.attention import MODELLED, Shape, modelled
 from layoutc.measure.cycles import modeller
 from layoutc.measure.cycles_kernel import FAMILIES, arm_compiler
+from layoutc.runtime.hardware.costs import MODELLED_CORES
 
 CORES = ("neoverse-n1", "neoverse-n2")
 PEAK = 8  # multiply-adds a cycle: both cores have two pipes for FMLA, of four floats each

@@ -10,13 +10,13 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader
 
 from benchmarks import peer_files
 from benchmarks.timing import Sample, heading, machine, main, progress, rounds_option, table, take_turns, verdict
-from layoutc.hardware.allowance import usable_cpus
-from layoutc.hardware.cpu import host_target
 from layoutc.measure.bench_llama import LABELS, LAYOUTC, NO_FLASH, PLAIN, RUNTIME_REPACK, Contender
 from layoutc.measure.peaks import host_peaks
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
 from layoutc.runtime.building import compiled
+from layoutc.runtime.hardware.allowance import usable_cpus
+from layoutc.runtime.hardware.cpu import host_target
 from layoutc.runtime.toolchain import find_compiler
 
 PROMPT, GENERATED = 256, 32

@@ -1,4 +1,4 @@
-"""Regenerates hardware/costs.json. Entries that this machine cannot measure, or is not asked to, are kept."""
+"""Regenerates runtime/hardware/costs.json. Entries that this machine cannot measure, or is not asked to, are kept."""
 
 import contextlib
 import json
@@ -15,14 +15,14 @@ from benchmarks.timing import machine, main, progress, rounds_option
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import TARGET_NAMES
-from layoutc.hardware.costs import MODELLED_CORES, TABLE, TIMED_CORES, Cost, operations_per_multiply_add
-from layoutc.hardware.cpu import runnable_targets
-from layoutc.hardware.defaults import default_layouts, default_schedule
 from layoutc.measure.bench import Call, HostKernel, Shape, timed_costs
 from layoutc.measure.cycles import modeller
 from layoutc.measure.cycles_kernel import GEMM, GEMV, QUANTIZE, arm_compiler
 from layoutc.measure.peaks import host_peaks
 from layoutc.runtime.cache import cache_dir
+from layoutc.runtime.hardware.costs import MODELLED_CORES, TABLE, TIMED_CORES, Cost, operations_per_multiply_add
+from layoutc.runtime.hardware.cpu import runnable_targets
+from layoutc.runtime.hardware.defaults import default_layouts, default_schedule
 from layoutc.runtime.sources import read_layout
 
 # Apple's cores and Oryon run SMMLA no faster than SDOT, and have no faithful model. V1, the widest, stands in for them;

@@ -12,14 +12,14 @@ import click
 from benchmarks import arm, peer_files
 from benchmarks.timing import heading, machine, main, table
 from layoutc.errors import LayoutcError
-from layoutc.hardware.allowance import usable_cpus
-from layoutc.hardware.costs import MODELLED_CORES
-from layoutc.hardware.defaults import default_layout
 from layoutc.measure.choices import formats
 from layoutc.measure.cycles import modeller
 from layoutc.measure.cycles_kernel import Work
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
+from layoutc.runtime.hardware.allowance import usable_cpus
+from layoutc.runtime.hardware.costs import MODELLED_CORES
+from layoutc.runtime.hardware.defaults import default_layout
 
 PEAKS = {"neoverse-n1": 32, "neoverse-n2": 64}  # multiply-adds a cycle: two SDOT, or two SMMLA
 TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0")

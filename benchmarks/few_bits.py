@@ -8,15 +8,15 @@ import click
 from benchmarks import arm, peer_files
 from benchmarks.attention import GENERATED, PEERS, PHASES, PROMPT
 from benchmarks.timing import Sample, heading, machine, main, rounds_option, table, take_turns, targets_option, verdict
-from layoutc.hardware.allowance import usable_cpus
-from layoutc.hardware.costs import MODELLED_CORES, core_named
-from layoutc.hardware.defaults import default_layout
 from layoutc.measure.bench_llama import LABELS, LAYOUTC, Contender
 from layoutc.measure.choices import formats
 from layoutc.measure.cycles import modeller
 from layoutc.measure.cycles_kernel import GEMV, Work
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
+from layoutc.runtime.hardware.allowance import usable_cpus
+from layoutc.runtime.hardware.costs import MODELLED_CORES, core_named
+from layoutc.runtime.hardware.defaults import default_layout
 
 CORES = ("neoverse-n1", "neoverse-n2")
 GEMM = Work("matmul", 128)

@@ -15,7 +15,6 @@ import click
 from benchmarks import peer_files, published
 from benchmarks.published import Point
 from benchmarks.timing import Sample, machine, main, progress, rounds_option, table, take_turns
-from layoutc.hardware.devices import device_named
 from layoutc.measure.bench_llama import Contender
 from layoutc.report import Scenario, forecast
 from layoutc.report.constants import FITTED_FILE, Fitted, fitted
@@ -26,6 +25,7 @@ from layoutc.report.scenario import PHASES
 from layoutc.report.summary import Speed
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
+from layoutc.runtime.hardware.devices import device_named
 
 PAGE = Path(__file__).parents[1] / "docs/report.md"
 MEDIAN_ERROR, WORST_ERROR, COVERAGE, HOST_ERROR = 0.10, 0.40, 0.80, 0.15

@@ -10,10 +10,10 @@ import numpy as np
 from benchmarks import arm, peer_arm, peer_host
 from benchmarks.timing import Sample, alternate, heading, machine, main, rounds_option, table, targets_option
 from layoutc.errors import LayoutcError
-from layoutc.hardware.defaults import default_layout, default_schedule, reason_to_stay_plain
 from layoutc.measure.bench import PREFILL, Call, HostKernel, Shape, activations, uncached
 from layoutc.measure.choices import formats
 from layoutc.measure.cycles_kernel import GEMM, GEMV
+from layoutc.runtime.hardware.defaults import default_layout, default_schedule, reason_to_stay_plain
 
 _MODELLED = {"neoverse-n1": "neon-dotprod", "neoverse-n2": "neon-i8mm", "cortex-a72": "neon"}
 _CHECKED = Shape(64, 2048, 8)

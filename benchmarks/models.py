@@ -21,12 +21,12 @@ from benchmarks.timing import (
     targets_option,
     verdict,
 )
-from layoutc.hardware.allowance import usable_cpus
 from layoutc.measure.bench_llama import LABELS, LAYOUTC, NO_FLASH, PLAIN, RUNTIME_REPACK, Contender
 from layoutc.measure.peaks import host_peaks
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.model import open_model
 from layoutc.rewriter.stores import scratch_folder
+from layoutc.runtime.hardware.allowance import usable_cpus
 
 NEITHER, FAST = "neither", "fast"
 PEERS, USUAL = (PLAIN, RUNTIME_REPACK, NO_FLASH, NEITHER), (PLAIN, RUNTIME_REPACK, LAYOUTC)

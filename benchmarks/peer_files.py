@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_target
+from layoutc.runtime.hardware.cpu import host_target
 from scripts import make_model
 
 NATIVE = make_model.CACHE / "native"

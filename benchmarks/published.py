@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
-from layoutc.hardware.devices import Device, device_named
 from layoutc.report.constants import Fitted
 from layoutc.report.gain import Run
 from layoutc.report.machine import Machine
@@ -21,6 +20,7 @@ from layoutc.report.scenario import PHASES, Phase, Scenario
 from layoutc.report.summary import Speed, speed_of
 from layoutc.report.uses import Kind
 from layoutc.report.workload import Totals, Workload, workload_of
+from layoutc.runtime.hardware.devices import Device, device_named
 
 DATA = Path(__file__).with_name("data")
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}  # as llama-quantize reads them

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.arm import modelled
 from benchmarks.timing import main, progress
-from layoutc.hardware.defaults import default_layout
 from layoutc.measure.choices import formats
 from layoutc.measure.cycles_kernel import FAMILIES, GEMM, GEMV, QUANTIZE, arm_compiler
+from layoutc.runtime.hardware.defaults import default_layout
 
 TABLE = Path(__file__).with_suffix(".json")
 # One format of each kind: with mins, with split bits, and with short blocks.

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 import click
 
 from layoutc.errors import LayoutcError
-from layoutc.hardware.allowance import usable_cpus
-from layoutc.hardware.cpu import host_name, host_target, runnable_targets
 from layoutc.measure.timing import Sample, alternate, seconds, take_turns
+from layoutc.runtime.hardware.allowance import usable_cpus
+from layoutc.runtime.hardware.cpu import host_name, host_target, runnable_targets
 from layoutc.runtime.toolchain import find_compiler
 
 __all__ = [

@@ -14,9 +14,9 @@ from typing import NoReturn
 
 from layoutc.bridge import core
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime import schedules
 from layoutc.runtime.cache import cache_folders, cached, package_version
+from layoutc.runtime.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime.private_files import claim_folder, is_closed, read_private, write_private
 from layoutc.runtime.toolchain import find_compiler, loadable
 

@@ -16,9 +16,9 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime.attention import AttentionObject
 from layoutc.runtime.building import kernel_object, kernel_text
+from layoutc.runtime.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime.threads import in_parallel
 from layoutc.runtime.toolchain import Compiler
 

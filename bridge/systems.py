@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_architecture
+from layoutc.runtime.hardware.cpu import host_architecture
 from layoutc.runtime.toolchain import Compiler, NoCompilerError, find_compiler, working_compilers
 
 OLD_GLIBC = "2.28"  # Debian 10, RHEL 8

@@ -73,10 +73,10 @@ def command(
     """
     from layoutc.cli import bench_text
     from layoutc.compiler.attention.cache_types import parse_cache_types
-    from layoutc.hardware.allowance import usable_cpus
-    from layoutc.hardware.cpu import attention_target
     from layoutc.measure.choices import layouts_named, target_to_measure
     from layoutc.runtime.building import kernel_text
+    from layoutc.runtime.hardware.allowance import usable_cpus
+    from layoutc.runtime.hardware.cpu import attention_target
 
     if core and (llama_bench or threads):
         raise click.UsageError("--core models one core of another machine: leave out --llama-bench and --threads.")
@@ -106,9 +106,9 @@ def command(
 
 
 def _timed(layouts: Sequence["Layout"], target: str, threads: int, rounds: int) -> Json:
-    from layoutc.hardware.cpu import host_name
     from layoutc.measure.bench import build_all, kernel_speeds
     from layoutc.measure.peaks import host_peaks
+    from layoutc.runtime.hardware.cpu import host_name
     from layoutc.runtime.toolchain import find_compiler
 
     kernels = build_all(layouts, target)
@@ -136,9 +136,9 @@ def _timed(layouts: Sequence["Layout"], target: str, threads: int, rounds: int) 
 
 def _modelled(layouts: Sequence["Layout"], core: str, target: str) -> Json:
     from layoutc.compiler.language.builtin import source_layouts, source_type_id
-    from layoutc.hardware.costs import core_named
     from layoutc.measure.cycles import modeller
     from layoutc.measure.cycles_kernel import GEMM, GEMV, KernelModel
+    from layoutc.runtime.hardware.costs import core_named
     from layoutc.runtime.toolchain import find_compiler
 
     tool, compiler, recorded = modeller(), find_compiler("aarch64"), core_named(core, target)
@@ -183,8 +183,8 @@ def _checked(program: str, model: Path) -> tuple[Path, "Model"]:
 
 
 def _whole_model(program: Path, model: "Model", target: str | None, threads: int, rounds: int, depth: int) -> Json:
-    from layoutc.compare.forms import both_forms
     from layoutc.measure.bench_llama import LABELS, LAYOUTC, Contender, cases
+    from layoutc.measure.compare.forms import both_forms
     from layoutc.measure.timing import Sample, take_turns
 
     with streaming("Copying") as progress, both_forms(model, target, progress) as (plain, rewritten, _):

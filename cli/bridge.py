@@ -65,9 +65,9 @@ def command(
         raise click.UsageError("give either -o LIB or --source DIR.")
     from layoutc.bridge.core import targets_of
     from layoutc.compiler.attention.cache_types import parse_cache_types
-    from layoutc.hardware.cpu import host_architecture
-    from layoutc.hardware.defaults import common_caches
-    from layoutc.hardware.devices import device_named, stated_system
+    from layoutc.runtime.hardware.cpu import host_architecture
+    from layoutc.runtime.hardware.defaults import common_caches
+    from layoutc.runtime.hardware.devices import device_named, stated_system
 
     chosen = list(dict.fromkeys([*([device_named(device).target] if device else []), *targets]))
     caches = [*common_caches(), *map(parse_cache_types, cache_types)]
@@ -81,9 +81,9 @@ def command(
 
 
 def _layouts(paths: tuple[str, ...], targets: list[str], everything: bool) -> list["Layout"]:
-    from layoutc.hardware.defaults import default_layouts
     from layoutc.rewriter.model import open_model
     from layoutc.rewriter.plan import Options, plan_model
+    from layoutc.runtime.hardware.defaults import default_layouts
 
     layouts = [layout for target in TARGET_NAMES if everything or not paths for layout in default_layouts(target)]
     for model in map(open_model, paths):

@@ -55,15 +55,15 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
       layoutc compare model.gguf --context 0 --chunks 0 --rounds 1
     """
     hub.require_one(model, hub_name)
-    from layoutc.compare.answers import text_from
-    from layoutc.compare.comparison import compare
-    from layoutc.compare.forms import both_forms, require_both_forms
-    from layoutc.compare.markdown import markdown
-    from layoutc.compare.programs import find_programs
-    from layoutc.compare.settings import Settings, lengths_for
     from layoutc.compiler.attention.cache_types import parse_cache_types
-    from layoutc.hardware.topology import host_cores
+    from layoutc.measure.compare.answers import text_from
+    from layoutc.measure.compare.comparison import compare
+    from layoutc.measure.compare.forms import both_forms, require_both_forms
+    from layoutc.measure.compare.markdown import markdown
+    from layoutc.measure.compare.programs import find_programs
+    from layoutc.measure.compare.settings import Settings, lengths_for
     from layoutc.rewriter.model import open_model
+    from layoutc.runtime.hardware.topology import host_cores
 
     outputs = _outputs(output) if output else []
     cache, text, programs = parse_cache_types(given["kv_type"]), text_from(given["text"]), find_programs(given["place"])

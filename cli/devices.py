@@ -10,7 +10,7 @@ from layoutc.errors import printable
 from layoutc.words import table
 
 if TYPE_CHECKING:
-    from layoutc.hardware.devices import Device
+    from layoutc.runtime.hardware.devices import Device
 
 
 @click.command()
@@ -25,7 +25,7 @@ def command(name: str | None, as_json: bool) -> None:
       layoutc devices rpi5 > my-board.toml
       layoutc report model.gguf --device my-board.toml
     """
-    from layoutc.hardware.devices import HOST, device_named, known_devices
+    from layoutc.runtime.hardware.devices import HOST, device_named, known_devices
 
     if name is None:
         devices = [*known_devices().values(), device_named(HOST)]

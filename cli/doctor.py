@@ -50,7 +50,7 @@ def _show(line: _Line) -> None:
 
 
 def _machine() -> Iterator[_Line]:
-    from layoutc.hardware import cpu
+    from layoutc.runtime.hardware import cpu
 
     features = " ".join(sorted(cpu.host_features())) or "no vector features that layoutc uses"
     yield True, "CPU", f"{cpu.host_name()} ({cpu.host_architecture()}: {features})"
@@ -83,7 +83,7 @@ def _cache() -> _Line:
 
 
 def _attention() -> _Line:
-    from layoutc.hardware.cpu import attention_target
+    from layoutc.runtime.hardware.cpu import attention_target
 
     mode = os.environ.get("LAYOUTC_ATTENTION") or "auto"
     if mode not in _ATTENTION_MODES:
@@ -96,7 +96,7 @@ def _attention() -> _Line:
 
 
 def _compilers() -> Iterator[_Line]:
-    from layoutc.hardware.cpu import host_architecture
+    from layoutc.runtime.hardware.cpu import host_architecture
     from layoutc.runtime.toolchain import ARCHITECTURES, find_compiler
 
     needs = [(None, "C compiler", "rewrite and restore work without one, more slowly; run, bench and tune do not.")]

@@ -36,7 +36,7 @@ def command(file: str | None, attention: str | None, target: str | None, name: s
       layoutc explain mine.layout --name q6k_x8 --ir
       layoutc explain --attention q8_0/f16 --target neon
     """
-    from layoutc.hardware.cpu import attention_target, host_target
+    from layoutc.runtime.hardware.cpu import attention_target, host_target
 
     if file is not None and attention is None:
         _explain_layouts(file, name, target or host_target(), ir)

@@ -10,7 +10,7 @@ from layoutc.cli.streaming import note
 from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:
-    from layoutc.hub.repository import Repository
+    from layoutc.rewriter.hub.repository import Repository
     from layoutc.rewriter.model import Model
 
 FLAGS, METAVAR = ("-hf", "--hf-repo"), "USER/REPO[:QUANT]"
@@ -37,7 +37,7 @@ def header(hub_name: str) -> "Model":
 
 def headers(hub_name: str) -> Iterator[tuple[str, "Model"]]:
     """Without a tag, all of the repository's models that can be read. Each comes with the name that -hf takes."""
-    from layoutc.hub.choosing import models_among, name_for
+    from layoutc.rewriter.hub.choosing import models_among, name_for
 
     repository, tag = opened(hub_name)
     usual = repository.model(tag)
@@ -58,8 +58,8 @@ def headers(hub_name: str) -> Iterator[tuple[str, "Model"]]:
 
 def opened(hub_name: str) -> tuple["Repository", str]:
     """With the tag."""
-    from layoutc.hub.choosing import split_name
-    from layoutc.hub.repository import open_repository
+    from layoutc.rewriter.hub.choosing import split_name
+    from layoutc.rewriter.hub.repository import open_repository
 
     name, tag = split_name(hub_name)
     return open_repository(name, note), tag

@@ -3,7 +3,7 @@
 import click
 
 from layoutc.compiler.targets import TARGET_NAMES
-from layoutc.hardware.costs import MODELLED_CORES
+from layoutc.runtime.hardware.costs import MODELLED_CORES
 
 core_option = click.option(
     "--core",

@@ -96,11 +96,11 @@ def command(perf_stat: Path | None, as_json: bool, html: Path | None, **options:
 
 def _reports(**given: Any) -> "list[list[Report]]":
     """For each device, one for each model."""
-    from layoutc.hardware.memory import memory_named
     from layoutc.report import Draft, Scenario
     from layoutc.report.api import machine_for, report_on
     from layoutc.report.headers import headers_named
     from layoutc.rewriter.given import read_given_layouts
+    from layoutc.runtime.hardware.memory import memory_named
 
     try:
         settings = {key: given[key] for key in ("threads", "context", "prompt", "batch", "answer", "fast")}

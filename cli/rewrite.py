@@ -63,9 +63,9 @@ def command(
       layoutc rewrite model.gguf --layout q4k_x4.layout --target neon-i8mm
       layoutc rewrite big-00001-of-00009.gguf --replace
     """
-    from layoutc.hardware.devices import HOST, device_named
     from layoutc.rewriter import rewrite
     from layoutc.rewriter.router import router_warning
+    from layoutc.runtime.hardware.devices import HOST, device_named
 
     hub.require_one(model, hub_name)
     check_output_options(options)
@@ -150,7 +150,7 @@ def _commands(result: "Rewritten", device: str | None) -> dict[str, str]:
         return {"run": server}
     commands = {"run": f"layoutc run -- {server}"}
     if device is not None:
-        from layoutc.hardware.devices import device_named
+        from layoutc.runtime.hardware.devices import device_named
 
         system = device_named(device).system
         library = library_name(system)
@@ -162,8 +162,8 @@ def _commands(result: "Rewritten", device: str | None) -> dict[str, str]:
 
 
 def _how_to_run(commands: dict[str, str], device: str | None, for_ik_llama: bool) -> str:
-    from layoutc.hardware.devices import device_named
     from layoutc.rewriter.cautions import why_host_cannot_run
+    from layoutc.runtime.hardware.devices import device_named
 
     run = "On a 64-bit system, run it with" if why_host_cannot_run() else "Run it with"
     android = device is not None and device_named(device).system == "android"

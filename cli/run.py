@@ -46,11 +46,11 @@ def command(words: tuple[str, ...], auto: bool, fast: bool) -> None:
 
 
 def _automatic(words: Sequence[str], environment: dict[str, str]) -> tuple[Sequence[str], dict[str, str]]:
-    from layoutc.auto.command import Command
-    from layoutc.auto.substitution import substitute
     from layoutc.bridge.launch import bridged_environment, require_program
     from layoutc.cli.streaming import note, streaming
-    from layoutc.hardware.cpu import host_target
+    from layoutc.rewriter.auto.command import Command
+    from layoutc.rewriter.auto.substitution import substitute
+    from layoutc.runtime.hardware.cpu import host_target
 
     require_program(words[0])
     try:

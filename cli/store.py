@@ -25,7 +25,7 @@ def command(names: tuple[str, ...], clear: bool, as_json: bool) -> None:
       layoutc store --clear Qwen3
       layoutc store --clear
     """
-    from layoutc.auto.store import entries, store_folder
+    from layoutc.rewriter.auto.store import entries, store_folder
 
     sources = {entry: str(entry.record.get("origin", entry.folder.name)) for entry in entries()}
     for name in names:

@@ -119,6 +119,6 @@ def _as_defaults(best: "Candidate", target: str) -> str:
 
     lines = ["", f"# To make it a default, give {target}'s record this schedule:", f"# {best.schedule!r}"]
     if shape := shape_of(best.layout):
-        lines += ["# and add to hardware/defaults.toml:", f"[{target}.formats.{best.layout.format.name}]"]
+        lines += ["# and add to runtime/hardware/defaults.toml:", f"[{target}.formats.{best.layout.format.name}]"]
         lines += [f"rows = {shape[0]}", f"chunk = {shape[1]}"]
     return "\n".join(lines)

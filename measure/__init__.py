@@ -1,1 +1,1 @@
-"""Timing, the Arm cycle model, a machine's peaks, tuning, and whole models against llama.cpp."""
+"""Timing, the Arm cycle model, a machine's peaks, tuning, and whole models in llama.cpp."""

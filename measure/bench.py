@@ -12,9 +12,9 @@ import numpy as np
 from layoutc.compiler.model import Layout
 from layoutc.compiler.reference import random_blocks
 from layoutc.compiler.schedule import Schedule
-from layoutc.hardware.costs import Cost
 from layoutc.measure.peaks import uncached_bytes
 from layoutc.measure.timing import Name, Sample, alternate, seconds, together
+from layoutc.runtime.hardware.costs import Cost
 from layoutc.runtime.kernels import Bytes, Floats, Kernels, aligned_bytes, build
 from layoutc.runtime.threads import in_parallel
 

@@ -6,9 +6,9 @@ from layoutc.compiler.language.builtin import source_layouts
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
-from layoutc.hardware.costs import MODELLED_CORES
-from layoutc.hardware.cpu import host_target, why_not_runnable
-from layoutc.hardware.defaults import default_layout
+from layoutc.runtime.hardware.costs import MODELLED_CORES
+from layoutc.runtime.hardware.cpu import host_target, why_not_runnable
+from layoutc.runtime.hardware.defaults import default_layout
 from layoutc.runtime.sources import read_layouts
 
 

@@ -8,9 +8,9 @@ from typing import Literal
 
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
-from layoutc.hardware.costs import Cost
 from layoutc.measure import cycles
 from layoutc.runtime.building import kernel_object, static_program
+from layoutc.runtime.hardware.costs import Cost
 from layoutc.runtime.toolchain import Compiler, NoCompilerError, working_compilers
 
 FAMILIES = ("clang", "gcc")

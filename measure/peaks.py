@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutc.compiler.targets import target_named
-from layoutc.hardware.allowance import usable_cpus, usable_memory
-from layoutc.hardware.cpu import host_name, runnable_targets
 from layoutc.measure.results import cached_json
 from layoutc.measure.timing import seconds, together
 from layoutc.runtime.cache import cache_dir, cached
+from layoutc.runtime.hardware.allowance import usable_cpus, usable_memory
+from layoutc.runtime.hardware.cpu import host_name, runnable_targets
 from layoutc.runtime.threads import at_once
 from layoutc.runtime.toolchain import NoCompilerError, find_compiler, loadable
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
-from layoutc.hardware.devices import HOST, Device, device_named
-from layoutc.hardware.memory import Memory
 from layoutc.measure.peaks import streaming_at_most
 from layoutc.report.attention import require_usable_cache
 from layoutc.report.gain import Run
@@ -22,6 +20,8 @@ from layoutc.report.workload import Header, Workload, workload_of, workload_of_s
 from layoutc.rewriter.given import read_given_layouts
 from layoutc.rewriter.model import PathLike, Paths
 from layoutc.rewriter.plan import Plan
+from layoutc.runtime.hardware.devices import HOST, Device, device_named
+from layoutc.runtime.hardware.memory import Memory
 
 _PROBE_BYTES = 176 << 20  # so that a first `rewrite`, which measures the host, stays under 300 MiB
 

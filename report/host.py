@@ -10,17 +10,17 @@ from typing import Any
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
-from layoutc.hardware.allowance import usable_memory
-from layoutc.hardware.costs import core_for_target
-from layoutc.hardware.cpu import has_amx, has_sve, host_name
-from layoutc.hardware.defaults import default_layout
-from layoutc.hardware.devices import HOST, Device, Figure, device_named
-from layoutc.hardware.topology import host_cores
 from layoutc.measure.peaks import Peaks, host_peaks
 from layoutc.measure.results import cached_json
 from layoutc.measure.timing import seconds
 from layoutc.report.machine import TYPICAL_TYPE, Calibration, Machine
 from layoutc.runtime.cache import generator_version
+from layoutc.runtime.hardware.allowance import usable_memory
+from layoutc.runtime.hardware.costs import core_for_target
+from layoutc.runtime.hardware.cpu import has_amx, has_sve, host_name
+from layoutc.runtime.hardware.defaults import default_layout
+from layoutc.runtime.hardware.devices import HOST, Device, Figure, device_named
+from layoutc.runtime.hardware.topology import host_cores
 from layoutc.runtime.schedules import fingerprint
 from layoutc.runtime.threads import at_once
 

@@ -9,12 +9,12 @@ from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.targets import target_named
 from layoutc.compiler.vector.nest import FEWEST_ROUNDED
 from layoutc.errors import LayoutcError
-from layoutc.hardware.costs import Core, Cost, core_named
-from layoutc.hardware.defaults import default_layout
-from layoutc.hardware.devices import Device
 from layoutc.report.constants import HOST_BARRIER, ROUNDED_MODELLED, ROUNDED_TIMED, X86_STALL, Fitted, fitted
 from layoutc.report.uses import Kind, Use
 from layoutc.report.workload import TYPES_BY_NAME
+from layoutc.runtime.hardware.costs import Core, Cost, core_named
+from layoutc.runtime.hardware.defaults import default_layout
+from layoutc.runtime.hardware.devices import Device
 
 Case = Literal["plain", "runtime_repack", "layoutc"]
 CASES: tuple[Case, ...] = ("plain", "runtime_repack", "layoutc")

@@ -6,10 +6,10 @@ from typing import Literal
 
 from layoutc.compiler.attention.cache_types import parse_cache_types
 from layoutc.errors import LayoutcError
-from layoutc.hardware.devices import MAX_CORES
 from layoutc.report.caches import MICRO_BATCH, Cache
 from layoutc.report.workload import TYPES_BY_NAME
 from layoutc.rewriter.tensors import TensorType
+from layoutc.runtime.hardware.devices import MAX_CORES
 
 Phase = Literal["prefill", "decode"]
 PHASES: tuple[Phase, ...] = ("prefill", "decode")

@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from layoutc.hardware.devices import HOST
 from layoutc.report.constants import HOST_SPREAD
 from layoutc.report.gain import Run, Timing
 from layoutc.report.machine import CASES, Case
 from layoutc.report.remedies import NO_GAIN, Draft, Remedy, remedies
 from layoutc.report.scenario import PHASES, Phase, Step
+from layoutc.runtime.hardware.devices import HOST
 from layoutc.words import plural, rate_text
 
 _WORTH_A_FLAG = 1.1

@@ -32,7 +32,7 @@ def plan_warnings(plan: Plan) -> Iterator[str]:
 
 
 def why_host_cannot_run() -> str | None:
-    from layoutc.hardware.cpu import require_64_bits
+    from layoutc.runtime.hardware.cpu import require_64_bits
 
     try:
         require_64_bits()

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from typing import TypeVar
 
-from layoutc.hardware.allowance import usable_cpus
 from layoutc.rewriter.transfer import Advance
+from layoutc.runtime.hardware.allowance import usable_cpus
 from layoutc.workers import Workers
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all; called from worker threads

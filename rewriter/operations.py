@@ -126,7 +126,7 @@ def restore(
 
 def resolve_target(target: str | None) -> str:
     from layoutc.compiler.targets import target_named
-    from layoutc.hardware.cpu import host_target
+    from layoutc.runtime.hardware.cpu import host_target
 
     return host_target() if target is None else target_named(target).name
 

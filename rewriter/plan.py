@@ -9,13 +9,13 @@ from math import prod
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
 from layoutc.grammars import builtin_texts
-from layoutc.hardware import defaults
 from layoutc.rewriter import limits
 from layoutc.rewriter.foreign import IK_LLAMA_ROWS, IK_LLAMA_TYPES, foreign_layout
 from layoutc.rewriter.model import Model, distinct, is_tied
 from layoutc.rewriter.roles import Role, role_of
 from layoutc.rewriter.tensors import Tensor
 from layoutc.rewriter.values import Value
+from layoutc.runtime.hardware import defaults
 
 _FEWEST_ROWS = 4
 UNLESS_INCLUDED = {

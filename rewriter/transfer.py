@@ -12,12 +12,12 @@ from xxhash import xxh3_128
 
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
-from layoutc.hardware.allowance import usable_cpus
 from layoutc.rewriter.conversion import PIECE_BYTES, Conversion, Edit, Span
 from layoutc.rewriter.files import Input, open_input
 from layoutc.rewriter.model import distinct
 from layoutc.rewriter.shard import Shard
 from layoutc.rewriter.stamp import Checksums
+from layoutc.runtime.hardware.allowance import usable_cpus
 from layoutc.workers import Workers
 
 if TYPE_CHECKING:

@@ -68,7 +68,7 @@ def generator_version() -> str:
 @cache
 def package_version() -> str:
     """Changes with any source file that a kernel or the bridge may depend on, for a key that cannot list them."""
-    return _version_of("grammars", "compiler", "hardware", "runtime", "bridge")
+    return _version_of("grammars", "compiler", "runtime", "bridge")
 
 
 def folder_of(part: str) -> Path:

@@ -8,10 +8,10 @@ from pathlib import Path
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import why_not_runnable
 from layoutc.runtime import emulated
 from layoutc.runtime.building import KernelText, kernel_text
 from layoutc.runtime.check import check_kernels
+from layoutc.runtime.hardware.cpu import why_not_runnable
 from layoutc.runtime.kernels import build
 from layoutc.runtime.threads import in_parallel
 from layoutc.runtime.toolchain import CompileError, NoCompilerError

@@ -15,8 +15,8 @@ from layoutc.compiler import reference
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_target, runnable_targets, why_not_runnable
 from layoutc.runtime.building import kernel_library, kernel_text, repack_library
+from layoutc.runtime.hardware.cpu import host_target, runnable_targets, why_not_runnable
 from layoutc.runtime.toolchain import CompileError, NoCompilerError, find_compiler, loadable
 
 Bytes = NDArray[np.uint8]

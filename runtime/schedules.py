@@ -24,7 +24,7 @@ _CALIBRATION = "[0-9a-f]" * 16  # a name that bridge/c/remembered.c gives
 
 def schedule_for(layout: "Layout", target: str) -> Schedule:
     """The remembered schedule, else the target's default."""
-    from layoutc.hardware.defaults import default_schedule
+    from layoutc.runtime.hardware.defaults import default_schedule
 
     path = _paths().get(_name(layout, target))
     return (_read(path) if path else None) or default_schedule(target)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from layoutc.errors import NO_THREAD, LayoutcError
-from layoutc.hardware.allowance import usable_cpus
+from layoutc.runtime.hardware.allowance import usable_cpus
 from layoutc.workers import Workers
 
 Item = TypeVar("Item")

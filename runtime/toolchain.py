@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layoutc.errors import NO_MEMORY, LayoutcError
-from layoutc.hardware.cpu import host_architecture
 from layoutc.runtime.cache import cache_dir, cached, scratch_dir
 from layoutc.runtime.cache_folders import CacheError, is_noexec
+from layoutc.runtime.hardware.cpu import host_architecture
 from layoutc.runtime.private_files import claim_folder, is_out_of_reach
 
 ARCHITECTURES = ("aarch64", "x86_64")

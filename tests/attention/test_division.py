@@ -5,7 +5,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from layoutc.hardware.cpu import runnable_attention_targets
+from layoutc.runtime.hardware.cpu import runnable_attention_targets
 from tests.support.attention import Attender, causal, make_problem
 
 Job = namedtuple("Job", "kernel_rows rows heads cells")

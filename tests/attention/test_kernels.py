@@ -10,8 +10,8 @@ from hypothesis import Phase, given, settings
 from layoutc.compiler.attention import reference
 from layoutc.compiler.attention.cache_types import CacheTypes, cache_type_names, parse_cache_types
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import runnable_attention_targets
 from layoutc.runtime.attending import prepared
+from layoutc.runtime.hardware.cpu import runnable_attention_targets
 from tests.support.attention import DOT_TARGETS, FLOAT_TARGETS, Attender, Refused, causal, make_problem, random_problem
 from tests.support.harness import SANITIZE
 from tests.support.strategies import SEEDS

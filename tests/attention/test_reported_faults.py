@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layoutc.hardware.cpu import runnable_attention_targets
+from layoutc.runtime.hardware.cpu import runnable_attention_targets
 from tests.support.attention import FLOAT_TARGETS, Attender, causal, make_problem
 
 HOST = runnable_attention_targets()[0]

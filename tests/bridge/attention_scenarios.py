@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from layoutc.hardware.cpu import attention_target
+from layoutc.runtime.hardware.cpu import attention_target
 from tests.bridge.ggml import Tensor, call, context, from_array, graph_of, new_tensor, op, op_name, scheduler
 from tests.support.attention import causal, expected, make_problem, random_problem
 

@@ -14,9 +14,9 @@ from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import attention_target, host_target
-from layoutc.hardware.defaults import default_layout
 from layoutc.rewriter.model import open_model
+from layoutc.runtime.hardware.cpu import attention_target, host_target
+from layoutc.runtime.hardware.defaults import default_layout
 from layoutc.runtime.toolchain import Compiler, find_program
 from tests.support.bridge import assert_close, assert_says, driver, like_termux, linked_driver, logits, run, said
 from tests.support.harness import QEMU_CPUS, STRICT, compiler_named, emulator, llvm
@@ -108,7 +108,7 @@ def bridge(tmp_path, monkeypatch, capsys):
     from layoutc.cli.bridge import command
 
     layouts = [default_layout(source_layout("Q8_0"), "neon")]
-    monkeypatch.setattr("layoutc.hardware.defaults.default_layouts", lambda target: layouts)
+    monkeypatch.setattr("layoutc.runtime.hardware.defaults.default_layouts", lambda target: layouts)
     monkeypatch.chdir(tmp_path)
     return lambda *args: command.main(list(args), standalone_mode=False) or capsys.readouterr().out
 
@@ -163,7 +163,7 @@ def test_a_compiler_for_linux_is_not_passed_off_as_one_for_macos(tmp_path, bridg
 
 @pytest.mark.toolchains
 def test_a_32_bit_system_is_refused_by_name_but_can_build_for_a_board(tmp_path, bridge, monkeypatch):
-    monkeypatch.setattr("layoutc.hardware.cpu.sys", SimpleNamespace(maxsize=2**31 - 1, platform="linux"))
+    monkeypatch.setattr("layoutc.runtime.hardware.cpu.sys", SimpleNamespace(maxsize=2**31 - 1, platform="linux"))
     monkeypatch.setattr("platform.machine", lambda: "armv7l")
     with pytest.raises(LayoutcError, match=r"32-bit system \(armv7l\)"):
         bridge("-o", "lib.so")

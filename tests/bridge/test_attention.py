@@ -9,7 +9,7 @@ import pytest
 
 from layoutc import rewriter
 from layoutc.bridge.launch import bridged_environment
-from layoutc.hardware.cpu import runnable_attention_targets
+from layoutc.runtime.hardware.cpu import runnable_attention_targets
 from tests.support import llama
 from tests.support.bridge import assert_close, assert_says, driver, logits, mock, run, said
 from tests.support.folders import ROOT
@@ -137,7 +137,7 @@ def test_a_rejected_draft_that_overflows_spoils_no_other_token(tmp_path):
 
 
 def test_a_library_holds_the_common_caches_and_those_asked_for(tmp_path, cli, sample, monkeypatch):
-    monkeypatch.setattr("layoutc.hardware.defaults.default_layouts", lambda target: [])
+    monkeypatch.setattr("layoutc.runtime.hardware.defaults.default_layouts", lambda target: [])
     cli("bridge", "--target", "portable", "--cache-type", "Q5_0", "-o", "lib.so")
     for cache, words in {
         1: "for f16 keys",

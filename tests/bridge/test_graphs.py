@@ -13,7 +13,7 @@ from layoutc import rewriter
 from layoutc.bridge.launch import bridged_environment
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.reference import random_blocks
-from layoutc.hardware.cpu import host_target, runnable_targets
+from layoutc.runtime.hardware.cpu import host_target, runnable_targets
 from tests.bridge.scenarios import DENSE, EXPERTS, FEW_BITS, TENSORS
 from tests.support import llama
 from tests.support.bridge import assert_says, mock, run, said

@@ -15,10 +15,10 @@ from layoutc.bridge import diagnose
 from layoutc.bridge.core import core_files, include_flags
 from layoutc.bridge.launch import on_demand_bridge
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_architecture, host_target
 from layoutc.rewriter.model import open_model
 from layoutc.runtime import schedules
 from layoutc.runtime.cache import package_version
+from layoutc.runtime.hardware.cpu import host_architecture, host_target
 from layoutc.runtime.toolchain import find_compiler
 from tests.support import llama
 from tests.support.bridge import assert_close, assert_says, driver, logits, mock, mock_library, run, said
@@ -102,7 +102,7 @@ def test_a_tuned_schedule_gets_fresh_kernels(tmp_path, monkeypatch, sample):
 @pytest.mark.slow
 def test_an_upgrade_of_any_part_gets_fresh_kernels(tmp_path, cli):
     package = shutil.copytree(INSTALLED, tmp_path / "layoutc")  # found first, in the working folder
-    edits = ["hardware/defaults.toml", "runtime/building.py", "bridge/on_demand.py", "compiler/kernel.h"]
+    edits = ["runtime/hardware/defaults.toml", "runtime/building.py", "bridge/on_demand.py", "compiler/kernel.h"]
     folders = set()
     for edited in [None, None, *edits]:
         if edited:
@@ -177,7 +177,7 @@ def test_a_cache_on_a_noexec_mount_gives_way_or_is_named(tmp_path, cli, temporar
 
 
 def test_a_32_bit_system_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr("layoutc.hardware.cpu.sys", SimpleNamespace(maxsize=2**31 - 1, platform="linux"))
+    monkeypatch.setattr("layoutc.runtime.hardware.cpu.sys", SimpleNamespace(maxsize=2**31 - 1, platform="linux"))
     with pytest.raises(LayoutcError, match="32-bit system"):
         on_demand_bridge()
 

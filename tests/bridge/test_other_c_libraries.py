@@ -7,7 +7,7 @@ import pytest
 from layoutc.bridge import core
 from layoutc.bridge.launch import bridged_environment
 from layoutc.compiler.targets import TARGET_NAMES
-from layoutc.hardware.cpu import host_architecture, host_target
+from layoutc.runtime.hardware.cpu import host_architecture, host_target
 from layoutc.runtime.toolchain import Compiler
 from tests.support.bridge import assert_close, assert_says, driver, like_termux, linked_driver, logits
 from tests.support.harness import STRICT, compiler_named

@@ -9,8 +9,8 @@ import pytest
 from gguf import GGUFReader
 
 from layoutc import rewriter
-from layoutc.hardware.cpu import host_target
 from layoutc.rewriter.sample import write_sample
+from layoutc.runtime.hardware.cpu import host_target
 from tests.support import llama
 from tests.support.bridge import RELEASE_FILE, assert_close, assert_says, driver, logits, mock, run, said, write_adapter
 from tests.support.programs import KL_MARGIN, ONE_THREAD, TEXT, Divergence, server

@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from layoutc.cli.tune import command
-from layoutc.hardware.cpu import attention_target, host_architecture, host_target
 from layoutc.measure import tune
 from layoutc.rewriter.sample import write_sample
 from layoutc.runtime import schedules
+from layoutc.runtime.hardware.cpu import attention_target, host_architecture, host_target
 from layoutc.runtime.sources import read_layout
 from tests.support import llama
 

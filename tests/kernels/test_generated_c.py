@@ -8,8 +8,8 @@ import pytest
 from layoutc.compiler.language.builtin import builtin_layouts, source_layouts
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets import TARGET_NAMES, target_named
-from layoutc.hardware.cpu import host_target, runnable_targets
 from layoutc.runtime.building import C_FLAGS, kernel_object, kernel_text
+from layoutc.runtime.hardware.cpu import host_target, runnable_targets
 from layoutc.runtime.toolchain import find_compiler
 from tests.support.folders import ROOT
 from tests.support.harness import QEMU_CPUS, Machine, compile_c, compiler_named, instructions, llvm

@@ -2,7 +2,7 @@
 
 import pytest
 
-from layoutc.hardware.cpu import host_target
+from layoutc.runtime.hardware.cpu import host_target
 from tests.support.kernel_checks import check_layout, layout_named
 
 

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from layoutc.hardware.cpu import runnable_targets
 from layoutc.measure import peaks
 from layoutc.measure.peaks import Peaks, host_peaks
+from layoutc.runtime.hardware.cpu import runnable_targets
 from layoutc.runtime.toolchain import Compiler
 from tests.support.harness import compiler_named, llvm
 

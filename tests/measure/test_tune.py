@@ -7,10 +7,10 @@ import pytest
 
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.language import interleave, parse
-from layoutc.hardware.defaults import default_layout, default_schedule
 from layoutc.measure import tune
 from layoutc.measure.choices import formats
 from layoutc.measure.tune import Candidate, Speed, layout_file, search, shape_of
+from layoutc.runtime.hardware.defaults import default_layout, default_schedule
 from layoutc.runtime.sources import read_layout
 
 TARGET = "neon-dotprod"

@@ -5,14 +5,14 @@ import pytest
 
 from benchmarks import published
 from layoutc.errors import LayoutcError
-from layoutc.hardware.devices import known_devices
-from layoutc.hardware.topology import Cores
 from layoutc.measure.peaks import Peaks
 from layoutc.report import Draft, Scenario, forecast, host
 from layoutc.report.api import machine_for, report_on
 from layoutc.report.constants import fitted
 from layoutc.report.presets import Preset
 from layoutc.report.scenario import Step
+from layoutc.runtime.hardware.devices import known_devices
+from layoutc.runtime.hardware.topology import Cores
 
 SMALL = "llama-3.2-1b"
 

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from layoutc import rewriter
 from layoutc.cli.rewrite import command
-from layoutc.hardware import cpu
 from layoutc.report import api
+from layoutc.runtime.hardware import cpu
 from tests.support.gguf_files import write_gguf
 from tests.support.rewriting import refused
 

@@ -6,7 +6,7 @@ from layoutc import rewriter
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.language.builtin import source_layouts
 from layoutc.compiler.targets import TARGET_NAMES
-from layoutc.hardware import defaults
+from layoutc.runtime.hardware import defaults
 from tests.support.gguf_files import Tensor, weight, write_gguf
 from tests.support.rewriting import layout_file, refused, rewrite, round_trip
 

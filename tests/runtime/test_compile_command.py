@@ -7,10 +7,10 @@ import pytest
 
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_target, runnable_targets
-from layoutc.hardware.defaults import default_layout
 from layoutc.runtime.check import check_kernels
 from layoutc.runtime.emulated import EmulatedKernels, find_emulator
+from layoutc.runtime.hardware.cpu import host_target, runnable_targets
+from layoutc.runtime.hardware.defaults import default_layout
 from layoutc.runtime.sources import read_layout
 from tests.support import llama
 

@@ -10,10 +10,10 @@ import pytest
 from layoutc.compiler import generate, reference
 from layoutc.compiler.language import parse
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_architecture, host_target
 from layoutc.runtime import LayoutWarning, load
 from layoutc.runtime.building import kernel_text
 from layoutc.runtime.check import check_kernels
+from layoutc.runtime.hardware.cpu import host_architecture, host_target
 from layoutc.runtime.kernels import Kernels, Repacker, build, repacker
 from layoutc.runtime.schedules import schedule_for
 from layoutc.runtime.toolchain import Compiler, find_compiler

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from layoutc.hardware.defaults import default_schedule
 from layoutc.runtime import schedules
 from layoutc.runtime.building import kernel_text
+from layoutc.runtime.hardware.defaults import default_schedule
 from layoutc.runtime.sources import read_layout
 from tests.support.obstacles import OBSTACLES, obstruct
 

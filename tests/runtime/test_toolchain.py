@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from layoutc.hardware.cpu import host_architecture
+from layoutc.runtime.hardware.cpu import host_architecture
 from layoutc.runtime.toolchain import CompileError, Compiler, NoCompilerError, find_compiler, find_program
 from tests.support.harness import compiler_named
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from benchmarks import arm, fast, peer_arm, regression_guards
-from layoutc.hardware.costs import core_named
-from layoutc.hardware.defaults import default_layout
 from layoutc.measure.choices import formats
 from layoutc.measure.cycles_kernel import GEMM, GEMV
+from layoutc.runtime.hardware.costs import core_named
+from layoutc.runtime.hardware.defaults import default_layout
 
 pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
 

@@ -8,8 +8,8 @@ import pytest
 from benchmarks import formats, peer_host
 from benchmarks.timing import verdict
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_target
 from layoutc.measure.timing import Sample, alternate, together
+from layoutc.runtime.hardware.cpu import host_target
 
 
 def test_contenders_take_turns_in_an_order_that_reverses():

@@ -23,9 +23,9 @@ import numpy as np
 import pytest
 
 from layoutc.compiler.targets import ATTENTION_TARGETS, target_named
-from layoutc.hardware.cpu import host_architecture, runnable_attention_targets, runnable_targets
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.cache import cached
+from layoutc.runtime.hardware.cpu import host_architecture, runnable_attention_targets, runnable_targets
 from layoutc.runtime.toolchain import CompileError, find_compiler, find_program, working_compilers
 from tests.support.folders import DEV_CACHE, INSTALLED, ROOT
 from tests.support.needs import require

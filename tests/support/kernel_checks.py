@@ -14,8 +14,8 @@ from layoutc.compiler import reference
 from layoutc.compiler.language import interleave
 from layoutc.compiler.language.builtin import source_layouts
 from layoutc.compiler.targets import TARGET_NAMES, target_named
-from layoutc.hardware.defaults import default_layout
 from layoutc.runtime.check import weight_limits, within_rounding
+from layoutc.runtime.hardware.defaults import default_layout
 from layoutc.runtime.sources import read_layout
 from tests.support.harness import Machine
 

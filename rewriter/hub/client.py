@@ -9,8 +9,8 @@ from typing import Any
 
 from httpx2 import Client, Request, Response, Timeout, TimeoutException, codes
 
-from layoutc.hub.failures import GivenUp, silence
-from layoutc.hub.library import constants, utils
+from layoutc.rewriter.hub.failures import GivenUp, silence
+from layoutc.rewriter.hub.library import constants, utils
 
 Say = Callable[[str], object]
 _MOST_WAITS, _MOST_SECONDS = 5, 30  # for one request, in all

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from httpx2 import HTTPError, InvalidURL, TimeoutException
 
 from layoutc.errors import LayoutcError
-from layoutc.hub.access import is_hugging_faces_choice
-from layoutc.hub.library import constants, errors
+from layoutc.rewriter.hub.access import is_hugging_faces_choice
+from layoutc.rewriter.hub.library import constants, errors
 
 OFFLINE = "it is not in the Hugging Face cache, and this is offline mode. Go online (unset HF_HUB_OFFLINE) to fetch it."
 

@@ -3,7 +3,7 @@
 import pytest
 
 from layoutc.errors import LayoutcError
-from layoutc.hub import choosing
+from layoutc.rewriter.hub import choosing
 
 FILES = [
     "README.md",

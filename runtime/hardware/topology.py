@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from layoutc.hardware.allowance import usable_cpus
-from layoutc.hardware.cpu import sysctl
+from layoutc.runtime.hardware.allowance import usable_cpus
+from layoutc.runtime.hardware.cpu import sysctl
 
 _LITTLE = 0.7  # a core with less than this share of the best one's capacity
 _USUAL_LITTLE_SPEED = 0.35

@@ -5,14 +5,14 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from layoutc.auto import command as options
-from layoutc.auto import obstacles, store
-from layoutc.auto.command import Command, Option
 from layoutc.errors import LayoutcError
-from layoutc.hub import choosing
+from layoutc.rewriter.auto import command as options
+from layoutc.rewriter.auto import obstacles, store
+from layoutc.rewriter.auto.command import Command, Option
+from layoutc.rewriter.hub import choosing
 
 if TYPE_CHECKING:  # huggingface_hub takes longer to import than all the rest
-    from layoutc.hub.repository import Repository
+    from layoutc.rewriter.hub.repository import Repository
 
 _TAKE_PROJECTORS = ("server", "cli", "mtmd-cli", "tts")
 _HEAD_FOR = {
@@ -95,7 +95,7 @@ class _Substitution:
                 add(options.DRAFT, choosing.best_companion(repository.files, model, head, tag))
 
     def _open(self, name: str) -> tuple["Repository", str]:
-        from layoutc.hub.repository import open_repository
+        from layoutc.rewriter.hub.repository import open_repository
 
         repository, tag = choosing.split_name(name)
         token, offline = self.command.value(options.TOKEN), bool(self.command.switch(options.OFFLINE))

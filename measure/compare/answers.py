@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from math import isfinite
 from pathlib import Path
 
-from layoutc.compare.settings import DEFAULT, NO_REPACK, OURS, Settings
 from layoutc.errors import LayoutcError, printable
 from layoutc.measure.bench_llama import PLAIN, Contender
+from layoutc.measure.compare.settings import DEFAULT, NO_REPACK, OURS, Settings
 from layoutc.text_files import read_text
 
 CHUNK = 512  # tokens, of which the second half are scored

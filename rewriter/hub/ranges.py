@@ -8,9 +8,9 @@ from pathlib import Path
 from httpx2 import TransportError
 
 from layoutc.errors import LayoutcError
-from layoutc.hub.failures import explained
-from layoutc.hub.library import constants, utils
 from layoutc.rewriter.files import FileState, Input
+from layoutc.rewriter.hub.failures import explained
+from layoutc.rewriter.hub.library import constants, utils
 from layoutc.rewriter.limits import MIB
 
 _MOST_AHEAD = 4 * MIB

@@ -18,7 +18,7 @@ EMPTY = dict.fromkeys(
 
 
 def printed_by(code, env):
-    command = [sys.executable, "-c", f"from layoutc.hub import repository\n{code}"]
+    command = [sys.executable, "-c", f"from layoutc.rewriter.hub import repository\n{code}"]
     environment = os.environ | {name: str(value) for name, value in env.items()}
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.split()
 

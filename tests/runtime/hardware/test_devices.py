@@ -5,9 +5,9 @@ import pytest
 
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
-from layoutc.hardware.costs import CORE_NAMES
-from layoutc.hardware.devices import device_named, known_devices
-from layoutc.hardware.topology import Cores, linux_cores
+from layoutc.runtime.hardware.costs import CORE_NAMES
+from layoutc.runtime.hardware.devices import device_named, known_devices
+from layoutc.runtime.hardware.topology import Cores, linux_cores
 
 NAMES = ("title", "system", "target", "core")
 

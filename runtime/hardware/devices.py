@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from layoutc.errors import LayoutcError
-from layoutc.hardware.memory import Memory, memory_named
+from layoutc.runtime.hardware.memory import Memory, memory_named
 from layoutc.text_files import read_text
 
 HOST = "host"
@@ -114,7 +114,7 @@ def known_devices() -> Mapping[str, Device]:
 
 
 def _host() -> Device:
-    from layoutc.hardware.cpu import host_name, host_target
+    from layoutc.runtime.hardware.cpu import host_name, host_target
 
     system = "macos" if sys.platform == "darwin" else "android" if hasattr(sys, "getandroidapilevel") else "linux"
     return Device(HOST, host_name(), host_target(), system=system)
@@ -177,7 +177,7 @@ def _device(name: str, figures: Mapping[str, Figure]) -> Device:
 def _checked(device: Device) -> Device:
     """Fills in what a user's file may leave out: the core from the target, or the target from the core."""
     from layoutc.compiler.targets import target_named
-    from layoutc.hardware.costs import core_for_target, core_named
+    from layoutc.runtime.hardware.costs import core_for_target, core_named
 
     if device.bandwidth is None:
         raise LayoutcError("it needs bandwidth (GB/s), or memory and bus_bits")

@@ -2,12 +2,12 @@ import os
 
 import pytest
 
-from layoutc.hardware import allowance, topology
-from layoutc.hardware.allowance import usable_cpus, usable_memory
-from layoutc.hardware.topology import Cores, host_cores
 from layoutc.measure import peaks
 from layoutc.measure.peaks import Peaks
 from layoutc.report import forecast, host
+from layoutc.runtime.hardware import allowance, topology
+from layoutc.runtime.hardware.allowance import usable_cpus, usable_memory
+from layoutc.runtime.hardware.topology import Cores, host_cores
 
 MIB = 1 << 20
 PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from layoutc import __version__
-from layoutc.compare.answers import CHUNK, Answers, NotScored, Scorer, Text
-from layoutc.compare.forms import Forms
-from layoutc.compare.programs import Programs
-from layoutc.compare.settings import EXACT, FAST, NO_REPACK, OURS, Settings, contenders, trained_context
-from layoutc.compare.speeds import SPEEDS, Figures, Timer
 from layoutc.errors import LayoutcError
-from layoutc.hardware.allowance import usable_memory
-from layoutc.hardware.cpu import host_name
 from layoutc.measure.bench_llama import Contender, Run
+from layoutc.measure.compare.answers import CHUNK, Answers, NotScored, Scorer, Text
+from layoutc.measure.compare.forms import Forms
+from layoutc.measure.compare.programs import Programs
+from layoutc.measure.compare.settings import EXACT, FAST, NO_REPACK, OURS, Settings, contenders, trained_context
+from layoutc.measure.compare.speeds import SPEEDS, Figures, Timer
 from layoutc.measure.timing import Sample
 from layoutc.rewriter.model import Model
+from layoutc.runtime.hardware.allowance import usable_memory
+from layoutc.runtime.hardware.cpu import host_name
 
 Say = Callable[[str], object]
 

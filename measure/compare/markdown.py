@@ -4,11 +4,11 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from layoutc.compare.answers import Answers
-from layoutc.compare.comparison import Comparison, best_stock
-from layoutc.compare.settings import DEFAULT, EXACT, NO_REPACK, OURS
-from layoutc.compare.speeds import SPEEDS
 from layoutc.errors import printable
+from layoutc.measure.compare.answers import Answers
+from layoutc.measure.compare.comparison import Comparison, best_stock
+from layoutc.measure.compare.settings import DEFAULT, EXACT, NO_REPACK, OURS
+from layoutc.measure.compare.speeds import SPEEDS
 from layoutc.measure.timing import Sample
 from layoutc.words import plural, rate_text, size_text
 

@@ -3,7 +3,7 @@
 import os
 from typing import Literal
 
-from layoutc.hub.library import constants
+from layoutc.rewriter.hub.library import constants
 
 
 def endpoint() -> str:

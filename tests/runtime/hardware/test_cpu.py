@@ -10,7 +10,7 @@ import pytest
 from layoutc.bridge.core import core_files, include_flags, registry_text
 from layoutc.compiler.targets import TARGET_NAMES, target_named
 from layoutc.compiler.targets.target import X86Feature
-from layoutc.hardware import cpu
+from layoutc.runtime.hardware import cpu
 from tests.support.harness import arm_python, compile_c, compiler_named
 
 FEATURES = {feature for name in TARGET_NAMES for feature in target_named(name).needs}
@@ -62,7 +62,9 @@ def test_avx512_without_vnni_keeps_its_wide_attention(monkeypatch):
     ],
 )
 def test_emulated_arm_cores(core, targets):
-    assert arm_python(core, "from layoutc.hardware import cpu; print(*cpu.runnable_targets())").strip() == targets
+    assert (
+        arm_python(core, "from layoutc.runtime.hardware import cpu; print(*cpu.runnable_targets())").strip() == targets
+    )
 
 
 @pytest.mark.toolchains
@@ -123,7 +125,7 @@ def test_python_finds_avx_vnni_if_it_may_have_an_executable_page(monkeypatch, fr
 @pytest.mark.qemu
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs this Python")
 def test_an_emulated_x86_core_is_not_taken_for_the_host():
-    script = "from layoutc.hardware import cpu; print(*cpu.runnable_targets())"
+    script = "from layoutc.runtime.hardware import cpu; print(*cpu.runnable_targets())"
     assert subprocess.check_output(["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", script]) == b"portable\n"
 
 

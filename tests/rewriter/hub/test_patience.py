@@ -6,7 +6,7 @@ from email.utils import formatdate
 import pytest
 from httpx2 import Response
 
-from layoutc.hub.client import asked_wait
+from layoutc.rewriter.hub.client import asked_wait
 from tests.support.hub import STEPS
 
 BRIEF = {"HF_HUB_ETAG_TIMEOUT": 2, "HF_HUB_DOWNLOAD_TIMEOUT": 1}

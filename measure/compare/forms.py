@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layoutc.errors import LayoutcError
-from layoutc.hardware.cpu import host_target
 from layoutc.rewriter import restore, rewrite
 from layoutc.rewriter.cautions import nothing_to_interleave
 from layoutc.rewriter.model import Model
 from layoutc.rewriter.plan import Options, plan_model
 from layoutc.rewriter.stores import scratch_folder
+from layoutc.runtime.hardware.cpu import host_target
 
 
 class Forms(NamedTuple):

@@ -3,10 +3,10 @@ import pytest
 from layoutc.compiler.language import interleave
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
-from layoutc.hardware.costs import CORE_NAMES, core_for_target, core_named
-from layoutc.hardware.defaults import default_layout, default_layouts
 from layoutc.measure.choices import formats
 from layoutc.measure.cycles_kernel import GEMM, GEMV, KernelModel, arm_compiler
+from layoutc.runtime.hardware.costs import CORE_NAMES, core_for_target, core_named
+from layoutc.runtime.hardware.defaults import default_layout, default_layouts
 
 
 @pytest.mark.parametrize("name", CORE_NAMES)

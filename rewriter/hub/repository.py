@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from layoutc.errors import LayoutcError
-from layoutc.hub import access, choosing, client
-from layoutc.hub.client import Say
-from layoutc.hub.failures import OFFLINE, explained
-from layoutc.hub.library import HfApi, RepoFile, constants, empty_as_unset, hf_hub_url, utils
+from layoutc.rewriter.hub import access, choosing, client
+from layoutc.rewriter.hub.client import Say
+from layoutc.rewriter.hub.failures import OFFLINE, explained
+from layoutc.rewriter.hub.library import HfApi, RepoFile, constants, empty_as_unset, hf_hub_url, utils
 from layoutc.shard_names import ShardName
 from layoutc.words import size_text
 
@@ -44,7 +44,7 @@ class Repository:
 
     def header(self, file: str) -> "Model":
         """Only the headers of its set are read."""
-        from layoutc.hub.ranges import RemoteInput
+        from layoutc.rewriter.hub.ranges import RemoteInput
         from layoutc.rewriter.model import model_from, open_model
         from layoutc.rewriter.shard import Shard, read_shard
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from layoutc.compare.forms import Forms
 from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.errors import LayoutcError
 from layoutc.measure.bench_llama import LAYOUTC, PLAIN, RUNTIME_REPACK, Contender, cases
+from layoutc.measure.compare.forms import Forms
 from layoutc.rewriter.model import Model
 
 DEFAULT, NO_REPACK, EXACT, FAST = "default", "--repack 0", "layoutc", "layoutc --fast"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from layoutc.compare.settings import DEFAULT, NO_REPACK, OURS, Settings
 from layoutc.measure.bench_llama import Contender
+from layoutc.measure.compare.settings import DEFAULT, NO_REPACK, OURS, Settings
 from layoutc.measure.timing import Sample, alternate, take_turns
 
 SPEEDS = ("prefill_tps", "decode_tps")
