@@ -33,7 +33,7 @@ class Generated:
 
 
 @dataclass(frozen=True)
-class _Door:
+class _Descriptor:
     """The fields of `struct layoutc_kernel` that depend on the target."""
 
     token_group: int
@@ -51,7 +51,7 @@ class _Door:
     def text(self, shared: Mapping[str, object], rounds: bool = False) -> str:
         act_format = hashlib.sha256(self.act_format.encode()).hexdigest()[:16]
         rounding = {"fewest_rounded": FEWEST_ROUNDED * rounds, "rounding": "&rounding" if rounds else "NULL"}
-        return Template(_text("door.c")).substitute({**shared, **asdict(self), **rounding}, act_format=act_format)
+        return Template(_text("descriptor.c")).substitute({**shared, **asdict(self), **rounding}, act_format=act_format)
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ class _TargetCode:
 
     prelude: str
     code: str
-    door: _Door
+    descriptor: _Descriptor
     plan: str
     operations: Mapping[str, Mapping[str, float]]
     warning: str | None
     program: Program | None = None
-    rounding_door: _Door | None = None
+    rounding_descriptor: _Descriptor | None = None
 
 
 def generate(layout: Layout, target_name: str, schedule: Schedule | None = None, fast: bool = False) -> Generated:
@@ -86,16 +86,18 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None,
         "block_bytes": layout.format.block_bytes,
         "act_scale_span": layout.format.act_scale_span,
     }
-    rounding = specific.rounding_door
-    doors = [f"static const struct layoutc_kernel rounding = {rounding.text(fields)}"] if rounding else []
-    exact = specific.door.text(fields, rounds=bool(rounding))
+    rounding = specific.rounding_descriptor
+    descriptors = [f"static const struct layoutc_kernel rounding = {rounding.text(fields)}"] if rounding else []
+    exact = specific.descriptor.text(fields, rounds=bool(rounding))
     source = Template(_text("source.c")).substitute(
         fields,
         pragmas=_text("pragmas.h"),
         abi=_text("kernel.h"),
         prelude=specific.prelude,
         code="\n".join([scalar.HELPERS, scalar.emit_repack(layout), scalar.emit_dequantize(layout), specific.code]),
-        doors="\n".join([*doors, f"const struct layoutc_kernel LAYOUTC_SYMBOL({layout.name}_kernel) = {exact}"]),
+        descriptors="\n".join(
+            [*descriptors, f"const struct layoutc_kernel LAYOUTC_SYMBOL({layout.name}_kernel) = {exact}"]
+        ),
     )
     warnings = (f"{layout.name} on {target.name}: {specific.warning}",) if specific.warning else ()
     header = Template(_text("header.h")).substitute(fields)
@@ -113,7 +115,7 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
     lowered = lower_plan(plan)
     program = whole_kernel(lowered)
     gemvs = (plan.streams[0], *plan.other_gemvs)
-    door = _Door(
+    descriptor = _Descriptor(
         token_group=plan.activations.group,
         row_step=lcm(*map(plan.rows, (plan.sweep, *gemvs))),
         token_step=plan.sweep.tokens,
@@ -124,13 +126,13 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
         scratch_bytes=scratch_bytes(lowered),
         stream_counts=sum({count for count in map(len, map(plan.tiles, gemvs)) if count.bit_count() == 1}),
     )
-    rounding_door = None
+    rounding_descriptor = None
     if plan.rounded and any(function.name == "matmul_rounded" for function in program.functions):
-        rounding_door = replace(
-            door,
+        rounding_descriptor = replace(
+            descriptor,
             row_step=plan.rows(plan.rounded),
             token_step=plan.rounded.tokens,
-            act_format=f"{door.act_format} in runs",
+            act_format=f"{descriptor.act_format} in runs",
             quantize="quantize_in_runs",
             matmul="matmul_rounded",
             matmul_as="matmul_rounded_as",
@@ -138,12 +140,12 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
     return _TargetCode(
         prelude=target.isa.prelude,
         code=c_text(program),
-        door=door,
+        descriptor=descriptor,
         plan=describe.plan_text(lowered),
         operations=describe.operation_counts(lowered),
         warning=advice.mismatch(plan),
         program=program,
-        rounding_door=rounding_door,
+        rounding_descriptor=rounding_descriptor,
     )
 
 
@@ -154,7 +156,7 @@ def _scalar_code(layout: Layout, warning: str | None) -> _TargetCode:
     return _TargetCode(
         prelude="",
         code=scalar.emit_portable(layout),
-        door=_Door(token_group=1, row_step=layout.rows, token_step=1, act_format=act_format),
+        descriptor=_Descriptor(token_group=1, row_step=layout.rows, token_step=1, act_format=act_format),
         plan="plain C: each tile is decoded once, then multiplied with exact integer sums",
         operations={"gemv": multiply_adds | decoding, "gemm": multiply_adds},
         warning=warning,

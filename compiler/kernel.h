@@ -10,10 +10,10 @@ struct layoutc_access {
     int64_t prefetch;       /* bytes ahead, shared among the streams; 0 or more */
     int64_t prefetch_level; /* the cache that they are fetched into, for one token: 1 or 2 */
     int64_t panel_bytes;    /* of unpacked weights, which many tokens meet in the L1 cache */
-    int64_t slab_bytes;     /* of their activations, which stay in the L2 cache */
+    int64_t l2_block_bytes; /* of their activations, which stay in the L2 cache */
 };
 
-/* The wide door to a generated kernel, for callers that own threads, such as the llama.cpp bridge.
+/* The descriptor of a generated kernel, for callers that own threads, such as the llama.cpp bridge.
    It may change between releases: check `abi` first. That stays the same when fields are added at the end, so a
    caller must not be built with a later release's declaration than the kernel's.
 

@@ -34,7 +34,7 @@ class Array:
 
 
 @dataclass(frozen=True, order=True)
-class Book:
+class Codebook:
     """A table whose entries are rows of `width` integers."""
 
     levels: tuple[int, ...]  # the integers that occur, rising
@@ -48,25 +48,25 @@ class Book:
 
 @dataclass(frozen=True, order=True)
 class Reading:
-    """Where in its row of a book a weight lies: at the number that some digits of k spell, less `first`."""
+    """Where in its row of a codebook a weight lies: at the number that some digits of k spell, less `first`."""
 
-    book: Book
+    codebook: Codebook
     digits: tuple[int, ...]  # neighbours, lowest first
     first: int
 
     def column(self, k: int) -> int | None:
         """None outside the row, where the weight is 0."""
         column = (k >> self.digits[0]) % (1 << len(self.digits)) - self.first
-        return column if 0 <= column < self.book.width else None
+        return column if 0 <= column < self.codebook.width else None
 
     @property
     def has_gaps(self) -> bool:
-        return self.first > 0 or (1 << len(self.digits)) - self.first > self.book.width
+        return self.first > 0 or (1 << len(self.digits)) - self.first > self.codebook.width
 
 
 @dataclass(frozen=True)
 class Factor:
-    """`array + offset`, `table[array] + offset`, or else one of `floats[array]` and `book[array][column]`.
+    """`array + offset`, `table[array] + offset`, or else one of `floats[array]` and `codebook[array][column]`.
 
     Only integers take an offset. An array that is looked up is unsigned, and has an entry for each of its values.
     """
@@ -93,13 +93,13 @@ class Factor:
     def is_sign(self) -> bool:
         """It is looked up, and is 1 or -1 at every weight."""
         if self.reading:
-            return not self.reading.has_gaps and self.reading.book.levels == (-1, 1)
+            return not self.reading.has_gaps and self.reading.codebook.levels == (-1, 1)
         return self.table is not None and {entry + self.offset for entry in self.table} == {-1, 1}
 
     @property
-    def written_table(self) -> Book | tuple[float, ...] | None:
+    def written_table(self) -> Codebook | tuple[float, ...] | None:
         """What it looks up in the formula, if anything."""
-        return self.reading.book if self.reading else self.table or self.floats
+        return self.reading.codebook if self.reading else self.table or self.floats
 
     @property
     def float_table(self) -> tuple[float, ...] | None:
@@ -111,7 +111,7 @@ class Factor:
         values = np.arange(1 << self.array.bits, dtype=np.int64)
         if self.reading:
             column = self.reading.column(k)
-            return np.zeros_like(values) if column is None else self.reading.book.rows[:, column]
+            return np.zeros_like(values) if column is None else self.reading.codebook.rows[:, column]
         if self.array.kind == "i":
             values[len(values) // 2 :] -= len(values)
         return (values if self.table is None else np.array(self.table, np.int64)) + self.offset
@@ -120,7 +120,7 @@ class Factor:
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest value of an integer factor."""
         if self.reading:
-            levels = self.reading.book.levels + (0,) * self.reading.has_gaps
+            levels = self.reading.codebook.levels + (0,) * self.reading.has_gaps
             return min(levels), max(levels)
         if self.table is not None:
             return min(self.table) + self.offset, max(self.table) + self.offset

@@ -19,7 +19,7 @@ static void round_scales(void *act, int64_t tokens, int64_t k) {
 }
 
 $symbols
-$doors
+$descriptors
 static const struct layoutc_kernel *for_batch(int64_t tokens) {
     const struct layoutc_kernel *exact = &LAYOUTC_SYMBOL(${name}_kernel);
     return exact->rounding && tokens >= exact->fewest_rounded ? exact->rounding : exact;

@@ -1,4 +1,4 @@
-/* libFuzzer's door to the bridge's GGUF header parser. Run it with fuzz/bridge_header.sh. */
+/* libFuzzer's entry point to the bridge's GGUF header parser. Run it with fuzz/bridge_header.sh. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <stdlib.h>

@@ -55,12 +55,12 @@ def repack_library(layout: Layout, compiler: Compiler) -> Path:
     def source() -> str:
         from layoutc.compiler import scalar
 
-        doors = (
+        entry_points = (
             f"void repack_{way}(void *dst, const void *src, int64_t rows, int64_t k) {{ {way}(dst, src, rows, k); }}"
             for way in ("pack", "unpack")
         )
         includes = (f"#include <{name}.h>" for name in ("stddef", "stdint", "string"))
-        return "\n".join([*includes, scalar.HELPERS, scalar.emit_repack(layout), *doors, ""])
+        return "\n".join([*includes, scalar.HELPERS, scalar.emit_repack(layout), *entry_points, ""])
 
     return compiled(("repack", digest(layout), generator_version()), source, compiler, ["-shared"], ".so")
 

@@ -116,7 +116,9 @@ class Kernels(_CompiledRepacker):
     """One layout, compiled for one target."""
 
     def __init__(self, layout: Layout, target: str, path: Path, warnings: Iterable[str] = ()) -> None:
-        super().__init__(layout, path, layout.name, f"{_door()} extern struct layoutc_kernel {layout.name}_kernel;")
+        super().__init__(
+            layout, path, layout.name, f"{_descriptor_type()} extern struct layoutc_kernel {layout.name}_kernel;"
+        )
         self.target, self.path, self.warnings = target, path, tuple(warnings)
         self._kernel = getattr(self._library, f"{layout.name}_kernel")
         self._rounds = bool(self._kernel.rounding)
@@ -180,7 +182,7 @@ def aligned_bytes(size: int) -> Bytes:
 
 
 @cache
-def _door() -> str:
+def _descriptor_type() -> str:
     """struct layoutc_kernel, without the directives that cffi cannot read."""
     lines = files("layoutc.compiler").joinpath("kernel.h").read_text().splitlines(keepends=True)
     return "".join(line for line in lines if not line.startswith("#"))

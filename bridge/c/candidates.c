@@ -5,13 +5,15 @@
     {.streams = count, .ahead = 512, .level = cache}, {.streams = count, .ahead = 2048, .level = cache},              \
         {.streams = count, .ahead = 4096, .level = cache}, {.streams = count, .ahead = 8192, .level = cache}
 #define INTO_EACH_CACHE(count) AT_EACH_DISTANCE(count, 1), AT_EACH_DISTANCE(count, 2)
-#define WITH_EACH_SLAB(kib)                                                                                           \
-    {.panel_kib = kib, .slab_kib = 128}, {.panel_kib = kib, .slab_kib = 320}, {.panel_kib = kib, .slab_kib = 768}
+#define WITH_EACH_L2_BLOCK(kib)                                                                                       \
+    {.panel_kib = kib, .l2_block_kib = 128}, {.panel_kib = kib, .l2_block_kib = 320},                                 \
+        {.panel_kib = kib, .l2_block_kib = 768}
 #define COUNT(list) (int)(sizeof list / sizeof *list)
 
 static const struct lc_candidate for_one[] = {{0}, INTO_EACH_CACHE(1), INTO_EACH_CACHE(2), INTO_EACH_CACHE(4)};
 static const struct lc_candidate for_few[] = {{0}, AT_EACH_DISTANCE(0, 0)};
-static const struct lc_candidate for_many[] = {{0}, WITH_EACH_SLAB(20), WITH_EACH_SLAB(32), WITH_EACH_SLAB(48)};
+static const struct lc_candidate for_many[] = {{0}, WITH_EACH_L2_BLOCK(20), WITH_EACH_L2_BLOCK(32),
+                                               WITH_EACH_L2_BLOCK(48)};
 _Static_assert(COUNT(for_one) <= MOST_CANDIDATES, "the longest list fits a contest");
 
 const struct lc_candidate *lc_candidates(enum lc_batch batch) {
@@ -28,7 +30,7 @@ struct layoutc_access lc_access_of(const struct lc_candidate *candidate, kernel 
     if (candidate->ahead) access.prefetch = candidate->ahead * access.streams;
     if (candidate->level) access.prefetch_level = candidate->level;
     if (candidate->panel_kib) access.panel_bytes = candidate->panel_kib * 1024;
-    if (candidate->slab_kib) access.slab_bytes = candidate->slab_kib * 1024;
+    if (candidate->l2_block_kib) access.l2_block_bytes = candidate->l2_block_kib * 1024;
     return access;
 }
 
@@ -37,6 +39,7 @@ void lc_describe_candidate(char text[CANDIDATE_TEXT], const struct lc_candidate 
     if (each->streams)
         snprintf(text, room, "streams %d, prefetch %d bytes into L%d", each->streams, each->ahead, each->level);
     else if (each->ahead) snprintf(text, room, "prefetch %d bytes", each->ahead);
-    else if (each->panel_kib) snprintf(text, room, "panel %d KiB, slab %d KiB", each->panel_kib, each->slab_kib);
+    else if (each->panel_kib)
+        snprintf(text, room, "panel %d KiB, L2 block %d KiB", each->panel_kib, each->l2_block_kib);
     else snprintf(text, room, "the kernel's own schedule");
 }

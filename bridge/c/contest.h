@@ -8,7 +8,7 @@ enum lc_batch { NO_BATCH, ONE_TOKEN, FEW_TOKENS, MANY_TOKENS };
 
 /* candidates.c. A field of 0 leaves the kernel's own choice, and a batch's first candidate is all zeros. */
 struct lc_candidate {
-    int streams, ahead /* bytes, in each stream */, level, panel_kib, slab_kib;
+    int streams, ahead /* bytes, in each stream */, level, panel_kib, l2_block_kib;
 };
 enum { MOST_CANDIDATES = 32, CANDIDATE_TEXT = 96 };
 const struct lc_candidate *lc_candidates(enum lc_batch batch);

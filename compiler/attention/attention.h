@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* The door to generated attention, for callers that own threads, such as the llama.cpp bridge.
+/* The descriptor of generated attention, for callers that own threads, such as the llama.cpp bridge.
    It may change between releases: check `abi` first. */
 
 /* Rows that each lie in one piece. Strides count bytes. */

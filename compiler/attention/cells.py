@@ -7,8 +7,8 @@ from functools import reduce
 from layoutc.compiler.attention.cache_types import PIECE
 from layoutc.compiler.attention.plan import has_blocks
 from layoutc.compiler.ir.graph import Graph
-from layoutc.compiler.ir.nodes import Address, Index, Node, Value, least
-from layoutc.compiler.ir.operations import PART
+from layoutc.compiler.ir.nodes import Address, Index, Node, Value, minimum
+from layoutc.compiler.ir.operations import LANE128
 from layoutc.compiler.model import Array, Factor, Layout, Term
 from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.factors import Factors, fits_byte
@@ -22,7 +22,7 @@ _BROADCASTS = {"f16": "broadcast_half", "f32": "broadcast_float"}
 def piece_offset(layout: Layout, slot: Index, size: Index) -> Index:
     """Where the piece that starts at this slot lies, in a row of `size` values."""
     piece_bytes = layout.format.block_bytes
-    return slot // PIECE * piece_bytes if has_blocks(layout) else least(slot, size - PIECE) * (piece_bytes // PIECE)
+    return slot // PIECE * piece_bytes if has_blocks(layout) else minimum(slot, size - PIECE) * (piece_bytes // PIECE)
 
 
 class Cells(Factors):
@@ -49,7 +49,7 @@ class Cells(Factors):
         """The factor that differs from value to value, plus `bias`. Each part takes 16 from a cell, from some k on."""
         (factor,) = (each for term in self.layout.format.terms for each in term.factors if each.array.per_weight)
         assert fits_byte(factor), "a cache type's integers fit a byte"
-        return self.bytes_of(factor, -bias, [Element(cell, k + each) for cell, k in parts for each in range(PART)])
+        return self.bytes_of(factor, -bias, [Element(cell, k + each) for cell, k in parts for each in range(LANE128)])
 
     def block_scales(self, cells: Sequence[int]) -> list[Value]:
         """The rest of each term, first of the one that has `integers`. The cells share the lanes evenly."""
@@ -88,9 +88,9 @@ class Cells(Factors):
 
     def _widened(self, factor: Factor, cell: int, k: int, byte: int) -> Value:
         assert fits_byte(factor), "a cache type's integers fit a byte"
-        sixteen = [Element(cell, k - k % PART + each) for each in range(PART)]
-        values = self.bytes_of(factor, 0, sixteen * (self.isa.vector_bytes // PART))
-        index = (k % PART + lane if each == byte else ZERO for lane in range(self.isa.lanes) for each in range(4))
+        sixteen = [Element(cell, k - k % LANE128 + each) for each in range(LANE128)]
+        values = self.bytes_of(factor, 0, sixteen * (self.isa.vector_bytes // LANE128))
+        index = (k % LANE128 + lane if each == byte else ZERO for lane in range(self.isa.lanes) for each in range(4))
         return self.build("to_floats", self.build("shuffle", values, self.build.constant(index)))
 
     def load(self, windows: list[Place]) -> Value:

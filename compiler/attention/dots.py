@@ -12,7 +12,7 @@ from layoutc.compiler.attention.sums import COUNT, Turn, accumulator, pointer
 from layoutc.compiler.ir.body import Body, OpenLoop
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import Address, Function, Index, Value, Variable
-from layoutc.compiler.ir.operations import PART
+from layoutc.compiler.ir.operations import LANE128
 from layoutc.compiler.vector.floats import store
 
 # A piece of a query is WORDS words of bytes and then these, each in a run of its own: its scale; what to start a sum
@@ -26,7 +26,7 @@ _PANEL_SCALES = 64  # a cell's piece in the panel holds its bytes, and from here
 def score_few(plan: AttentionPlan, kernel: Kernel) -> Function:
     """Each part of a register takes a cell, and each row a run of its lanes."""
     isa, body, run = plan.target.isa, Body(), kernel.query_run
-    parts = isa.vector_bytes // PART
+    parts = isa.vector_bytes // LANE128
     totals = [accumulator(f"score{number}") for number in range(kernel.cells // parts)]
     together = FEW_POINTERS // parts
     with body.each("cell", 0, COUNT, kernel.cells) as first:
@@ -42,16 +42,18 @@ def score_few(plan: AttentionPlan, kernel: Kernel) -> Function:
 
 
 def _few_turn(plan: AttentionPlan, run: int, queries: Variable, totals: Sequence[Variable]) -> Turn:
-    isa, steps, parts = plan.target.isa, _WORDS // run, plan.target.isa.vector_bytes // PART
+    isa, steps, parts = plan.target.isa, _WORDS // run, plan.target.isa.vector_bytes // LANE128
     turn = Turn(isa, len(totals), f"a piece of {FEW_POINTERS} cells")
     build, reader = turn.build, Cells(turn.build, plan.key, isa)
-    query = [build("broadcast16" if parts > 1 else "load", Address(queries, n * PART)) for n in range(steps + _EXTRAS)]
+    query = [
+        build("broadcast16" if parts > 1 else "load", Address(queries, n * LANE128)) for n in range(steps + _EXTRAS)
+    ]
     for number, total in enumerate(totals):
         cells = range(number * parts, (number + 1) * parts)
         sums = _start(build, plan, query[steps:])
         for step in range(steps):
             half, place = divmod(step, steps // 2)
-            key = reader.integers(plan.key_bias, [(cell, half * PART) for cell in cells])
+            key = reader.integers(plan.key_bias, [(cell, half * LANE128) for cell in cells])
             sums = _dot_repeated(build, plan, sums, query[step], key, place, run)
         _add_terms(turn, total, sums, reader.block_scales(cells), query[steps:])
     return turn
@@ -85,7 +87,7 @@ def unpack_keys(plan: AttentionPlan, kernel: Kernel) -> Function:
     def stores(cells: Cells, out: Variable) -> list[Value]:
         build, found = cells.build, []
         for first in range(0, PIECE, width):
-            integers = cells.integers(plan.key_bias, [(0, k % PIECE) for k in range(first, first + width, PART)])
+            integers = cells.integers(plan.key_bias, [(0, k % PIECE) for k in range(first, first + width, LANE128)])
             found.append(build("store", Address(out, first), integers))
         for number, scale in enumerate(cells.block_scales([0])):
             found.append(build("write_float", Address(out, _PANEL_SCALES + 4 * number), build("first_float", scale)))
@@ -112,7 +114,7 @@ def score_piece(
     for word, (cell, column) in product(range(_WORDS), totals):
         at, previous = 4 * (PIECE * cell + word), sums[cell, column]
         if by_lane:
-            key = build("load", Address(keys, at - at % PART))
+            key = build("load", Address(keys, at - at % LANE128))
             sums[cell, column] = build(by_lane.operation, previous, query(column, word), key, word % 4, name="sum")
         else:
             key = build("broadcast4", Address(keys, at))

@@ -10,8 +10,8 @@ from layoutc.compiler.attention.plan import KEY, LINE, VALUE, AttentionPlan, Ker
 from layoutc.compiler.attention.softmax import CELLS, GROUP, SCORES
 from layoutc.compiler.attention.sums import COUNT, SIZE, Turn, accumulator, pointer
 from layoutc.compiler.ir.body import Body, OpenLoop, indices
-from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Variable, apply, choose
-from layoutc.compiler.ir.operations import PART
+from layoutc.compiler.ir.nodes import Address, Expression, Function, Index, Variable, apply, select
+from layoutc.compiler.ir.operations import LANE128
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Layout
 from layoutc.compiler.vector.floats import floats_at, store
@@ -23,7 +23,7 @@ _AHEAD, _STEP, _SPREAD = indices("ahead step spread")
 
 
 def score(plan: AttentionPlan, kernel: Kernel) -> Function:
-    isa, body, parts = plan.target.isa, Body(), plan.target.isa.vector_bytes // PART
+    isa, body, parts = plan.target.isa, Body(), plan.target.isa.vector_bytes // LANE128
     sums = {(c, r): accumulator(f"score_c{c}_r{r}") for c, r in product(range(kernel.cells), range(kernel.rows))}
     with body.each("cell", 0, COUNT, kernel.cells) as first:
         with over_pieces(body, plan, kernel, first, range(kernel.cells)) as (loop, queries):
@@ -34,13 +34,13 @@ def score(plan: AttentionPlan, kernel: Kernel) -> Function:
                 query = floats_at(turn.build, Address(queries, 4 * PIECE * row + vector * isa.vector_bytes))
                 turn.add(total, query, key_floats)
             turn.end(body, loop)
-        scores = folded("float_add_parts", folded("float_add_pairs", list(sums.values()), PART // 4), parts)
+        scores = folded("float_add_lanes128", folded("float_add_pairs", list(sums.values()), LANE128 // 4), parts)
         for number, value in enumerate(scores):
             store(body, Address(SCORES, (first // kernel.cells * len(scores) + number) * isa.vector_bytes), value)
     if (spread := isa.lanes // len(sums)) > 1:  # each sum still lies in that many parts
         with body.each("at", 0, COUNT * (4 * kernel.rows), isa.vector_bytes) as at:
             registers = [floats_at(apply, Address(SCORES, at * spread + n * isa.vector_bytes)) for n in range(spread)]
-            store(body, Address(SCORES, at), *folded("float_add_parts", registers, spread))
+            store(body, Address(SCORES, at), *folded("float_add_lanes128", registers, spread))
     return score_function(kernel, body)
 
 
@@ -91,13 +91,13 @@ def lookahead(
     for name, field, stride in zip(("key", "value"), (KEY, VALUE), strides, strict=True):
         first = body.let(f"next_{name}", listed(tile, kernel.tile, field))
         distance = body.let(f"{name}_distance", listed(tile, kernel.tile + 1, field) - first)
-        whole = apply("equal", distance, heads * stride)
+        whole = apply("index_equal", distance, heads * stride)
         stretch = listed(tile, cell + kernel.tile, field) + (place - cell * heads - head) * stride
         if field == KEY:
-            found.append((choose(whole, stretch, first), choose(whole, stride, distance)))
+            found.append((select(whole, stretch, first), select(whole, stride, distance)))
         else:  # `weigh` takes one piece of every cell, and then the next
-            step = choose(whole, plan.value.format.block_bytes, distance)
-            found.append((choose(whole, stretch, first), step, choose(whole, kernel.tile, 1)))
+            step = select(whole, plan.value.format.block_bytes, distance)
+            found.append((select(whole, stretch, first), step, select(whole, kernel.tile, 1)))
     return found[0], found[1]
 
 

@@ -66,7 +66,7 @@ def score(plan: AttentionPlan, kernel: Kernel, score_piece: PieceScorer) -> Func
     totals = {(cell, column): accumulator(f"score_c{cell}_v{column // isa.vector_bytes}") for cell, column in places}
     with body.each("cell", 0, COUNT, kernel.cells) as first:
         with body.loop("slot", 0, SIZE, PIECE, unroll=1) as loop:
-            with body.when(apply("equal", number, 0)):  # of the group, among those that share the panel
+            with body.when(apply("index_equal", number, 0)):  # of the group, among those that share the panel
                 _prefetch(body, plan, kernel, first, loop.counter)
             score_piece(body, plan, kernel, first, loop, totals)
         for (cell, column), total in totals.items():

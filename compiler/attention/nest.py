@@ -6,7 +6,7 @@ from layoutc.compiler.attention.plan import CELL_BYTES, HIDDEN, KEY, VALUE, Atte
 from layoutc.compiler.attention.softmax import CAP, CELLS, MASK
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.checker import check
-from layoutc.compiler.ir.nodes import Address, Function, Index, Program, Variable, below, choose, least
+from layoutc.compiler.ir.nodes import Address, Function, Index, Program, Variable, less, minimum, select
 from layoutc.compiler.ir.types import Type
 
 
@@ -41,7 +41,7 @@ def _attend(plan: AttentionPlan, kernel: Kernel, *steps: Function) -> Function:
     value_panel = Address(panels, many.panel_bytes(kernel, key_size))
     with body.each("first", 0, count, kernel.tile) as first:
         tile = body.let("tile", Address(CELLS, first * CELL_BYTES))
-        real = body.let("real", least(count - first, kernel.tile))
+        real = body.let("real", minimum(count - first, kernel.tile))
         scored = body.let("scored", padded(real, kernel.step))
         with body.each("head", 0, heads) as head:
             keys = body.let("head_keys", Address(many.KEYS, head * key_stride))
@@ -61,10 +61,10 @@ def _attend(plan: AttentionPlan, kernel: Kernel, *steps: Function) -> Function:
                 else:
                     body.call(score, scores, group, keys, tile, scored, key_size, *next_keys)
                 # The cap comes first: it would make a hidden cell's score finite.
-                with body.when(below(0.0, CAP)):
+                with body.when(less(0.0, CAP)):
                     body.call(cap, scores, scored * row_bytes, CAP)
-                with body.when(below(plain, first + real)):
-                    biased: Index = choose(below(plain, first), 0, plain - first)
+                with body.when(less(plain, first + real)):
+                    biased: Index = select(less(plain, first), 0, plain - first)
                     body.call(mask, scores, Address(group, kernel.rows_offset), kernel.rows, MASK, tile, biased, real)
                 with body.each("at", real * row_bytes, scored * row_bytes, 4) as at:
                     body.do("write_float", Address(scores, at), HIDDEN)

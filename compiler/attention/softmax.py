@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from layoutc.compiler.attention.plan import COLUMN, HIDDEN, MASK_ROW, ROW_BYTES, SLOPE, Kernel, listed
 from layoutc.compiler.ir.body import Body, indices
-from layoutc.compiler.ir.nodes import Address, Expression, Function, Variable, apply, below, choose
+from layoutc.compiler.ir.nodes import Address, Expression, Function, Variable, apply, less, select
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.floats import floats_at, powers_of_two, splat, store, tanh
@@ -41,10 +41,10 @@ def mask_scores() -> Function:
         with body.each("cell", first, count) as cell:
             bias = body.let("bias", Address(biases, listed(CELLS, cell, COLUMN)))
             bits, score = body.let("bits", apply("read16", bias)), Address(SCORES, (cell * rows + row) * 4)
-            with body.when(below(0, bits)):
-                added = apply("float_times", slope, apply("read_half", bias))
-                biased = apply("float_plus", apply("read_float", score), added)
-                body.do("write_float", score, choose(apply("equal", bits, _MINUS_INFINITY), HIDDEN, biased))
+            with body.when(less(0, bits)):
+                added = apply("scalar_multiply", slope, apply("read_half", bias))
+                biased = apply("scalar_add", apply("read_float", score), added)
+                body.do("write_float", score, select(apply("index_equal", bits, _MINUS_INFINITY), HIDDEN, biased))
     comment = "Adds the mask to the cells from `first` on. For the others it is all zeros."
     return Function("mask_scores", comment, (SCORES, table, rows, MASK, CELLS, first, count), body.statements)
 
@@ -91,6 +91,6 @@ def _across_rows(body: Body, kernel: Kernel, most: Variable) -> Variable:
     """Gives each lane the greatest of all that belong to its row."""
     distance = kernel.rows
     while distance < kernel.lanes:
-        most = body.let(f"most_of_{2 * distance}", apply("float_max", most, apply("exchange", most, distance)))
+        most = body.let(f"most_of_{2 * distance}", apply("float_max", most, apply("butterfly", most, distance)))
         distance *= 2
     return most

@@ -55,7 +55,7 @@ class Turn:
 
     def keep_order(self, value: Value) -> None:
         if self._crowded:
-            self._settled.append(self.build("settle", value))
+            self._settled.append(self.build("compiler_barrier", value))
 
     def end(self, body: Body, loop: OpenLoop, initial: Mapping[Variable, Expression] | None = None) -> None:
         """Writes the rest of the loop's body. Without `initial`, the sums start from zero."""

@@ -18,25 +18,25 @@ class Node:
     reads: int
 
     def __add__(self, other: "Index") -> "Index":
-        return self if other == 0 else apply("plus", self, other)
+        return self if other == 0 else apply("index_add", self, other)
 
     def __sub__(self, other: "Index") -> "Index":
-        return self if other == 0 else apply("minus", self, other)
+        return self if other == 0 else apply("index_subtract", self, other)
 
     def __mul__(self, other: "Index") -> "Index":
-        return self if other == 1 else 0 if other == 0 else apply("times", self, other)
+        return self if other == 1 else 0 if other == 0 else apply("index_multiply", self, other)
 
     def __floordiv__(self, other: "Index") -> "Index":
-        return self if other == 1 else apply("over", self, other)
+        return self if other == 1 else apply("index_divide", self, other)
 
     def __mod__(self, other: "Index") -> "Index":
-        return 0 if other == 1 else apply("modulo", self, other)
+        return 0 if other == 1 else apply("index_modulo", self, other)
 
     def __rsub__(self, other: int) -> "Index":
-        return apply("minus", other, self)
+        return apply("index_subtract", other, self)
 
     def __rfloordiv__(self, other: int) -> "Index":
-        return apply("over", other, self)
+        return apply("index_divide", other, self)
 
     def __radd__(self, other: int) -> "Index":
         return self + other
@@ -54,7 +54,7 @@ class Variable(Node):
 
 @dataclass(eq=False, slots=True)
 class Value(Node):
-    """An operation's result. The last three fields serve while it is part of a graph: see graph.py."""
+    """An operation's result. The last three fields serve while it is piece of a graph: see graph.py."""
 
     operation: Operation
     arguments: "tuple[Expression, ...]"
@@ -81,21 +81,25 @@ def apply(name: str, *arguments: Expression) -> Value:
     return Value(OPERATIONS[name], arguments)
 
 
-def below(a: Expression, b: Expression) -> Value:
-    return apply("float_below" if type_of(a) is Type.FLOAT else "below", a, b)
+def less(a: Expression, b: Expression) -> Value:
+    return apply("scalar_less" if type_of(a) is Type.FLOAT else "index_less", a, b)
 
 
 def between(low: int, index: Index, high: int) -> Value:
-    return apply("equal", index, low) if low == high else apply("both", below(low - 1, index), below(index, high + 1))
+    return (
+        apply("index_equal", index, low)
+        if low == high
+        else apply("flag_and", less(low - 1, index), less(index, high + 1))
+    )
 
 
-def choose(condition: Expression, then: Expression, otherwise: Expression) -> Value:
+def select(condition: Expression, then: Expression, otherwise: Expression) -> Value:
     kind = {Type.FLOAT: "float", Type.OUTPUT: "output"}.get(type_of(then), "index")
-    return apply(f"choose_{kind}", condition, then, otherwise)
+    return apply(f"select_{kind}", condition, then, otherwise)
 
 
-def least(a: Index, b: Index) -> Index:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else apply("least", a, b)
+def minimum(a: Index, b: Index) -> Index:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else apply("index_min", a, b)
 
 
 def type_of(expression: Expression) -> Type:
@@ -142,11 +146,13 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Reduction:
-    """A variable that each turn of a loop takes from the one before, and that outlives the loop."""
+    """A variable that each iteration of a loop takes from the one before, and that outlives the loop."""
 
     variable: Variable
     initial: Expression
-    next: Expression  # evaluated at the end of a turn, after the reductions before this one have their next values
+    next: (
+        Expression  # evaluated at the end of an iteration, after the reductions before this one have their next values
+    )
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,16 @@ from layoutc.compiler.ir.memory import Bytes, Pointer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import Dot, VectorIsa
 
-PART = 16  # bytes of a register: x86 shuffles stay within a part
+LANE128 = 16  # bytes in a 128-bit lane, which x86 shuffles do not leave
 
-# An integer sum that starts from the bits of ORIGIN is the float ORIGIN + sum / ORIGIN_STEPS, while it stays under
-# ORIGIN_RANGE. A subtraction then does a conversion's work, in half the slots and on any pipe.
-ORIGIN, ORIGIN_BITS, ORIGIN_STEPS, ORIGIN_RANGE = 12.0, 0x41400000, 2**20, 2**22
+# An integer sum that starts from the bits of MAGIC_BIAS is the float MAGIC_BIAS + sum / MAGIC_BIAS_STEPS, while it
+# stays under MAGIC_BIAS_RANGE. A subtraction then does a conversion's work, in half the issue slots and on any pipe.
+MAGIC_BIAS = 12.0
+MAGIC_BIAS_BITS = 0x41400000
+MAGIC_BIAS_STEPS = 2**20
+MAGIC_BIAS_RANGE = 2**22
 
-# Which of the four words of a, and then of b, each gives in every part.
+# Which of the four words of a, and then of b, each gives in every 128-bit lane.
 WORD_SHUFFLES = {
     "even_words": (0, 2, 4, 6),
     "odd_words": (1, 3, 5, 7),
@@ -79,13 +82,13 @@ def _repeated(size: int, values: Any) -> Bytes:
     return np.resize(_bytes(values), size)
 
 
-def _parts(*pointers: Pointer) -> Bytes:
-    return np.concatenate([pointer.read(PART) for pointer in pointers])
+def _lanes128(*pointers: Pointer) -> Bytes:
+    return np.concatenate([pointer.read(LANE128) for pointer in pointers])
 
 
 def _shuffled(a: Bytes, index: Bytes) -> Bytes:
-    within = np.take_along_axis(a.reshape(-1, PART), index.reshape(-1, PART) % PART, axis=1)
-    return np.where(index < PART, within.ravel(), np.uint8(0))
+    within = np.take_along_axis(a.reshape(-1, LANE128), index.reshape(-1, LANE128) % LANE128, axis=1)
+    return np.where(index < LANE128, within.ravel(), np.uint8(0))
 
 
 def _entries(size: int, table: Pointer, *indices: int) -> Bytes:
@@ -133,7 +136,9 @@ def _nothing(*_: object) -> None:
 _SOURCES = (
     _declare("zero() ints", "zeros", lambda size: np.zeros(size, "u1")),
     _declare("zero_floats() floats", "zeros", lambda size: np.zeros(size // 4, "f4")),
-    _declare("origin() ints", "the bits of 12.0 in every lane", lambda size: _repeated(size, np.float32(ORIGIN))),
+    _declare(
+        "magic_bias() ints", "the bits of 12.0 in every lane", lambda size: _repeated(size, np.float32(MAGIC_BIAS))
+    ),
     _declare("splat(word: immediate) ints", "in every lane", lambda size, word: _repeated(size, np.uint32(word))),
     _declare("splat_float(number: float) floats", "in every lane", lambda size, x: np.full(size // 4, x, "f4")),
     _declare("load(p: input) ints", "a register of bytes", lambda size, p: p.read(size)),
@@ -142,8 +147,8 @@ _SOURCES = (
         "a register of bytes, where a C compiler would keep a copy of it in another",
         lambda size, p: p.read(size),
     ),
-    _declare("load_two(p q: input) ints", "each part from its own address", _plain(_parts)),
-    _declare("load_four(p q r s: input) ints", "each part from its own address", _plain(_parts)),
+    _declare("load_two(p q: input) ints", "each 128-bit lane from its own address", _plain(_lanes128)),
+    _declare("load_four(p q r s: input) ints", "each 128-bit lane from its own address", _plain(_lanes128)),
     _declare(
         "load_halves(p: input) floats", "one f16 a lane", lambda size, p: p.read(size // 2).view("f2").astype("f4")
     ),
@@ -154,7 +159,7 @@ _SOURCES = (
     ),
     _declare("broadcast4(p: input) ints", "four bytes, repeated", lambda size, p: _repeated(size, p.read(4))),
     _declare("broadcast8(p: input) ints", "eight bytes, repeated", lambda size, p: _repeated(size, p.read(8))),
-    _declare("broadcast16(p: input) ints", "sixteen bytes, repeated", lambda size, p: _repeated(size, p.read(PART))),
+    _declare("broadcast16(p: input) ints", "sixteen bytes, repeated", lambda size, p: _repeated(size, p.read(LANE128))),
     _declare("broadcast_float(p: input) floats", "an f32 in every lane", _everywhere("f4")),
     _declare("broadcast_half(p: input) floats", "an f16 in every lane", _everywhere("f2")),
     *(
@@ -200,7 +205,7 @@ _SHUFFLES = (
     _declare("repeat8(a: ints, n: immediate) ints", "its nth eight bytes", _lanes("u8", lambda a, n: a[[n] * len(a)])),
     _declare(
         "shuffle(a index: ints) ints",
-        "a[index] within a part; 128 gives 0, and no other may pass 15",
+        "a[index] within a 128-bit lane; 128 gives 0, and no other may pass 15",
         _plain(_shuffled),
     ),
     _declare(
@@ -208,11 +213,13 @@ _SHUFFLES = (
         "the high byte of each 16-bit lane of a, and above it that of b",
         _lanes("u2", lambda a, b: a >> 8 | b & 0xFF00),
     ),
-    _declare("look_up(a index: ints) ints", "a[index] within a part; any index past 15 gives 0", _plain(_shuffled)),
+    _declare(
+        "look_up(a index: ints) ints", "a[index] within a 128-bit lane; any index past 15 gives 0", _plain(_shuffled)
+    ),
     *(
         _declare(
             f"{name}(a b: ints) ints",
-            " ".join(f"{'ab'[pick // 4]}{pick % 4}" for pick in picks) + " in each part",
+            " ".join(f"{'ab'[pick // 4]}{pick % 4}" for pick in picks) + " in each 128-bit lane",
             _lanes("u4", partial(_words, picks)),
         )
         for name, picks in WORD_SHUFFLES.items()
@@ -221,8 +228,8 @@ _SHUFFLES = (
 _INTEGERS = (
     _declare("add8(a b: ints) ints", "a + b", _plain(operator.add)),
     _declare("subtract8(a b: ints) ints", "a - b", _plain(operator.sub)),
-    _declare("half_sum8(a b: ints) ints", "(a + b) >> 1, in 9 bits", _halved(operator.add)),
-    _declare("half_gap8(a b: ints) ints", "(a - b) >> 1, in 9 bits", _halved(operator.sub)),
+    _declare("halving_add8(a b: ints) ints", "(a + b) >> 1, in 9 bits", _halved(operator.add)),
+    _declare("halving_subtract8(a b: ints) ints", "(a - b) >> 1, in 9 bits", _halved(operator.sub)),
     _declare("multiply8(a b: ints) ints", "a * b", _plain(operator.mul)),
     _declare("greater8(a b: ints) ints", "-1 where a > b, or 0", _lanes("i1", lambda a, b: -(a > b).astype("i1"))),
     _declare("negate_if8(a b c: ints) ints", "-a where b & c, or a", lambda _, a, b, c: np.where(b & c, -a, a)),
@@ -237,7 +244,7 @@ _INTEGERS = (
     _declare("multiply_add(sum a b: ints) ints", "sum + a * b", _lanes("i4", lambda total, a, b: total + a * b)),
     _declare(
         "add_pairs(a b: ints) ints",
-        "a0+a1 a2+a3 b0+b1 b2+b3 in each part",
+        "a0+a1 a2+a3 b0+b1 b2+b3 in each 128-bit lane",
         _lanes("i4", lambda a, b: _pair_sums(_words(tuple(range(8)), a, b))),
     ),
     _declare("widen(a: narrow) ints", "the two sums of each lane, added", _lanes("i2", _pair_sums)),
@@ -275,25 +282,25 @@ _FLOATS = (
     _declare("float_max(a b: floats) floats", "the greater; a NaN in b wins, and one in a may", _plain(np.maximum)),
     _declare(
         "float_add_pairs(a b: floats) floats",
-        "a0+a1 a2+a3 b0+b1 b2+b3 in each part",
+        "a0+a1 a2+a3 b0+b1 b2+b3 in each 128-bit lane",
         lambda _, a, b: _words(tuple(range(8)), a, b).reshape(-1, 2).sum(axis=1),
     ),
     _declare(
-        "float_add_parts(a b: floats) floats",
-        "the sum of each two neighbouring parts, of a and then of b",
+        "float_add_lanes128(a b: floats) floats",
+        "the sum of each two neighbouring 128-bit lanes, of a and then of b",
         lambda _, a, b: np.hstack([a, b]).reshape(-1, 2, 4).sum(axis=1).ravel(),
     ),
-    _declare("exchange(a: floats, n: immediate) floats", "lane i ^ n", lambda _, a, n: a[np.arange(len(a)) ^ n]),
+    _declare("butterfly(a: floats, n: immediate) floats", "lane i ^ n", lambda _, a, n: a[np.arange(len(a)) ^ n]),
     _declare("first_float(a: floats) float", "its first lane", lambda _, a: a[0]),
-    _declare("magnitude(a: floats) floats", "|a|", _plain(np.abs)),
-    _declare("greater_magnitude(a b: floats) floats", "of two magnitudes; a NaN wins", _plain(np.maximum)),
-    _declare("greatest_magnitude(a: floats) float", "of all its magnitudes; a NaN wins", _plain(np.max)),
+    _declare("float_abs(a: floats) floats", "|a|", _plain(np.abs)),
+    _declare("max_magnitude(a b: floats) floats", "of two magnitudes; a NaN wins", _plain(np.maximum)),
+    _declare("reduce_max_magnitude(a: floats) float", "of all its magnitudes; a NaN wins", _plain(np.max)),
 )
 _SIXTEEN_BYTES = (
     _declare("bytes_of_one(a: ints) bytes16", "each lane, which must fit a byte", _lanes("i4", _narrowed)),
     _declare("bytes_of_two(a b: ints) bytes16", "each lane, which must fit a byte", _lanes("i4", _narrowed)),
     _declare("bytes_of_four(a b c d: ints) bytes16", "each lane, which must fit a byte", _lanes("i4", _narrowed)),
-    _declare("load16(p: input) bytes16", "sixteen bytes", _plain(_parts)),
+    _declare("load16(p: input) bytes16", "sixteen bytes", _plain(_lanes128)),
     _declare("and16(a b: bytes16) bytes16", "a & b", _plain(operator.and_)),
     _declare("sum16(a: bytes16) index", "of its signed bytes", lambda _, a: int(a.view("i1").sum())),
     _declare("sum32(a b: bytes16) index", "of their signed bytes", lambda _, *ab: int(np.hstack(ab).view("i1").sum())),
@@ -306,19 +313,21 @@ _SIXTEEN_BYTES = (
     ),
 )
 _SCALARS = (
-    _declare("times(a b: index) index", "a * b", _plain(operator.mul), "*", 7),
-    _declare("over(a b: index) index", "rounded down; neither may be negative", _plain(operator.floordiv), "/", 7),
-    _declare("modulo(a b: index) index", "neither may be negative", _plain(operator.mod), "%", 7),
-    _declare("plus(a b: index) index", "a + b", _plain(operator.add), "+", 6),
-    _declare("minus(a b: index) index", "a - b", _plain(operator.sub), "-", 6),
-    _declare("below(a b: index) flag", "a < b", _plain(operator.lt), "<", 4),
-    _declare("equal(a b: index) flag", "a == b", _plain(operator.eq), "==", 3),
-    _declare("both(a b: flag) flag", "a and b", _plain(operator.and_), "&&", 2),
-    _declare("float_times(a b: float) float", "a * b", _plain(operator.mul), "*", 7),
-    _declare("float_over(a b: float) float", "a / b", _plain(operator.truediv), "/", 7),
-    _declare("float_plus(a b: float) float", "a + b", _plain(operator.add), "+", 6),
-    _declare("float_below(a b: float) flag", "a < b", _plain(operator.lt), "<", 4),
-    _declare("least(a b: index) index", "the lesser", _plain(min), "(a) < (b) ? (a) : (b)"),
+    _declare("index_multiply(a b: index) index", "a * b", _plain(operator.mul), "*", 7),
+    _declare(
+        "index_divide(a b: index) index", "rounded down; neither may be negative", _plain(operator.floordiv), "/", 7
+    ),
+    _declare("index_modulo(a b: index) index", "neither may be negative", _plain(operator.mod), "%", 7),
+    _declare("index_add(a b: index) index", "a + b", _plain(operator.add), "+", 6),
+    _declare("index_subtract(a b: index) index", "a - b", _plain(operator.sub), "-", 6),
+    _declare("index_less(a b: index) flag", "a < b", _plain(operator.lt), "<", 4),
+    _declare("index_equal(a b: index) flag", "a == b", _plain(operator.eq), "==", 3),
+    _declare("flag_and(a b: flag) flag", "a and b", _plain(operator.and_), "&&", 2),
+    _declare("scalar_multiply(a b: float) float", "a * b", _plain(operator.mul), "*", 7),
+    _declare("scalar_divide(a b: float) float", "a / b", _plain(operator.truediv), "/", 7),
+    _declare("scalar_add(a b: float) float", "a + b", _plain(operator.add), "+", 6),
+    _declare("scalar_less(a b: float) flag", "a < b", _plain(operator.lt), "<", 4),
+    _declare("index_min(a b: index) index", "the lesser", _plain(min), "(a) < (b) ? (a) : (b)"),
     # In 32 bits, a C compiler does several of these at once.
     _declare(
         "high_bits(a: index, n: immediate) index", "a >> n, of 32 bits", _plain(operator.rshift), "(int32_t)(a) >> n"
@@ -335,12 +344,12 @@ _SCALARS = (
         lambda _, a, low, n: (a >> low) % 2**n,
         "(int64_t)((uint64_t)(a) >> from & ((1u << n) - 1))",
     ),
-    _declare("flip(a: index, n: immediate) index", "a ^ n", _plain(operator.xor), "(a) ^ n"),
+    _declare("index_xor(a: index, n: immediate) index", "a ^ n", _plain(operator.xor), "(a) ^ n"),
     _declare("to_float(a: index) float", "converted", _plain(np.float32), "(float)(a)"),
     _declare("to_size(a: index) size", "converted", _plain(int), "(size_t)(a)"),
     *(
         _declare(
-            f"choose_{type}(c: flag, a b: {type}) {type}",
+            f"select_{type}(c: flag, a b: {type}) {type}",
             "a if c, or b",
             lambda _, c, a, b: a if c else b,
             "(c) ? (a) : (b)",
@@ -385,7 +394,11 @@ _HINTS = (
     _declare("prefetch_near(p: input, offset: index)", "into the L1 cache", _nothing, _PREFETCH.format(0, 3)),
     _declare("prefetch_far(p: input, offset: index)", "into the L2 cache", _nothing, _PREFETCH.format(0, 2)),
     _declare("prefetch_output(p: output, offset: index)", "for writing", _nothing, _PREFETCH.format(1, 3)),
-    _declare("settle(a: register)", "finished before later loads, which a C compiler would overlap with it", _nothing),
+    _declare(
+        "compiler_barrier(a: register)",
+        "finished before later loads, which a C compiler would overlap with it",
+        _nothing,
+    ),
 )
 
 OPERATIONS = {
@@ -415,7 +428,7 @@ def _operations_of_dot(dot: Dot) -> Iterator[Operation]:
 
 
 def _products(dot: Dot, lanes: str, w: Any, x: Any, n: int = 0) -> Any:
-    """Each digit is an axis of two, after one for the parts. The immediate is the operand that is 1 in lane n."""
+    """Each digit is an axis of two, after one for 128-bit lanes. The immediate is an operand that is 1 in lane n."""
     immediate = " ".join(digit for digit in dot.activations.split() if digit[0] == "n")
     every = sorted({*dot.weights.split(), *dot.activations.split()})
 

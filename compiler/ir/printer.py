@@ -22,7 +22,7 @@ from layoutc.compiler.ir.nodes import (
 from layoutc.compiler.ir.operations import OPERATIONS, Operation
 
 _LONGEST_CONSTANT = 64  # bytes that are printed in full
-_SUM = OPERATIONS["plus"].precedence
+_SUM = OPERATIONS["index_add"].precedence
 
 
 class Printer:

@@ -18,17 +18,17 @@ from layoutc.compiler.ir.nodes import (
     Variable,
     apply,
 )
-from layoutc.compiler.ir.roll import Phase, Turns, phases_of, roll
+from layoutc.compiler.ir.reroll import Phase, Rerolled, phases_of, reroll
 from layoutc.compiler.ir.types import Type
 
-_TURN = Variable("turn", Type.INDEX)
+_ITERATION = Variable("iteration", Type.INDEX)
 
 
 class Sequencer:
     """A value gets a variable if it has a name or several uses. The others stand where they are used."""
 
     def __init__(self, values: Sequence[Value], periods: Sequence[int] = ()) -> None:
-        """`periods`: how many phases a turn of a loop may take. With none, the code stays straight."""
+        """`periods`: how many phases an iteration of a loop may take. With none, the code stays straight."""
         self._variables: dict[Value, Variable] = {}
         self._numbers: Counter[str] = Counter()
         self._strides: Mapping[Address, int] = {}
@@ -38,15 +38,15 @@ class Sequencer:
                 self._users[argument].append(value)
         phases = phases_of(values)
         self.statements: list[Statement] = []
-        for part in roll(phases, periods) if periods else phases:
-            self.statements += [self._loop(part)] if isinstance(part, Turns) else self._phases(part)
+        for piece in reroll(phases, periods) if periods else phases:
+            self.statements += [self._loop(piece)] if isinstance(piece, Rerolled) else self._phases(piece)
 
     def expression(self, expression: Expression) -> Expression:
         """In terms of the variables."""
         if isinstance(expression, Value):
             return self._variables.get(expression) or self._spelt_out(expression)
         if self._strides and isinstance(expression, Address):
-            return Address(expression, _TURN * self._strides[expression])
+            return Address(expression, _ITERATION * self._strides[expression])
         return expression
 
     def _spelt_out(self, value: Value) -> Value:
@@ -70,18 +70,18 @@ class Sequencer:
                 yield Let(variable := self._new_variable(value), definition)
                 if value.name and users and users[-1].phase != value.phase and Type.REGISTER.accepts(variable.type):
                     results.append(variable)
-        yield from (Do(apply("settle", result)) for result in results)
+        yield from (Do(apply("compiler_barrier", result)) for result in results)
 
-    def _loop(self, turns: Turns) -> Loop:
-        initials = [self.expression(each.initial) for each in turns.carried]
-        variables = [self._new_variable(each.final) for each in turns.carried]
+    def _loop(self, loop: Rerolled) -> Loop:
+        initials = [self.expression(each.initial) for each in loop.carried]
+        variables = [self._new_variable(each.final) for each in loop.carried]
         outside = dict(self._variables)
-        self._variables |= {each.initial: outside[each.final] for each in turns.carried}
-        self._strides = turns.strides
-        body = self._phases(turns.body)
-        reductions = map(Reduction, variables, initials, [self.expression(each.next) for each in turns.carried])
+        self._variables |= {each.initial: outside[each.final] for each in loop.carried}
+        self._strides = loop.strides
+        body = self._phases(loop.body)
+        reductions = map(Reduction, variables, initials, [self.expression(each.next) for each in loop.carried])
         self._variables, self._strides = outside, {}
-        return Loop(_TURN, 0, turns.count, 1, tuple(body), tuple(reductions), unroll=1)
+        return Loop(_ITERATION, 0, loop.count, 1, tuple(body), tuple(reductions), unroll=1)
 
     def _new_variable(self, value: Value) -> Variable:
         stem = value.name or ("act" if value.reads & READS_TOKENS else "weights")

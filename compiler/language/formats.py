@@ -8,8 +8,8 @@ from lark import Token
 from layoutc.compiler.language import digits, limits, syntax
 from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, power_of_two, suggestion
 from layoutc.compiler.language.formula import Expander
-from layoutc.compiler.language.tables import Table, check_book, check_table
-from layoutc.compiler.model import Array, Book, Format, Kind
+from layoutc.compiler.language.tables import Table, check_codebook, check_table
+from layoutc.compiler.model import Array, Codebook, Format, Kind
 
 _FLOAT_BITS = {"f16": 16, "bf16": 16, "f32": 32, "e8m0": 8, "e4m3": 8, "ue4m3": 8}
 _RESERVED = ("format", "layout")
@@ -33,13 +33,13 @@ def check_format(declaration: syntax.FormatDeclaration, diagnostics: Diagnostics
                     arrays[str(array_name)] = None
                     _check_count(array_name, "arrays", len(arrays), limits.ARRAYS)
                 arrays |= _arrays(member, axes)
-            elif isinstance(member, syntax.Table | syntax.Book):
+            elif isinstance(member, syntax.Table | syntax.Codebook):
                 _check_new_name(member.name, [*arrays, *tables])
                 tables[str(member.name)] = None
                 _check_count(member.name, "tables", len(tables), limits.TABLES)
-                held = sum(len(table.picks) for table in tables.values() if isinstance(table, Book))
+                held = sum(len(table.picks) for table in tables.values() if isinstance(table, Codebook))
                 tables[member.name] = (
-                    check_book(member, held) if isinstance(member, syntax.Book) else check_table(member)
+                    check_codebook(member, held) if isinstance(member, syntax.Codebook) else check_table(member)
                 )
     terms = Expander(arrays, tables, axes, diagnostics).terms(_only_formula(declaration))
     if diagnostics.count > errors_before:

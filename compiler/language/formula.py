@@ -10,7 +10,7 @@ from lark import Token
 from layoutc.compiler.language import digits, limits, syntax
 from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, unknown
 from layoutc.compiler.language.tables import Table, length_of
-from layoutc.compiler.model import Array, Book, Factor, Reading, Term
+from layoutc.compiler.model import Array, Codebook, Factor, Reading, Term
 
 _SHUFFLED_BITS = 4  # a table of such an index fits a register
 
@@ -35,7 +35,7 @@ class Expander:
     tables: Mapping[str, Table | None]
     axes: digits.Axes
     diagnostics: Diagnostics
-    tabulates: bool = False  # even without a book
+    tabulates: bool = False  # even without a codebook
 
     def terms(self, formula: syntax.Formula) -> tuple[Term, ...]:
         errors_before = self.diagnostics.count
@@ -70,7 +70,7 @@ class Expander:
     def _factor(self, symbol: _Symbol) -> Factor:
         array, table = self.arrays[symbol.array], self.tables.get(symbol.table)
         assert array
-        if isinstance(table, Book):
+        if isinstance(table, Codebook):
             return Factor(array, reading=Reading(table, symbol.digits, symbol.first))
         if symbol.step != 1:
             return Factor(array, table=tuple(symbol.step * each + symbol.offset for each in range(1 << array.bits)))
@@ -96,8 +96,8 @@ class Expander:
         offset = symbol.offset + step * constant
         if abs(step) == 1 and offset.is_integer() and abs(offset) <= limits.CONSTANT:
             return {(symbol._replace(offset=int(offset)),): step}
-        # Released formats keep their terms. So only beside a book, or where the formula would be refused otherwise.
-        wanted = self.tabulates or any(isinstance(table, Book) for table in self.tables.values())
+        # Released formats keep their terms. So only beside a codebook, or where the formula would be refused otherwise.
+        wanted = self.tabulates or any(isinstance(table, Codebook) for table in self.tables.values())
         small = factor == Factor(factor.array) and factor.array.kind == "u" and factor.array.bits <= _SHUFFLED_BITS
         whole = step.is_integer() and constant.is_integer()
         if wanted and small and whole and abs(step) * factor.bounds[1] + abs(constant) <= limits.CONSTANT:
@@ -133,19 +133,19 @@ class Expander:
             raise Mistake(name, f"{name} has {length_of(table)} entries, but {array.name} has {1 << array.bits} values")
         first_alike = next(other for other, entries in self.tables.items() if entries == table)
         symbol = _Symbol(array.name, first_alike)
-        if isinstance(table, Book):
+        if isinstance(table, Codebook):
             return {(self._with_column(symbol, table, variable),): 1.0}
         if variable.column:
             raise Mistake(variable.column.digits.first, f"{name} has no rows, so it takes just one index")
         return {(symbol,): table.unit}
 
-    def _with_column(self, symbol: _Symbol, book: Book, variable: syntax.Mention) -> _Symbol:
+    def _with_column(self, symbol: _Symbol, codebook: Codebook, variable: syntax.Mention) -> _Symbol:
         name, column = variable.name, variable.column
         if column is None:
             raise Mistake(name, f"{name} has rows; say which digits pick a number, as in {name}[{symbol.array}][k2:0]")
         places = tuple(sorted(digit.place for digit in digits.resolve([column.digits], self.axes)))
-        if not -book.width < column.first < 1 << len(places):
-            raise Mistake(column.digits.first, f"this lies outside the {book.width} columns of {name} for every k")
+        if not -codebook.width < column.first < 1 << len(places):
+            raise Mistake(column.digits.first, f"this lies outside the {codebook.width} columns of {name} for every k")
         return symbol._replace(digits=places, first=column.first)
 
     def _array(self, name: Token) -> Array | None:
@@ -178,7 +178,7 @@ def _check_term(term: Term, where: Token) -> None:
     if _crowded(term):
         names = " and ".join(factor.array.name for factor in term.factors if factor.per_weight)
         cause = f"{names} differ between weights, and a product may hold only one such, beside a table of 1 and -1"
-        cause += " (a book always counts as one)" * any(factor.reading for factor in term.factors)
+        cause += " (a codebook always counts as one)" * any(factor.reading for factor in term.factors)
         raise Mistake(where, f"{cause}; store them as one array, and list the products in a table")
     if not 1 / limits.COEFFICIENT <= abs(term.coefficient) <= limits.COEFFICIENT:
         limit = f"{limits.COEFFICIENT:.1e}"

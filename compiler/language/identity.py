@@ -46,7 +46,14 @@ def meaning(source: Layout) -> Hashable:
 
 def _looked_up(factor: Factor) -> tuple[Hashable, ...]:
     if reading := factor.reading:
-        return (), reading.book.levels, reading.book.width, reading.book.picks.hex(), reading.digits, reading.first
+        return (
+            (),
+            reading.codebook.levels,
+            reading.codebook.width,
+            reading.codebook.picks.hex(),
+            reading.digits,
+            reading.first,
+        )
     return (factor.table or factor.floats or (),)
 
 

@@ -45,8 +45,8 @@ class _TreeBuilder(Transformer[Token, Any]):
     def entry(self, sign: Token | None, magnitude: Token) -> float:
         return _sign(sign) * float(magnitude)
 
-    def book(self, name: Token, levels: tuple[int, ...], *rows: Token) -> syntax.Book:
-        return syntax.Book(name, levels, rows)
+    def codebook(self, name: Token, levels: tuple[int, ...], *rows: Token) -> syntax.Codebook:
+        return syntax.Codebook(name, levels, rows)
 
     def level(self, sign: Token | None, magnitude: Token) -> int:
         return _sign(sign) * int(magnitude)

@@ -5,11 +5,11 @@ from itertools import groupby
 from textwrap import wrap
 
 from layoutc.compiler.language import digits, syntax
-from layoutc.compiler.model import Array, Book, Factor, Format, Term
+from layoutc.compiler.model import Array, Codebook, Factor, Format, Term
 
 _WIDTH = 100
 _INDENT = "  "
-_Table = tuple[float, ...] | Book
+_Table = tuple[float, ...] | Codebook
 _TableNames = Mapping[_Table, str]
 
 
@@ -26,7 +26,7 @@ def format_text(format: Format) -> str:
 
 
 def table_text(name: str, table: _Table) -> str:
-    if not isinstance(table, Book):
+    if not isinstance(table, Codebook):
         return f"table {name} = {' '.join(map(str, table))}"
     picks = table.picks.hex()[1::2]
     rows = " ".join(picks[start : start + table.width] for start in range(0, len(picks), table.width))

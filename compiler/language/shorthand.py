@@ -6,7 +6,7 @@ Integers are stored in planes of one byte per (row, element of a chunk), so that
 operand. Each byte holds as many whole elements as fit, and the rest are split over the spare top bits: four 6-bit
 operands cost three masks and three shifts, where a 4 + 2 split costs ten operations.
 
-The indices of a code book are read one at a time, so each is stored whole. Signs lie in planes like the operands.
+The indices of a codebook are read one at a time, so each is stored whole. Signs lie in planes like the operands.
 """
 
 from collections.abc import Iterable, Sequence
@@ -42,14 +42,14 @@ def default_name(format: Format, rows: int, chunk: int) -> str:
 def expand(format: Format, rows: int, chunk: int) -> tuple[Section, ...]:
     """What stands between a layout's braces. `rows` and `chunk` are powers of two, and a chunk fits the block."""
     row_digits = [f"r{digit}" for digit in reversed(range(rows.bit_length() - 1))]
-    of_books = _books_and_signs(format, row_digits)
-    others = [array for array in format.arrays if array not in of_books]
+    of_codebooks = _codebooks_and_signs(format, row_digits)
+    others = [array for array in format.arrays if array not in of_codebooks]
     floats = [array for array in others if array.kind in _LOADED_AS_FLOATS]
     integers = sorted((array for array in others if array not in floats), key=_integer_order)
     aligned: list[tuple[str, Item]] = []
     unaligned: list[tuple[str, Item]] = []
     ragged: list[tuple[str, Item]] = []
-    for array, item in of_books.items():
+    for array, item in of_codebooks.items():
         bits = rows * array.bits << len(array.digits)
         (ragged if bits % 8 else unaligned if bits % VECTOR_BITS else aligned).append((array.name, item))
     for _, group in groupby(integers, _integer_order):
@@ -65,8 +65,8 @@ def expand(format: Format, rows: int, chunk: int) -> tuple[Section, ...]:
     return tuple(Section(_name(label), (item,)) for label, item in aligned + unaligned + scales + ragged)
 
 
-def _books_and_signs(format: Format, row_digits: list[str]) -> dict[Array, Item]:
-    """The rows of a book decide the chunk: each is fetched whole."""
+def _codebooks_and_signs(format: Format, row_digits: list[str]) -> dict[Array, Item]:
+    """The rows of a codebook decide the chunk: each is fetched whole."""
     codes = [f.array for f in format.factors if f.reading and not f.is_sign and not {0, 1} & set(f.array.digits)]
     if not codes:
         return {}

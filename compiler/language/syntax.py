@@ -27,7 +27,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Book:
+class Codebook:
     """A table of rows. Each is a word, whose hexadecimal digits pick levels."""
 
     name: Token
@@ -67,7 +67,7 @@ class Formula:
 class FormatDeclaration:
     name: Token
     block_size: Token
-    members: tuple[Arrays | Table | Book | Formula, ...]
+    members: tuple[Arrays | Table | Codebook | Formula, ...]
 
 
 @dataclass(frozen=True)

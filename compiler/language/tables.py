@@ -1,4 +1,4 @@
-"""Checks the tables of a format: of integers, of floats, and code books."""
+"""Checks the tables of a format: of integers, of floats, and codebooks."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from layoutc.compiler.language import limits, syntax
 from layoutc.compiler.language.diagnostics import Mistake
-from layoutc.compiler.model import Book
+from layoutc.compiler.model import Codebook
 
 _FINEST_PLACES = 15
 _HEXADECIMAL = 16
@@ -22,7 +22,7 @@ class Numbers(NamedTuple):
     unit: float = 1.0
 
 
-Table = Numbers | Book
+Table = Numbers | Codebook
 
 
 def check_table(written: syntax.Table) -> Numbers:
@@ -40,17 +40,17 @@ def check_table(written: syntax.Table) -> Numbers:
     return Numbers(None, rounded)
 
 
-def check_book(written: syntax.Book, numbers_so_far: int) -> Book:
+def check_codebook(written: syntax.Codebook, numbers_so_far: int) -> Codebook:
     _check_size(written, written.levels)
     if len(written.levels) > _HEXADECIMAL:
         raise Mistake(written.name, f"a table may have at most {_HEXADECIMAL} levels, one for each hexadecimal digit")
     width = len(written.rows[0])
-    if width > limits.BOOK_WIDTH:
-        raise Mistake(written.rows[0], f"a row may have at most {limits.BOOK_WIDTH} digits")
-    if len(written.rows) > 1 << limits.BOOK_BITS:
-        raise Mistake(written.name, f"a table may have at most {1 << limits.BOOK_BITS} rows")
-    if numbers_so_far + width * len(written.rows) > limits.BOOK_NUMBERS:
-        raise Mistake(written.name, f"the rows of a format's tables may have at most {limits.BOOK_NUMBERS} digits")
+    if width > limits.CODEBOOK_WIDTH:
+        raise Mistake(written.rows[0], f"a row may have at most {limits.CODEBOOK_WIDTH} digits")
+    if len(written.rows) > 1 << limits.CODEBOOK_BITS:
+        raise Mistake(written.name, f"a table may have at most {1 << limits.CODEBOOK_BITS} rows")
+    if numbers_so_far + width * len(written.rows) > limits.CODEBOOK_NUMBERS:
+        raise Mistake(written.name, f"the rows of a format's tables may have at most {limits.CODEBOOK_NUMBERS} digits")
     for row in written.rows:
         if len(row) != width:
             raise Mistake(row, f"this row has {len(row)} digits, and the first has {width}")
@@ -60,13 +60,13 @@ def check_book(written: syntax.Book, numbers_so_far: int) -> Book:
     used = {digit: written.levels[int(digit, _HEXADECIMAL)] for digit in set(digits)}
     levels = tuple(sorted(set(used.values())))
     places = {ord(digit): levels.index(level) for digit, level in used.items()}
-    return Book(levels, width, digits.translate(places).encode())
+    return Codebook(levels, width, digits.translate(places).encode())
 
 
 def length_of(table: Table) -> int:
-    return len(table.picks) // table.width if isinstance(table, Book) else len(table.integers or table.floats or ())
+    return len(table.picks) // table.width if isinstance(table, Codebook) else len(table.integers or table.floats or ())
 
 
-def _check_size(written: syntax.Table | syntax.Book, entries: Sequence[float]) -> None:
+def _check_size(written: syntax.Table | syntax.Codebook, entries: Sequence[float]) -> None:
     if max(map(abs, entries)) > limits.CONSTANT:
         raise Mistake(written.name, f"a table's entries must lie between -{limits.CONSTANT} and {limits.CONSTANT}")

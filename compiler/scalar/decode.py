@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from math import isnan, prod
 
-from layoutc.compiler.model import Book, Factor, Format, Layout, Term
+from layoutc.compiler.model import Codebook, Factor, Format, Layout, Term
 from layoutc.compiler.scalar.fields import emit_fields, field_name
 from layoutc.compiler.scalar.text import braces, linear, loop, number_rows, paragraphs
 
 SUM_DIGITS = 4  # activations come with a sum for every 2 ** SUM_DIGITS of them
 
-_Table = tuple[float, ...] | Book
+_Table = tuple[float, ...] | Codebook
 _Index = Callable[[Sequence[int]], str]  # from an array's digits to the C index of the element in hand
 
 
@@ -90,18 +90,18 @@ def emit_dequantize(layout: Layout) -> str:
 
 
 def _table_of(factor: Factor) -> _Table | None:
-    return factor.reading.book if factor.reading else factor.float_table or factor.table
+    return factor.reading.codebook if factor.reading else factor.float_table or factor.table
 
 
 def _table(number: int, table: _Table) -> list[str]:
     entries: Sequence[object]
-    if isinstance(table, Book):
+    if isinstance(table, Codebook):
         kind, entries = integer_type(max(map(abs, table.levels)), least=8), table.rows.ravel().tolist()
     elif isinstance(table[0], float):
         kind, entries = "float", ['__builtin_nanf("")' if isnan(entry) else f"{entry}f" for entry in table]
     else:
         kind, entries = integer_type(int(max(map(abs, table)))), list(table)
-    return braces(f"static const {kind} code_book{number}[] =", number_rows(entries), ";")
+    return braces(f"static const {kind} codebook{number}[] =", number_rows(entries), ";")
 
 
 def _evaluate(format: Format, product: Product, tables: list[_Table]) -> list[str]:
@@ -112,11 +112,11 @@ def _evaluate(format: Format, product: Product, tables: list[_Table]) -> list[st
         stored = f"f.{field_name(format, array)}[{index(array.digits)}]"
         offset, table = factor.offset, _table_of(factor)
         if reading := factor.reading:
-            column, width = linear([(1, index(reading.digits)), (-reading.first, "")]), reading.book.width
-            stored = f"code_book{tables.index(reading.book)}[{width} * {stored} + {column}]"
+            column, width = linear([(1, index(reading.digits)), (-reading.first, "")]), reading.codebook.width
+            stored = f"codebook{tables.index(reading.codebook)}[{width} * {stored} + {column}]"
             stored = f"((unsigned)({column}) < {width} ? {stored} : 0)" if reading.has_gaps else stored
         elif table:
-            stored = f"code_book{tables.index(table)}[{stored}]"
+            stored = f"codebook{tables.index(table)}[{stored}]"
         elif array.is_float:
             stored = f"{array.kind}_value({stored})"
         elif array.kind == "i":

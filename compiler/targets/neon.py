@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets.target import ArmFeature, AttentionTarget, Dot, Target, VectorIsa, exchange_spelling
+from layoutc.compiler.targets.target import ArmFeature, AttentionTarget, Dot, Target, VectorIsa, butterfly_spelling
 
 _PRELUDE = """\
 #include <arm_neon.h>
@@ -18,7 +18,7 @@ typedef uint8_t any_bytes __attribute__((vector_size(16), aligned(1), may_alias)
 #define S16(v) ((int16x8_t)(v))
 #define U16(v) ((uint16x8_t)(v))
 #define U32(v) ((uint32x4_t)(v))
-#define SETTLE(v) __asm__ volatile("" : : "w"(v) : "memory")
+#define COMPILER_BARRIER(v) __asm__ volatile("" : : "w"(v) : "memory")
 #define HIDE(v) __asm__("" : "+w"(v))
 #ifdef __clang__
 #define FMLA_LANE vfmaq_laneq_f32
@@ -35,10 +35,10 @@ __attribute__((unused)) static inline ints fresh_zero(void) {
     __asm__ volatile("movi %0.2d, #0" : "=w"(zero));
     return zero;
 }
-__attribute__((unused)) static inline ints fresh_origin(void) {
-    ints origin;
-    __asm__ volatile("fmov %0.4s, #12.0" : "=w"(origin));
-    return origin;
+__attribute__((unused)) static inline ints fresh_magic_bias(void) {
+    ints bias;
+    __asm__ volatile("fmov %0.4s, #12.0" : "=w"(bias));
+    return bias;
 }
 /* Knowing that both halves of a broadcast are equal, clang would trade one SMLAL2 for an EXT and an SMLAL. */
 __attribute__((unused)) static inline ints opaque(ints value) {
@@ -112,18 +112,18 @@ _SPELLINGS = {
     "float_divide": "vdivq_f32(a, b)",
     "float_max": "vmaxq_f32(a, b)",
     "float_add_pairs": "vpaddq_f32(a, b)",
-    "exchange": exchange_spelling(4),
+    "butterfly": butterfly_spelling(4),
     "first_float": "vgetq_lane_f32(a, 0)",
-    "magnitude": "vabsq_f32(a)",
-    "greater_magnitude": "vmaxq_f32(a, b)",
-    "greatest_magnitude": "vmaxvq_f32(a)",
+    "float_abs": "vabsq_f32(a)",
+    "max_magnitude": "vmaxq_f32(a, b)",
+    "reduce_max_magnitude": "vmaxvq_f32(a)",
     "round": "vcvtnq_s32_f32(a)",
     "bytes_of_four": "vuzp1q_s8(S8(vuzp1q_s16(S16(a), S16(b))), S8(vuzp1q_s16(S16(c), S16(d))))",
     "load16": "S8(vld1q_u8(p))",
     "and16": "vandq_s8(a, b)",
     "sum16": "(int64_t)vaddlvq_s8(a)",
     "sum32": "(int64_t)vaddlvq_s8(a) + vaddlvq_s8(b)",
-    "settle": "SETTLE(a)",
+    "compiler_barrier": "COMPILER_BARRIER(a)",
 }
 _WIDENING = {
     "negate_if8": "negated(U8(a), vtstq_u8(U8(b), U8(c)))",  # these cores shuffle and multiply bytes slowly
@@ -133,14 +133,14 @@ _WIDENING = {
     "widen_add": "vpadalq_s16(sum, vpaddq_s16((a).val[0], (a).val[1]))",
 }
 _WITH_DOT = {
-    "origin": "fresh_origin()",
+    "magic_bias": "fresh_magic_bias()",
     "multiply8": "(ints)vmulq_u8(U8(a), U8(b))",
     "load_again": "(ints)*(const volatile any_bytes *)(p)",
     "shift_right16": "(ints)vshrq_n_u16(U16(a), n)",
     "multiply_add16": "(ints)vmlaq_u16(U16(sum), U16(a), U16(b))",
     "high_bytes": "(ints)vtrn2q_u8(U8(a), U8(b))",
-    "half_sum8": "(ints)vhaddq_s8(S8(a), S8(b))",
-    "half_gap8": "(ints)vhsubq_s8(S8(a), S8(b))",
+    "halving_add8": "(ints)vhaddq_s8(S8(a), S8(b))",
+    "halving_subtract8": "(ints)vhsubq_s8(S8(a), S8(b))",
 }
 _COSTS = {"to_floats": 2}  # Neoverse cores convert in two slots of one pipe
 

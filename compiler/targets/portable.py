@@ -1,7 +1,7 @@
 """Any other CPU. Its matmul is plain C, and its attention uses the vectors that gcc and clang offer everywhere."""
 
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets.target import AttentionTarget, Target, VectorIsa, exchange_spelling, fold_spelling
+from layoutc.compiler.targets.target import AttentionTarget, Target, VectorIsa, butterfly_spelling, fold_spelling
 
 _PRELUDE = """\
 #include <stdint.h>
@@ -69,10 +69,10 @@ _SPELLINGS = {
     "float_divide": "(a) / (b)",
     "float_max": "greater(a, b)",
     "float_add_pairs": fold_spelling(4, 1),
-    "exchange": exchange_spelling(4),
+    "butterfly": butterfly_spelling(4),
     "first_float": "(a)[0]",
-    "magnitude": "(floats)((ints)(a) & 0x7fffffff)",
-    "settle": "(void)(a)",
+    "float_abs": "(floats)((ints)(a) & 0x7fffffff)",
+    "compiler_barrier": "(void)(a)",
 }
 
 _ISA = VectorIsa(

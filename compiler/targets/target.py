@@ -114,7 +114,7 @@ class VectorIsa:
         return max(dot.depth for dot in self.dots)
 
 
-def exchange_spelling(lanes: int) -> str:
+def butterfly_spelling(lanes: int) -> str:
     return f"__builtin_shufflevector(a, a, {', '.join(f'{lane} ^ n' for lane in range(lanes))})"
 
 

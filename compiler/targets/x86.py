@@ -9,7 +9,7 @@ from layoutc.compiler.targets.target import (
     Target,
     VectorIsa,
     X86Feature,
-    exchange_spelling,
+    butterfly_spelling,
     fetch_arguments,
     fold_spelling,
 )
@@ -22,11 +22,11 @@ _PRELUDE = """\
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
-#define SETTLE(v) (void)(v)
+#define COMPILER_BARRIER(v) (void)(v)
 #define HIDE(v) (void)(v)
 #else
 #include <immintrin.h>
-#define SETTLE(v) __asm__ volatile("" : : "v"(v) : "memory")
+#define COMPILER_BARRIER(v) __asm__ volatile("" : : "v"(v) : "memory")
 #define HIDE(v) __asm__("" : "+v"(v))
 #endif
 
@@ -139,14 +139,14 @@ _SPELLINGS = {
     "first_float": "(a)[0]",
     "float_multiply_add": "$fmadd_ps(a, b, sum)",
     "float_multiply_subtract": "$fnmadd_ps(a, b, sum)",
-    "magnitude": "$castsi@_ps($and_si@($castps_si@(a), $set1_epi32(0x7fffffff)))",
-    "greater_magnitude": "$castsi@_ps($max_epi32($castps_si@(a), $castps_si@(b)))",
+    "float_abs": "$castsi@_ps($and_si@($castps_si@(a), $set1_epi32(0x7fffffff)))",
+    "max_magnitude": "$castsi@_ps($max_epi32($castps_si@(a), $castps_si@(b)))",
     "round": "$cvtps_epi32(a)",
     "load16": "LOAD16(p)",
     "and16": "_mm_and_si128(a, b)",
     "sum16": "(int64_t)(sum_of_2(SUMS_OF_8(a)) - 16 * 128)",
     "sum32": "(int64_t)(sum_of_2(_mm_add_epi32(SUMS_OF_8(a), SUMS_OF_8(b))) - 32 * 128)",
-    "settle": "SETTLE(a)",
+    "compiler_barrier": "COMPILER_BARRIER(a)",
     "field": "(int64_t)(LOWERED(a, from) & ((1u << n) - 1))",
 }
 _SPELLINGS_256 = {
@@ -159,10 +159,10 @@ _SPELLINGS_256 = {
     "load_bfloats": "$castsi@_ps($slli_epi32($cvtepu16_epi32(LOAD16(p)), 16))",
     "broadcast16": "$broadcastsi128_si@(LOAD16(p))",
     "broadcast_half": "$cvtph_ps(_mm_set1_epi16((short)get16(p)))",
-    "exchange": exchange_spelling(8),
-    "float_add_parts": fold_spelling(8, 4),
+    "butterfly": butterfly_spelling(8),
+    "float_add_lanes128": fold_spelling(8, 4),
     "halves_to_floats": "$cvtph_ps($castsi@_si128($permute4x64_epi64($packus_epi32(a, a), 0x08)))",
-    "greatest_magnitude": "greatest_of_8($castps_si@(a))",
+    "reduce_max_magnitude": "greatest_of_8($castps_si@(a))",
     "bytes_of_two": "bytes_of_two(a, b)",
 }
 _SPELLINGS_512 = {
@@ -176,10 +176,10 @@ _SPELLINGS_512 = {
     "load_bfloats": "$castsi@_ps($slli_epi32($cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(p))), 16))",
     "broadcast16": "$broadcast_i32x4(LOAD16(p))",
     "broadcast_half": "$cvtph_ps(_mm256_set1_epi16((short)get16(p)))",
-    "exchange": exchange_spelling(16),
-    "float_add_parts": fold_spelling(16, 4),
+    "butterfly": butterfly_spelling(16),
+    "float_add_lanes128": fold_spelling(16, 4),
     "halves_to_floats": "$cvtph_ps($cvtepi32_epi16(a))",
-    "greatest_magnitude": "greatest_of_16($castps_si@(a))",
+    "reduce_max_magnitude": "greatest_of_16($castps_si@(a))",
     "bytes_of_one": "$cvtsepi32_epi8(a)",
     "short_dot_add": "$dpwssd_epi32(sum, a, b)",
 }

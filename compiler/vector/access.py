@@ -7,7 +7,7 @@ from layoutc.compiler.ir.nodes import Address, Value, Variable, apply
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.plan import KernelPlan
 
-SLAB_BYTES = 320 * 1024  # leaves room for weights and results in an L2 cache of 512 KiB
+L2_BLOCK_BYTES = 320 * 1024  # leaves room for weights and results in an L2 cache of 512 KiB
 ACCESS = Variable("access", Type.INPUT)
 
 
@@ -18,12 +18,12 @@ class Access(NamedTuple):
     prefetch: int
     prefetch_level: int
     panel_bytes: int
-    slab_bytes: int
+    l2_block_bytes: int
 
     @staticmethod
     def default(plan: KernelPlan) -> "Access":
         schedule, streams = plan.schedule, len(plan.tiles(plan.streams[0]))
-        return Access(streams, schedule.prefetch, schedule.prefetch_level, schedule.panel_bytes, SLAB_BYTES)
+        return Access(streams, schedule.prefetch, schedule.prefetch_level, schedule.panel_bytes, L2_BLOCK_BYTES)
 
     def packed(self) -> bytes:
         return struct.pack(f"<{len(self)}q", *self)

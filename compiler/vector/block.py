@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from layoutc.compiler.ir.graph import Graph, GraphFull
 from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Node, Value, Variable
-from layoutc.compiler.ir.operations import ORIGIN_STEPS
+from layoutc.compiler.ir.operations import MAGIC_BIAS_STEPS
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.digits import digits_of, mask_of, positions
@@ -139,7 +139,7 @@ def outputs_of(lanes: Lanes) -> dict[tuple[int, int], Node]:
     build = lanes.build
     sums: dict[Slot, Node] = {slot: sum_variable(lanes, slot) for slot in lanes.slots}
     if lanes.kernel.from_origin:
-        steps = build("splat_float", float(ORIGIN_STEPS))
+        steps = build("splat_float", float(MAGIC_BIAS_STEPS))
         sums = {slot: build("float_multiply", each, steps) for slot, each in sums.items()}
     return lanes.by_token(sums)
 
@@ -156,7 +156,7 @@ def resumed_sums(lanes: Lanes) -> dict[Variable, Node]:
         place = Address(earlier_results(token), vector * lanes.plan.isa.vector_bytes)
         stored = build("as_floats", build("load", place))
         if lanes.kernel.from_origin:
-            return build("float_multiply", stored, build("splat_float", 1 / ORIGIN_STEPS))
+            return build("float_multiply", stored, build("splat_float", 1 / MAGIC_BIAS_STEPS))
         return stored
 
     return {sum_variable(lanes, slot): each for slot, each in lanes.by_slot(rows).items()}

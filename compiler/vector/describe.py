@@ -33,7 +33,7 @@ def plan_text(lowered: Lowered) -> str:
     lines = [
         f"operands: {plan.stored_chunk} weights of a row side by side, "
         + (
-            "fetched from a book"
+            "fetched from a codebook"
             if plan.fetches
             else "gathered with shuffles"
             if plan.shuffled
@@ -97,7 +97,9 @@ def _less(bias: int) -> str:
 
 
 def _factor_text(factor: Factor) -> str:
-    kind = "sign" if factor.is_sign else "book" if factor.reading else "table" if factor.table or factor.floats else ""
+    kind = (
+        "sign" if factor.is_sign else "codebook" if factor.reading else "table" if factor.table or factor.floats else ""
+    )
     text = f"{kind}[{factor.array.name}]" if kind else factor.array.name
     return f"({text} {'+' if factor.offset > 0 else '-'} {abs(factor.offset)})" if factor.offset else text
 

@@ -35,10 +35,10 @@ def _index(gatherer: Gatherer, array: Array, element: Element) -> Value:
             start = starts[bisect_right(starts, byte) - 1]
             word = build("read64", Address(tile_pointer(tile), start))
             field = build("field", word, 8 * (byte - start) + shift, len(bits))
-        fields.append(build("times", field, 1 << bits[0]) if bits[0] else field)
-    index = reduce(lambda a, b: build("plus", a, b), fields)
+        fields.append(build("index_multiply", field, 1 << bits[0]) if bits[0] else field)
+    index = reduce(lambda a, b: build("index_add", a, b), fields)
     flips = sum(flip << bit for bit, flip in enumerate(layout.inverted[array.name][row, element.k].tolist()))
-    return build("flip", index, flips) if flips else index
+    return build("index_xor", index, flips) if flips else index
 
 
 @lru_cache(maxsize=64)

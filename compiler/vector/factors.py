@@ -7,7 +7,7 @@ import numpy as np
 
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import Value
-from layoutc.compiler.ir.operations import PART
+from layoutc.compiler.ir.operations import LANE128
 from layoutc.compiler.model import Factor, Layout
 from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.digits import mask_of, positions
@@ -54,7 +54,7 @@ class Factors(Gatherer):
             byte
             for lane in range(self.isa.lanes)
             for pick in picks
-            for byte in ([*padding, 4 * lane % PART + pick] if signed else [4 * lane % PART + pick, *padding])
+            for byte in ([*padding, 4 * lane % LANE128 + pick] if signed else [4 * lane % LANE128 + pick, *padding])
         ]
         value = self.build("shuffle", self._four_scales(factor, vector, ks[0]), self.build.constant(index))
         return self.build(f"shift_signed{8 * width}", value, 8 * width - 8) if signed else value
@@ -64,7 +64,7 @@ class Factors(Gatherer):
         four = self._four_scales(factor, elements[0].row // self.isa.lanes, elements[0].k)
         if negated:
             four = self.build("subtract8", self.repeated(0), four)
-        index = (4 * each.row % PART + _place_among_four(factor, each.k) for each in elements)
+        index = (4 * each.row % LANE128 + _place_among_four(factor, each.k) for each in elements)
         return self.build("shuffle", four, self.build.constant(index))
 
     def _four_scales(self, factor: Factor, vector: int, k: int) -> Value:
@@ -121,12 +121,12 @@ class Factors(Gatherer):
 
     def look_up(self, table: Sequence[int], index: Value) -> Value:
         def part(first: int) -> Value:
-            entries = [*table[first : first + PART], *[0] * PART][:PART]
-            return self.build.constant(entries * (self.isa.vector_bytes // PART))
+            entries = [*table[first : first + LANE128], *[0] * LANE128][:LANE128]
+            return self.build.constant(entries * (self.isa.vector_bytes // LANE128))
 
-        if len(table) <= PART:
+        if len(table) <= LANE128:
             return self.build("shuffle", part(0), index)
-        found = (self.build("look_up", part(i), self.add_to_bytes(index, -i)) for i in range(0, len(table), PART))
+        found = (self.build("look_up", part(i), self.add_to_bytes(index, -i)) for i in range(0, len(table), LANE128))
         return reduce(lambda a, b: self.build("or", a, b), found)
 
     def _gather_floats(self, factor: Factor, vector: int, k: int) -> Value:

@@ -63,7 +63,7 @@ def powers_of_two(body: Body, isa: VectorIsa, name: str, xs: Sequence[Expression
 
 def tanh(body: Body, isa: VectorIsa, doubled: Variable) -> Value:
     """Of x, given 2 x / ln 2."""
-    size = body.let("size", apply("magnitude", doubled))
+    size = body.let("size", apply("float_abs", doubled))
     (power,) = powers_of_two(body, isa, "power", [apply("float_subtract", apply("zero_floats"), size)])
     positive = apply("float_divide", apply("float_subtract", splat(1.0), power), apply("float_add", splat(1.0), power))
     sign = apply("xor", apply("as_ints", doubled), apply("as_ints", size))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import READS_WEIGHTS, Address, Value, Variable
-from layoutc.compiler.ir.operations import PART
+from layoutc.compiler.ir.operations import LANE128
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Array, Layout
 from layoutc.compiler.targets.target import VectorIsa
@@ -98,10 +98,10 @@ class Gatherer:
     def fetch(self, places: dict[int, Place]) -> tuple[Value, bool]:
         """The bytes at `places`, and whether it took a shuffle, which also clears the other bytes."""
         parts = [
-            {lane - first: place for lane, place in places.items() if first <= lane < first + PART}
-            for first in range(0, self.isa.vector_bytes, PART)
+            {lane - first: place for lane, place in places.items() if first <= lane < first + LANE128}
+            for first in range(0, self.isa.vector_bytes, LANE128)
         ]
-        last = self.layout.tile_bytes - PART
+        last = self.layout.tile_bytes - LANE128
         starts = [_starts(part) for part in parts]
         if all(len(found) == 1 and 0 <= min(found).offset <= last for found in starts):
             return self.load([min(found) for found in starts]), False
@@ -112,13 +112,13 @@ class Gatherer:
             index = [ZERO] * self.isa.vector_bytes
             for number, (part, window) in enumerate(zip(parts, windows, strict=True)):
                 for lane, place in list(part.items()):
-                    if place.tile == window.tile and place.offset < window.offset + PART:
-                        index[number * PART + lane] = part.pop(lane).offset - window.offset
+                    if place.tile == window.tile and place.offset < window.offset + LANE128:
+                        index[number * LANE128 + lane] = part.pop(lane).offset - window.offset
             shuffles.append(self.build("shuffle", self.load(windows), self.build.constant(index)))
         return reduce(lambda a, b: self.build("or", a, b), shuffles), True
 
     def load(self, windows: list[Place]) -> Value:
-        if len(_starts({number * PART: window for number, window in enumerate(windows)})) == 1:
+        if len(_starts({number * LANE128: window for number, window in enumerate(windows)})) == 1:
             return self.build("load", _address(windows[0]))
         return self.build("load_two" if len(windows) == 2 else "load_four", *map(_address, windows))
 

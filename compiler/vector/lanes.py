@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Node, Value, Variable, type_of
-from layoutc.compiler.ir.operations import PART, WORD_SHUFFLES
+from layoutc.compiler.ir.operations import LANE128, WORD_SHUFFLES
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.factors import Factors
 from layoutc.compiler.vector.operands import Operand
@@ -164,10 +164,10 @@ class Lanes:
         """The form of the instruction that takes the step's activations most cheaply, and its arguments."""
         offset = step.activations
         # A lone token fills every place of its group, so for it too a load gives the same bytes over again.
-        if step.chunk * self.plan.activations.group == PART:
+        if step.chunk * self.plan.activations.group == LANE128:
             return self.dot.operation, self._aligned_load(slot, offset)
         if self._by_lane and step.chunk == self._by_lane.depth:
-            return self._by_lane.operation, self._aligned_load(slot, offset), offset % PART // step.chunk
+            return self._by_lane.operation, self._aligned_load(slot, offset), offset % LANE128 // step.chunk
         return self.dot.operation, self._repeated(slot, offset, step.chunk)
 
     def _add_pairs(self, a: Value, b: Value) -> Value:
@@ -217,11 +217,11 @@ class Lanes:
 
     def _repeated(self, slot: Slot, offset: int, size: int) -> Value:
         if self.plan.repeats_in_registers:
-            return self.build(f"repeat{size}", self._aligned_load(slot, offset), offset % PART // size)
+            return self.build(f"repeat{size}", self._aligned_load(slot, offset), offset % LANE128 // size)
         return self.build(f"broadcast{size}", self._address(slot, offset))
 
     def _aligned_load(self, slot: Slot, offset: int) -> Value:
-        return self.build("load", self._address(slot, offset - offset % PART))
+        return self.build("load", self._address(slot, offset - offset % LANE128))
 
     def _address(self, slot: Slot, offset: int) -> Address:
         return Address(self._groups(slot.token // self.plan.activations.group), offset)

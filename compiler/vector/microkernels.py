@@ -117,14 +117,14 @@ def sweep(name: str, plan: KernelPlan, kernel: Microkernel, block: BlockGraph, t
     body, outputs = Body(), _output_pointers(kernel)
     x, x_stride, resume = Variable("x", Type.INPUT), Variable("x_stride", Type.INDEX), Variable("resume", Type.FLAG)
     for token, output in enumerate(outputs):
-        body.let(earlier_results(token).name, apply("choose_input", resume, output, bytes(4 * plan.rows(kernel))))
+        body.let(earlier_results(token).name, apply("select_input", resume, output, bytes(4 * plan.rows(kernel))))
     with body.loop(DONE.name, 0, BLOCKS, turn.blocks) as loop:
         body.add(turn.statements)
         for variable, next in turn.sums.items():
             loop.reduce(variable, block.resumed[variable], next)
         for n in plan.groups(kernel):
             # Not folded for n = 0, or a sweep of one group would leave x_stride unused, and a C compiler would warn.
-            start, group = Address(x, apply("times", n, x_stride)), group_pointer(n)
+            start, group = Address(x, apply("index_multiply", n, x_stride)), group_pointer(n)
             loop.reduce(group, start, Address(group, turn.blocks * plan.activations.block_bytes))
         loop.reduce(FROM_PANEL, _first(FROM_PANEL), Address(FROM_PANEL, turn.panel_bytes))
     _store(body, plan, block, outputs)

@@ -16,10 +16,10 @@ from layoutc.compiler.ir.nodes import (
     Program,
     Variable,
     apply,
-    below,
     between,
-    choose,
-    least,
+    less,
+    minimum,
+    select,
 )
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector import microkernels, quantiser
@@ -140,7 +140,9 @@ def _matmuls(lowered: Lowered, gemm: _Gemm, few_tokens: Function, for_fewer: Fun
     body.let(_JOB.groups.name, apply("for_reading", act))
     body.let(_JOB.groups_stride.name, plan.activations.group_bytes(k))
     body.let(_JOB.blocks.name, k // plan.layout.format.block_size)
-    many = body.let("many", apply("both", below(max(gemm.fewest_tokens, gemm.kernel.tokens) - 1, tokens), below(0, k)))
+    many = body.let(
+        "many", apply("flag_and", less(max(gemm.fewest_tokens, gemm.kernel.tokens) - 1, tokens), less(0, k))
+    )
     with body.when(many):
         panel_rows = body.let("panel_rows", rows - rows % plan.rows(gemm.kernel))
         swept = body.let("swept", tokens - tokens % gemm.kernel.tokens)
@@ -164,7 +166,7 @@ def _with_defaults(lowered: Lowered, matmul_as: Function, tokens: Variable) -> l
     inner.call(matmul_as, *parameters, access, inner.buffer("panel", scratch_bytes(lowered)))
     # Merged into its caller, the panel would take the stack of a call with one token too.
     on_stack = Function(f"{name}_on_stack", "Holds the panel.", parameters, inner.statements, fills_registers=True)
-    with body.when(below(tokens, FEWEST_SWEPT)):
+    with body.when(less(tokens, FEWEST_SWEPT)):
         body.call(matmul_as, *parameters, access, body.buffer("unused", 1))
     with body.otherwise():
         body.call(on_stack, *parameters)
@@ -174,22 +176,22 @@ def _with_defaults(lowered: Lowered, matmul_as: Function, tokens: Variable) -> l
 def _few_tokens(plan: KernelPlan, streams: Mapping[Microkernel, Sequence[Function]]) -> Function:
     body, most = Body(), plan.streams[-1].tokens
     first_row, end_row, first_token, end_token = ranges = indices("first_row end_row first_token end_token")
-    several_calls = below(most, end_token - first_token)
-    turn = body.let("turn", choose(several_calls, plan.rows(plan.streams[0]), end_row - first_row))
+    several_calls = less(most, end_token - first_token)
+    turn = body.let("turn", select(several_calls, plan.rows(plan.streams[0]), end_row - first_row))
 
     def multiply(rows: _Span, tokens: _Span, kernel: Microkernel, *others: Microkernel) -> None:
         """With whichever of `others` has the chosen count of streams, or else with `kernel`."""
         if not others:
             return _down_rows(body, plan, kernel, streams[kernel], rows, tokens)
-        with body.when(apply("equal", chosen("streams"), len(plan.tiles(others[0])))):
+        with body.when(apply("index_equal", chosen("streams"), len(plan.tiles(others[0])))):
             multiply(rows, tokens, others[0])
         with body.otherwise():
             multiply(rows, tokens, kernel, *others[1:])
 
     with body.each("start", first_row, end_row, turn) as start:
-        rows = _Span(start, body.let("rows", least(turn, end_row - start)))
+        rows = _Span(start, body.let("rows", minimum(turn, end_row - start)))
         with body.each("token", first_token, end_token, most) as token:
-            count, fewest = body.let("count", least(end_token - token, most)), 1
+            count, fewest = body.let("count", minimum(end_token - token, most)), 1
             for kernel in plan.streams:
                 with body.when(between(fewest, count, kernel.tokens)):
                     tokens = _Span(token, fewest if fewest == kernel.tokens else count)
@@ -205,20 +207,20 @@ def _down_rows(
     """Past the last row or token, the kernel repeats that one, and its results go to a spare buffer."""
     step, spare_bytes = plan.rows(kernel), plan.rows(kernel) * 4
     spare = body.buffer("spare", kernel.tokens * spare_bytes)
-    every = [tokens.first + least(number, tokens.count - 1) for number in range(kernel.tokens)]
+    every = [tokens.first + minimum(number, tokens.count - 1) for number in range(kernel.tokens)]
     groups = [body.let(f"x{n}", _JOB.group(plan, every[n * plan.activations.group], 0)) for n in plan.groups(kernel)]
     results = [body.let(f"y{n}", _JOB.result(token, 0)) for n, token in enumerate(every)]
     with body.each("row", rows.first, rows.end, step) as row:
-        starts = (least(row + n * plan.layout.rows, rows.end - 1) if n else row for n in plan.tiles(kernel))
-        direct = body.let("direct", choose(below(rows.end, row + step), 0, tokens.count))
+        starts = (minimum(row + n * plan.layout.rows, rows.end - 1) if n else row for n in plan.tiles(kernel))
+        direct = body.let("direct", select(less(rows.end, row + step), 0, tokens.count))
         outputs = (
-            choose(below(n, direct), Address(result, row * 4), Address(spare, n * spare_bytes))
+            select(less(n, direct), Address(result, row * 4), Address(spare, n * spare_bytes))
             for n, result in enumerate(results)
         )
         tiles = (_JOB.tile(plan, start, 0) for start in starts)
         arguments: tuple[Expression, ...] = (_JOB.access, _JOB.blocks, *tiles, *groups, *outputs)
         near, *far = (Call(function, arguments) for function in by_level)
-        body.add([If(below(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
+        body.add([If(less(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
         with body.each("kept", direct, tokens.count) as kept:
             place = _JOB.result(tokens.first + kept, row)
             body.do("copy", place, Address(spare, kept * spare_bytes), (rows.end - row) * 4)
@@ -227,19 +229,19 @@ def _down_rows(
 def _many_tokens(plan: KernelPlan, gemm: _Gemm) -> Function:
     body, kernel, (rows, tokens) = Body(), gemm.kernel, indices("rows tokens")
     room = max(_panel_room(plan) // gemm.unit_bytes, 1)
-    panel, slab_bytes = Variable("panel", Type.OUTPUT), body.let("slab_bytes", chosen("slab_bytes"))
+    panel, l2_block_bytes = Variable("panel", Type.OUTPUT), body.let("l2_block_bytes", chosen("l2_block_bytes"))
     token_bytes = gemm.unit_blocks * plan.activations.block_bytes // plan.activations.group  # that meet one unit
-    repaid = slab_bytes // (least(tokens, REPAYING) * token_bytes)
+    repaid = l2_block_bytes // (minimum(tokens, REPAYING) * token_bytes)
     most_units = body.let(
-        "most_units", _at_least_one(least(least(chosen("panel_bytes") // gemm.unit_bytes, room), repaid))
+        "most_units", _at_least_one(minimum(minimum(chosen("panel_bytes") // gemm.unit_bytes, room), repaid))
     )
     units = _equal_share(body, "units", (_JOB.blocks + (gemm.unit_blocks - 1)) // gemm.unit_blocks, most_units)
-    fitting = body.let("fitting", _at_least_one(slab_bytes // (units * (token_bytes * kernel.tokens))))
+    fitting = body.let("fitting", _at_least_one(l2_block_bytes // (units * (token_bytes * kernel.tokens))))
     slab_tokens = _equal_share(body, "sweeps", tokens // kernel.tokens, fitting) * kernel.tokens
     with body.each("first", 0, tokens, slab_tokens) as first:
-        slab = _Span(first, body.let("tokens_here", least(slab_tokens, tokens - first)))
+        slab = _Span(first, body.let("tokens_here", minimum(slab_tokens, tokens - first)))
         with body.each("block", 0, _JOB.blocks, units * gemm.unit_blocks) as block:
-            blocks = _Span(block, body.let("blocks_here", least(units * gemm.unit_blocks, _JOB.blocks - block)))
+            blocks = _Span(block, body.let("blocks_here", minimum(units * gemm.unit_blocks, _JOB.blocks - block)))
             with body.each("row", 0, rows, plan.rows(kernel)) as row:
                 starts = (row + n * plan.layout.rows for n in plan.tiles(kernel))
                 tiles = [body.let(f"w{n}", _JOB.tile(plan, start, block)) for n, start in enumerate(starts)]
@@ -273,11 +275,11 @@ def _sweep_slab(
             for offset in range(0, plan.rows(kernel) * 4, CACHE_LINE):
                 body.do("prefetch_output", output, plan.rows(kernel) * 4 + offset)
         group = _JOB.group(plan, loop.counter, blocks.first)
-        body.call(gemm.sweep, blocks.count, panel, group, _JOB.groups_stride, below(0, blocks.first), *outputs)
+        body.call(gemm.sweep, blocks.count, panel, group, _JOB.groups_stride, less(0, blocks.first), *outputs)
 
 
 def _at_least_one(count: Index) -> Index:
-    return choose(below(count, 1), 1, count)
+    return select(less(count, 1), 1, count)
 
 
 def _equal_share(body: Body, unit: str, total: Index, most: Index) -> Variable:

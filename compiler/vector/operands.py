@@ -54,7 +54,7 @@ class Operand:
         return self.factors[0] if len(self.factors) == 1 and not (self.factors[0].reading or self.scale) else None
 
     @property
-    def has_book(self) -> bool:
+    def has_codebook(self) -> bool:
         return any(piece.size and piece.size.reading for piece in self.pieces)
 
     @cached_property
@@ -88,9 +88,11 @@ class Product:
 
 
 def products_of(format: Format) -> list[Product]:
-    """Terms join a book's if only small integers tell them apart: adding bytes is cheaper than another sum."""
+    """Terms join a codebook's if only small integers tell them apart: adding bytes is cheaper than another sum."""
     products: list[Product] = []
-    for product in sorted(map(_product, format.terms), key=lambda each: not (each.operand and each.operand.has_book)):
+    for product in sorted(
+        map(_product, format.terms), key=lambda each: not (each.operand and each.operand.has_codebook)
+    ):
         for number, earlier in enumerate(products):
             if joined := _joined(earlier, product):
                 products[number] = joined
@@ -123,10 +125,10 @@ def _product(term: Term) -> Product:
 
 
 def _joined(first: Product, second: Product) -> Product | None:
-    if not first.operand or not first.operand.has_book or Counter(first.scales) - Counter(second.scales):
+    if not first.operand or not first.operand.has_codebook or Counter(first.scales) - Counter(second.scales):
         return None
     match list((Counter(second.scales) - Counter(first.scales)).elements()), second.operand:
-        case [], Operand(pieces=(piece,)) as operand if operand.has_book:
+        case [], Operand(pieces=(piece,)) as operand if operand.has_codebook:
             pass
         case [sign], None if sign.is_sign:
             piece = Piece(None, sign)

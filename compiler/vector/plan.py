@@ -6,12 +6,12 @@ from enum import Enum, auto
 from functools import partial
 
 from layoutc.compiler.ir.graph import Graph
-from layoutc.compiler.ir.operations import ORIGIN_BITS, ORIGIN_RANGE, ORIGIN_STEPS, PART
+from layoutc.compiler.ir.operations import LANE128, MAGIC_BIAS_BITS, MAGIC_BIAS_RANGE, MAGIC_BIAS_STEPS
 from layoutc.compiler.model import Factor, Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets.target import Dot, VectorIsa
 from layoutc.compiler.vector.activations import PLANE_SHIFT, Activations, Sums
-from layoutc.compiler.vector.books import cheapest_multiple, is_fetched
+from layoutc.compiler.vector.codebooks import cheapest_multiple, is_fetched
 from layoutc.compiler.vector.digits import Digits, digits_of, without
 from layoutc.compiler.vector.factors import Factors, fits_byte
 from layoutc.compiler.vector.operands import Operand, Product, folded, products_of
@@ -21,7 +21,7 @@ from layoutc.compiler.vector.unpacking import Unpacker
 ACTIVATION_MAX = 127
 INT16_MAX = 2**15 - 1
 INT32_MAX = 2**31 - 1
-RUN = 256  # weights that share a scale once they are rounded. A longer run's sum could pass ORIGIN_RANGE
+RUN = 256  # weights that share a scale once they are rounded. A longer run's sum could pass MAGIC_BIAS_RANGE
 UNSIGNED_ZERO = 128  # a rounded weight's, for an instruction that takes them unsigned
 GEMV_VECTORS = (1, 2, 4)  # one core reads memory fastest in one stream, and another in four
 FETCHED_ROWS = 8  # of a stream: look-ups bound it long before memory does, and more would only lengthen its code
@@ -45,7 +45,7 @@ class Summing(Enum):
     """The ways to add up a dot term's products. summing.py has each."""
 
     UNSCALED = auto()
-    FROM_ORIGIN = auto()
+    MAGIC_BIASED = auto()
     SCALED = auto()
     RUNNING = auto()
     WIDENED = auto()
@@ -82,7 +82,7 @@ class Microkernel:
     tokens: int
     vectors: int
     pass_vectors: int
-    from_origin: bool  # its sums need no conversion to floats, and are ORIGIN_STEPS times too small until the end
+    from_origin: bool  # its sums need no conversion to floats, and are MAGIC_BIAS_STEPS times too small until the end
     terms: tuple[DotTerm | SumTerm, ...]
 
 
@@ -132,7 +132,7 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule, fast: bool = F
     chunks = (4,) if 2 in scaled else (4, 8)
     shuffles, _, stored_chunk = min((*_operand_cost(layout, isa, operands, chunk), chunk) for chunk in chunks)
     group = isa.cheapest_dot(max(isa.stream_tokens), max(chunks)).tokens
-    spares_conversion = isa.cheapest({True: {"origin": 1, "float_subtract": 1}, False: {"zero": 1, "to_floats": 1}})
+    spares_conversion = isa.cheapest({True: {"magic_bias": 1, "float_subtract": 1}, False: {"zero": 1, "to_floats": 1}})
 
     def kernel(tokens: int, vectors: int, accumulators: int, unpacked: bool) -> Microkernel:
         dot = isa.cheapest_dot(tokens, max(chunks))
@@ -167,7 +167,7 @@ def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule, fast: bool = F
         rounded = Microkernel(sweep.dot, sweep.chunk, tokens, vectors, vectors, from_origin, ())
         wanted += [Sums("run", (), (), -UNSIGNED_ZERO)] * sweep.dot.unsigned_weights
     repeats = isa.cheapest({False: {"broadcast4": 1}, True: {"load": 1 / 4, "repeat4": 1}})
-    activations = Activations.holding(layout.format, group, PART if repeats else 4, filter(None, wanted))
+    activations = Activations.holding(layout.format, group, LANE128 if repeats else 4, filter(None, wanted))
     kernels = streams, other_gemvs, sweep, tuple(products), rounded
     return KernelPlan(layout, isa, schedule, stored_chunk, shuffles > 0, repeats, activations, *kernels)
 
@@ -194,10 +194,10 @@ def _round_up(count: int, step: int) -> int:
 
 def _check_vectorisable(layout: Layout, products: Sequence[Product]) -> None:
     size = layout.format.block_size
-    if size < PART:
-        raise NotVectorisable("its blocks fill no register", f"use blocks of at least {PART} weights")
-    if layout.tile_bytes < PART:
-        raise NotVectorisable("its tiles fill no register", f"use enough rows for {PART} bytes")
+    if size < LANE128:
+        raise NotVectorisable("its blocks fill no register", f"use blocks of at least {LANE128} weights")
+    if layout.tile_bytes < LANE128:
+        raise NotVectorisable("its tiles fill no register", f"use enough rows for {LANE128} bytes")
     for product in products:
         if (operand := product.operand) is None:
             continue
@@ -218,13 +218,13 @@ def _suits_origin(term: DotTerm | SumTerm) -> bool:
     if factoring.scale or abs(factoring.coefficient) < 2**-16 or kinds not in (["f16"], []):
         return False
     magnitude = max(map(abs, term.operand.bounds)) if isinstance(term, DotTerm) else 0
-    return magnitude * ACTIVATION_MAX << len(factoring.inner) < ORIGIN_RANGE
+    return magnitude * ACTIVATION_MAX << len(factoring.inner) < MAGIC_BIAS_RANGE
 
 
 def _from_origin(term: DotTerm | SumTerm) -> DotTerm | SumTerm:
     if isinstance(term, SumTerm):
-        return replace(term, sums=replace(term.sums, multiplier=1 / ORIGIN_STEPS))
-    return replace(term, start=term.start and replace(term.start, addend=ORIGIN_BITS), summing=Summing.FROM_ORIGIN)
+        return replace(term, sums=replace(term.sums, multiplier=1 / MAGIC_BIAS_STEPS))
+    return replace(term, start=term.start and replace(term.start, addend=MAGIC_BIAS_BITS), summing=Summing.MAGIC_BIASED)
 
 
 def _operand_cost(layout: Layout, isa: VectorIsa, operands: Sequence[Operand], chunk: int) -> tuple[int, int]:
@@ -232,9 +232,9 @@ def _operand_cost(layout: Layout, isa: VectorIsa, operands: Sequence[Operand], c
     build = Graph(isa)
     unpacker = Unpacker(Factors(build, layout, isa))
     results = []
-    books = [operand for operand in operands if any(map(is_fetched, operand.factors))]
+    codebooks = [operand for operand in operands if any(map(is_fetched, operand.factors))]
     stored = [Operand.of(Factor(factor.array)) for operand in operands for factor in operand.factors]
-    for operand in books or stored:
+    for operand in codebooks or stored:
         if chunk == 8:
             results += unpacker.eights(operand, 0, 0, range(8))
         else:
@@ -242,7 +242,7 @@ def _operand_cost(layout: Layout, isa: VectorIsa, operands: Sequence[Operand], c
     operations = [value.operation.name for value in build.needed_for(results)]
     # A fetch puts its entries in any lanes, and takes about two operations for each.
     entries = sum(int(name.removeprefix("fetch")) for name in operations if name.startswith("fetch"))
-    return 0 if books else operations.count("shuffle"), len(operations) + 2 * entries
+    return 0 if codebooks else operations.count("shuffle"), len(operations) + 2 * entries
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from layoutc.compiler.ir.body import Body
-from layoutc.compiler.ir.nodes import Do, Index, Loop, Statement, Variable, apply, below, choose
+from layoutc.compiler.ir.nodes import Do, Index, Loop, Statement, Variable, apply, less, select
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.access import chosen
 from layoutc.compiler.vector.activations import CACHE_LINE
@@ -55,7 +55,7 @@ def with_prefetches(
     else:
         statements = among(statements, offsets)
     # At the end of its rows, each pointer looks ahead to the rows that it will read in the next call.
-    body, leap = Body(), choose(below(share, left * tile_bytes), 0, blocks * (tiles[-1] * tile_bytes))
+    body, leap = Body(), select(less(share, left * tile_bytes), 0, blocks * (tiles[-1] * tile_bytes))
     body.let(_AHEAD.name, share + leap if len(tiles) > 1 else share)
     body.add(statements)
     return body.statements

@@ -13,11 +13,11 @@ from layoutc.compiler.ir.nodes import (
     Value,
     Variable,
     apply,
-    below,
-    choose,
-    least,
+    less,
+    minimum,
+    select,
 )
-from layoutc.compiler.ir.operations import PART
+from layoutc.compiler.ir.operations import LANE128
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.activations import PLANE_SHIFT, Activations, Sums
 from layoutc.compiler.vector.digits import positions, without
@@ -70,7 +70,7 @@ def quantize(plan: KernelPlan, in_runs: bool = False) -> Function:
             _quantise_row(body, plan, group, [0], row, k, in_runs)
         else:
             place = body.let("place", token % activations.group)
-            with body.when(apply("both", apply("equal", place, 0), apply("equal", token, tokens - 1))):
+            with body.when(apply("flag_and", apply("index_equal", place, 0), apply("index_equal", token, tokens - 1))):
                 # A lone token fills its group.
                 _quantise_row(body, plan, group, range(activations.group), row, k, in_runs)
             with body.otherwise():
@@ -93,7 +93,7 @@ def _quantise_row(
             scalings = [_scaling(body, plan, floats, start, span) for start in range(0, size, span)]
             total: Index = _quantise_block(body, plan, first, places, floats, scalings)
         else:
-            length = body.let("length", least(blocks * size, k - loop.counter))
+            length = body.let("length", minimum(blocks * size, k - loop.counter))
             shared = [_scaling(body, plan, floats, 0, length)] * activations.scales
             block, so_far = Variable("block", Type.OUTPUT), Variable("total", Type.INDEX)
             total = so_far
@@ -110,10 +110,10 @@ def _quantise_row(
 
 def _scaling(body: Body, plan: KernelPlan, floats: Variable, start: int, length: Index) -> _Scaling:
     """For `length` activations from `start` on."""
-    largest = body.let(f"largest{start}", apply("greatest_magnitude", _magnitudes(body, plan, floats, start, length)))
-    negligible = body.let(f"negligible{start}", below(largest, NEGLIGIBLE))
-    inverse = choose(negligible, 0.0, apply("float_over", float(ACTIVATION_MAX), largest))
-    scale = choose(negligible, 0.0, apply("float_over", largest, float(ACTIVATION_MAX)))
+    largest = body.let(f"largest{start}", apply("reduce_max_magnitude", _magnitudes(body, plan, floats, start, length)))
+    negligible = body.let(f"negligible{start}", less(largest, NEGLIGIBLE))
+    inverse = select(negligible, 0.0, apply("scalar_divide", float(ACTIVATION_MAX), largest))
+    scale = select(negligible, 0.0, apply("scalar_divide", largest, float(ACTIVATION_MAX)))
     return _Scaling(body.let(f"factor{start}", apply("splat_float", inverse)), body.let(f"scale{start}", scale))
 
 
@@ -127,7 +127,7 @@ def _quantise_block(
 ) -> Index:
     """Gives the sum of all its values, which costs nothing unless it is used."""
     activations, pieces, totals = plan.activations, _Pieces(), list[_Total]()
-    for first in range(0, activations.block_size, PART):
+    for first in range(0, activations.block_size, LANE128):
         factor = scalings[first // activations.scale_span].factor
         rounded = (apply("round", apply("float_multiply", x, factor)) for x in _registers(plan, floats, first))
         pieces[first] = body.let(f"values{first}", apply(_NARROWING[plan.isa.lanes], *rounded))
@@ -145,7 +145,7 @@ def _quantise_block(
 
 def _registers(plan: KernelPlan, floats: Variable, k: Index) -> list[Value]:
     """Of the sixteen activations from k on."""
-    addresses = (Address(floats, 4 * k + offset) for offset in range(0, 4 * PART, plan.isa.vector_bytes))
+    addresses = (Address(floats, 4 * k + offset) for offset in range(0, 4 * LANE128, plan.isa.vector_bytes))
     return [apply("as_floats", apply("load", address)) for address in addresses]
 
 
@@ -154,12 +154,12 @@ def _magnitudes(body: Body, plan: KernelPlan, floats: Variable, start: int, leng
 
     def greatest(registers: list[Value]) -> Value:
         if len(registers) == 1:
-            return apply("magnitude", registers[0])
-        return apply("greater_magnitude", *(greatest(registers[half::2]) for half in (0, 1)))
+            return apply("float_abs", registers[0])
+        return apply("max_magnitude", *(greatest(registers[half::2]) for half in (0, 1)))
 
     most = Variable(f"most{start}", Type.FLOATS)
-    with body.loop("at", start + PART, start + length, PART) as loop:
-        next = apply("greater_magnitude", most, greatest(_registers(plan, floats, loop.counter)))
+    with body.loop("at", start + LANE128, start + length, LANE128) as loop:
+        next = apply("max_magnitude", most, greatest(_registers(plan, floats, loop.counter)))
         loop.reduce(most, greatest(_registers(plan, floats, start)), next)
     return most
 
@@ -179,14 +179,14 @@ def _finished_totals(body: Body, activations: Activations, pieces: _Pieces) -> I
         summed = positions(without(range(activations.block_size.bit_length() - 1), sums.outer, sums.middle))
         for outer_k, middle_k in product(positions(sums.outer), positions(sums.middle)):
             ks = [outer_k | middle_k | each for each in summed]
-            if ks[-1] // PART * PART == max(pieces):
+            if ks[-1] // LANE128 * LANE128 == max(pieces):
                 every, upper = body.let(f"sum{number}_{ks[0]}", _sum_of(pieces, ks)), [k for k in ks if k & 2]
                 pair = body.let(f"upper{number}_{ks[0]}", _sum_of(pieces, upper)) if sums.encoding == "pairs" else 0
                 yield _Total(sums, outer_k, middle_k, every, pair)
 
 
 def _sum_of(pieces: _Pieces, ks: Sequence[int]) -> Index:
-    masks = {first: bytes(0xFF * (first + i in ks) for i in range(PART)) for first in pieces}
+    masks = {first: bytes(0xFF * (first + i in ks) for i in range(LANE128)) for first in pieces}
     parts = [
         pieces[first] if all(mask) else apply("and16", pieces[first], apply("load16", mask))
         for first, mask in masks.items()
@@ -206,7 +206,7 @@ def _writes(activations: Activations, each: _Total, place: Index) -> Iterator[tu
         case "words":
             yield "write32", word, total * int(sums.multiplier) + sums.addend
         case "floats":
-            yield "write_float", word, apply("float_times", float(sums.multiplier), apply("to_float", total))
+            yield "write_float", word, apply("scalar_multiply", float(sums.multiplier), apply("to_float", total))
         case "pairs":
             yield "write16", word, (total - upper) * int(sums.multiplier)
             yield "write16", word + 2, upper * int(sums.multiplier)

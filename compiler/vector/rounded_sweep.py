@@ -7,7 +7,7 @@ from functools import partial
 from layoutc.compiler.ir.body import Body
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import READS_TOKENS, READS_WEIGHTS, Address, Expression, Function, Value, Variable, apply
-from layoutc.compiler.ir.operations import ORIGIN
+from layoutc.compiler.ir.operations import MAGIC_BIAS
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector import microkernels
@@ -63,7 +63,7 @@ def _start(panel: RoundedPanel, lanes: Lanes, slot: Slot) -> Expression:
     if sums := panel.plan.run_sums:
         return lanes.of_tokens(slot, panel.plan.activations.word(sums, 0))
     if panel.kernel.from_origin:  # a load takes no slot of a vector pipe
-        return apply("load_again", struct.pack("<f", ORIGIN) * panel.plan.isa.lanes)
+        return apply("load_again", struct.pack("<f", MAGIC_BIAS) * panel.plan.isa.lanes)
     return apply("zero")
 
 

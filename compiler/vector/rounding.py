@@ -11,8 +11,8 @@ from functools import reduce
 
 from layoutc.compiler.ir.body import Body
 from layoutc.compiler.ir.graph import Graph, GraphFull
-from layoutc.compiler.ir.nodes import READS_WEIGHTS, Address, Function, Index, Node, Value, Variable, apply, least
-from layoutc.compiler.ir.operations import ORIGIN, ORIGIN_STEPS, PART
+from layoutc.compiler.ir.nodes import READS_WEIGHTS, Address, Function, Index, Node, Value, Variable, apply, minimum
+from layoutc.compiler.ir.operations import LANE128, MAGIC_BIAS, MAGIC_BIAS_STEPS
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.block import MOST_VALUES
@@ -100,7 +100,7 @@ def fill_rounded(panel: RoundedPanel) -> Function | None:
 
 def blocks_of_run(plan: KernelPlan) -> Index:
     """A row's last run may be short."""
-    return least(BLOCKS - DONE, plan.run_blocks) if plan.run_blocks > 1 else 1
+    return minimum(BLOCKS - DONE, plan.run_blocks) if plan.run_blocks > 1 else 1
 
 
 class _Rounder:
@@ -133,7 +133,7 @@ class _Rounder:
                     stores.append(
                         build("store", Address(_NOTES, self._note(vector, k, number)), build("as_ints", value))
                     )
-                most = build("greater_magnitude", most, self._bound(build, slopes, base), name=f"bound{vector}")
+                most = build("max_magnitude", most, self._bound(build, slopes, base), name=f"bound{vector}")
             assert isinstance(most, Value)
             bounds.append(most)
         return Sequencer(build.needed_for([*stores, *bounds])), bounds
@@ -152,13 +152,13 @@ class _Rounder:
             body.let(_factor(vector).name, build("float_divide", build("splat_float", float(_ONE)), scale))
             if self.panel.kernel.from_origin:
                 scale = body.let(
-                    f"step{vector}", build("float_multiply", scale, build("splat_float", float(ORIGIN_STEPS)))
+                    f"step{vector}", build("float_multiply", scale, build("splat_float", float(MAGIC_BIAS_STEPS)))
                 )
             for slot in (Slot(vector, half, 0) for half in self.panel.halves):
                 scales, place = lanes.of_rows(scale, slot), self.panel.scale(slot)
                 body.do("store", Address(run, place), build("as_ints", scales))
                 if self.panel.kernel.from_origin:
-                    origin = build("float_multiply", scales, build("splat_float", -ORIGIN))
+                    origin = build("float_multiply", scales, build("splat_float", -MAGIC_BIAS))
                     body.do("store", Address(run, place + self.plan.isa.vector_bytes), build("as_ints", origin))
 
     def second_pass(self) -> Sequencer:
@@ -183,17 +183,17 @@ class _Rounder:
     def _bound(self, build: Graph, slopes: Sequence[Value], base: Value | None) -> Value:
         """The size of the weight in the middle of all the operands' ranges, plus how far it can move from there."""
         if self.lone:
-            return build("magnitude", slopes[0])
+            return build("float_abs", slopes[0])
         ranges = [
             (slope, operand.bounds, _pivot(operand)) for slope, (_, operand) in zip(slopes, self.sloped, strict=True)
         ]
         bound = base or build("zero_floats")
         for slope, (low, high), pivot in ranges:
             bound = build("float_multiply_add", bound, slope, build("splat_float", (low + high) / 2 - pivot))
-        bound = build("magnitude", bound)
+        bound = build("float_abs", bound)
         for slope, (low, high), _ in ranges:
             bound = build(
-                "float_multiply_add", bound, build("magnitude", slope), build("splat_float", (high - low) / 2)
+                "float_multiply_add", bound, build("float_abs", slope), build("splat_float", (high - low) / 2)
             )
         return bound
 
@@ -228,7 +228,7 @@ class _Rounder:
 
     def _spread(self, build: Graph, by_row: Value, half: int) -> Value:
         """The low 16 bits of each row's lane, wherever an operand holds that row."""
-        rows = (2 * half + byte % PART // self.panel.kernel.chunk for byte in range(self.plan.isa.vector_bytes))
+        rows = (2 * half + byte % LANE128 // self.panel.kernel.chunk for byte in range(self.plan.isa.vector_bytes))
         return build("shuffle", by_row, build.constant(4 * row + byte % 2 for byte, row in enumerate(rows)))
 
     def _note(self, vector: int, k: int, number: int) -> int:

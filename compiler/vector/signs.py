@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutc.compiler.ir.nodes import Value
-from layoutc.compiler.ir.operations import PART
+from layoutc.compiler.ir.operations import LANE128
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.gather import Element, Gatherer, Place
 
@@ -54,7 +54,7 @@ def either(gatherer: Gatherer, bits: SignBits, positive: int, negative: int) -> 
     half = build(f"shift_right{gatherer.shifted_bits}", bits.plane, 4) if bits.bit >= 4 else bits.plane
     if bits.bit < 4 or gatherer.shifted_bits > 8:
         half = build("and", half, build.constant([15] * size))
-    table = [negative if (lane % PART >> bits.bit % 4 & 1) == bits.negative else positive for lane in range(size)]
+    table = [negative if (lane % LANE128 >> bits.bit % 4 & 1) == bits.negative else positive for lane in range(size)]
     return build("shuffle", build.constant(table), half)
 
 

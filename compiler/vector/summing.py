@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from layoutc.compiler.ir.operations import ORIGIN
+from layoutc.compiler.ir.operations import MAGIC_BIAS
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.activations import PLANE_SHIFT
 from layoutc.compiler.vector.digits import positions
@@ -27,8 +27,8 @@ def _from_origin(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     """A sum that starts from the bits of a float is a float already."""
     build = lanes.build
     ((_, start, steps),) = _inner_sums(lanes, term, outer_k)
-    sums = lanes.sums(start or dict.fromkeys(lanes.slots, build("origin")), steps, term.run, term.sign_trick)
-    origin = build("splat_float", ORIGIN)
+    sums = lanes.sums(start or dict.fromkeys(lanes.slots, build("magic_bias")), steps, term.run, term.sign_trick)
+    origin = build("splat_float", MAGIC_BIAS)
     return {slot: build("float_subtract", build("as_floats", value), origin) for slot, value in sums.items()}
 
 
@@ -130,7 +130,7 @@ def _converted(lanes: Lanes, totals: Registers) -> Registers:
 
 _OF_PRODUCTS: dict[Summing, Callable[[Lanes, DotTerm, int], Registers]] = {
     Summing.UNSCALED: _unscaled,
-    Summing.FROM_ORIGIN: _from_origin,
+    Summing.MAGIC_BIASED: _from_origin,
     Summing.SCALED: _scaled,
     Summing.RUNNING: _running,
     Summing.WIDENED: _widened,

@@ -5,7 +5,7 @@ from functools import reduce
 
 from layoutc.compiler.ir.nodes import Value
 from layoutc.compiler.model import Factor
-from layoutc.compiler.vector.books import book_bytes
+from layoutc.compiler.vector.codebooks import codebook_bytes
 from layoutc.compiler.vector.factors import Factors
 from layoutc.compiler.vector.gather import Element
 from layoutc.compiler.vector.operands import Operand, Piece
@@ -65,7 +65,7 @@ class Unpacker:
         if factor.is_sign and (bits := sign_bits(self.factors, factor, elements)):
             return either(self.factors, bits, addend + multiplier, addend - multiplier)
         if factor.reading:
-            return book_bytes(self.factors, factor, multiplier, addend, elements)
+            return codebook_bytes(self.factors, factor, multiplier, addend, elements)
         if multiplier == 1:
             return self.factors.bytes_of(factor, -addend, elements)
         table = (factor.integers(0) * multiplier + addend).tolist()

@@ -79,7 +79,7 @@ def test_right_answers(scenario, build, name):
     assert line.startswith(f"layoutc: using {host_target()} kernels for ")
 
 
-def test_code_books_and_ternary_weights_give_the_sums_of_ggmls_own_decoding(scenario, tmp_path):
+def test_codebooks_and_ternary_weights_give_the_sums_of_ggmls_own_decoding(scenario, tmp_path):
     files = write_files(tmp_path, {name: (type, (256, 512)) for name, type in FEW_BITS.items()})
     assert_says(scenario("few_bits", files=files), "using")
 

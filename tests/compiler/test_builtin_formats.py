@@ -12,7 +12,7 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.language import interleave
 from layoutc.compiler.language.builtin import source_layout, source_layouts, source_type_id
 from layoutc.rewriter.tensors import TYPES
-from scripts import fill_books
+from scripts import fill_codebooks
 from tests.support.llama import library_dir
 
 # Released shorthands keep their bytes, and rewritten files record digests: never change an entry.
@@ -78,8 +78,10 @@ def test_blocks_dequantize_as_in_ggml(name):
     np.testing.assert_allclose(reference.dequantize(source, blocks), expected, rtol=0, atol=1e-6 * expected.max())
 
 
-def test_the_code_books_are_what_their_script_writes():
-    assert all(fill_books.filled(path) == path.read_text("utf-8") for path in fill_books.FORMATS.glob("*.layout"))
+def test_the_codebooks_are_what_their_script_writes():
+    assert all(
+        fill_codebooks.filled(path) == path.read_text("utf-8") for path in fill_codebooks.FORMATS.glob("*.layout")
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in SHORTHAND_DIGESTS if name not in ONLY_IN_GGML])

@@ -89,7 +89,7 @@ def test_float_weights_cannot_be_interleaved():
         ("table B of 1 2 = 01 10; u1 c [k4:1]; value = B[c][§k5];", "there is no k5"),
         ("table B of 1 2 = 01 10; u1 c [k4:1]; value = B[c][§k0 + 2];", "outside the 2 columns of B"),
         ("table B of 1 2 = 01 10; u1 c [k4:1]; §value = B[c][k0]*q;", "differ between weights"),
-        ("table B of 1 2 = 01 10; u1 c [k4:1]; §value = B[c][k4]*q;", "a book always counts as one"),
+        ("table B of 1 2 = 01 10; u1 c [k4:1]; §value = B[c][k4]*q;", "a codebook always counts as one"),
         (f"table §B of {'1 ' * 17} = 01 10; value = q;", "at most 16 levels"),
         ("table T = 1 2; u1 c [k]; value = T[c][§k0];", "takes just one index"),
         ("table S = 1 -1; u1 a, b [k]; §value = q*S[a]*S[b];", "differ between weights"),

@@ -10,8 +10,8 @@ from tests.support.kernel_checks import GENERAL_CHECKS, check_layout
 from tests.support.strategies import (
     SEEDS,
     last_layout,
-    random_book_layout,
     random_builtin_layout,
+    random_codebook_layout,
     random_shorthand,
     random_wild_layout,
 )
@@ -52,8 +52,8 @@ def test_random_layout_of_a_random_format(target, seed):
 @pytest.mark.parametrize("target", TARGET_NAMES)
 @examples(2)
 @given(SEEDS)
-def test_random_format_with_code_books(target, seed):
-    check_text(random_book_layout(f"{target} {seed}"), target)
+def test_random_format_with_codebooks(target, seed):
+    check_text(random_codebook_layout(f"{target} {seed}"), target)
 
 
 @examples(12)

@@ -65,8 +65,8 @@ CONDITIONS = {
     "load_halves": finite_halves,
     "broadcast_half": finite_halves,
     "halves_to_floats": lambda rng: finite_halves(rng).view("u4") & 0xFFFF,
-    "greater_magnitude": magnitudes,
-    "greatest_magnitude": magnitudes,
+    "max_magnitude": magnitudes,
+    "reduce_max_magnitude": magnitudes,
     **dict.fromkeys(["bytes_of_one", "bytes_of_two", "bytes_of_four"], lambda rng: rng.integers(-127, 128, 16, "i4")),
 }
 
@@ -74,7 +74,7 @@ CONDITIONS = {
 def immediates(name):
     if name.startswith(("shift", "insert")):
         return 1, (32 if name.endswith("32") else 16 if name.endswith("16") else 8) - 1
-    return {"splat": (0x80FF017F,), "repeat8": (0, 1), "exchange": (1, 2)}.get(name, (0, 1, 2, 3))
+    return {"splat": (0x80FF017F,), "repeat8": (0, 1), "butterfly": (1, 2)}.get(name, (0, 1, 2, 3))
 
 
 class Trial:
@@ -82,7 +82,7 @@ class Trial:
 
     def __init__(self, isa):
         self.operations, self.makers, self.names, self.body = operations_of(isa), [], [], Body()
-        for name in sorted(isa.spellings.keys() - {"store", "settle"}):  # every result passes through both
+        for name in sorted(isa.spellings.keys() - {"store", "compiler_barrier"}):  # every result passes through both
             operation = self.operations[name]
             for n in immediates(name) if Type.IMMEDIATE in operation.parameters.values() else [None]:
                 arguments = (self.argument(name, *parameter, n) for parameter in operation.parameters.items())
@@ -110,7 +110,7 @@ class Trial:
         as_ints = {Type.FLOATS: "as_ints", Type.NARROW: "widen"}.get(value.operation.result)
         result = self.body.let(f"result{len(self.names)}", apply(as_ints, value) if as_ints else value)
         if result.type is Type.INTS:
-            self.body.do("settle", result)
+            self.body.do("compiler_barrier", result)
         store = {Type.INTS: "store", Type.BYTES16: "store16", Type.FLOAT: "write_float", Type.INDEX: "write32"}
         self.body.do(store[result.type], Address(OUT, ROOM * len(self.names)), result)
         self.names.append(name)

@@ -202,11 +202,11 @@ class Machine:
     def k_of(self, weights):
         return weights.shape[1] // self.layout.format.block_bytes * self.layout.format.block_size
 
-    def pack(self, blocks, door=""):
-        return self.call(f"{door}pack", np.full_like(blocks, 0x5A), blocks, len(blocks), self.k_of(blocks))
+    def pack(self, blocks, prefix=""):
+        return self.call(f"{prefix}pack", np.full_like(blocks, 0x5A), blocks, len(blocks), self.k_of(blocks))
 
-    def unpack(self, packed, door=""):
-        return self.call(f"{door}unpack", np.full_like(packed, 0x5A), packed, len(packed), self.k_of(packed))
+    def unpack(self, packed, prefix=""):
+        return self.call(f"{prefix}unpack", np.full_like(packed, 0x5A), packed, len(packed), self.k_of(packed))
 
     def blank_activations(self, tokens, k):
         """All ones: a NaN wherever a float is read that was never written."""
@@ -221,7 +221,7 @@ class Machine:
         return self.call("matmul", y, rows, packed, self.quantize(x), rows, tokens, k)
 
     def matmul_as(self, packed, x, access):
-        """Through the wide door, with the kernel that the simple one would pick."""
+        """Through the descriptor, with the kernel that the entry points would pick."""
         (tokens, k), rows = x.shape, len(packed)
         y, access = np.full((tokens, rows), np.nan, np.float32), np.array(access, np.int64)
         return self.call("matmul_as", y, rows, packed, self.quantize(x), rows, tokens, k, access)

@@ -87,12 +87,12 @@ def odd_rows(machine):
 
 def check_repacking(machine):
     layout = machine.layout
-    for tiles, count, door in ((1, 1, ""), (3, 3, ""), (2, 2, "wide_")):
+    for tiles, count, prefix in ((1, 1, ""), (3, 3, ""), (2, 2, "wide_")):
         blocks = np.random.default_rng(tiles).bytes(tiles * count * layout.tile_bytes)
         blocks = np.frombuffer(blocks, np.uint8).reshape(tiles * layout.rows, -1)
         packed = reference.pack(layout, blocks)
-        assert np.array_equal(machine.pack(blocks, door), packed), f"{machine}: pack"
-        assert np.array_equal(machine.unpack(packed, door), blocks), f"{machine}: unpack"
+        assert np.array_equal(machine.pack(blocks, prefix), packed), f"{machine}: pack"
+        assert np.array_equal(machine.unpack(packed, prefix), blocks), f"{machine}: unpack"
 
 
 def check_lookups(machine):
@@ -147,14 +147,14 @@ def _end_patterns(factor):
     if factor.is_float:
         return ()
     if factor.reading:
-        sums = factor.reading.book.rows.sum(axis=1)
+        sums = factor.reading.codebook.rows.sum(axis=1)
         return int(np.argmin(sums)), int(np.argmax(sums))
     if factor.table is not None:
         return int(np.argmin(factor.table)), int(np.argmax(factor.table))
     return tuple(bound % (1 << factor.array.bits) for bound in replace(factor, offset=0).bounds)
 
 
-def check_wide_door(machine):
+def check_descriptor(machine):
     """As threads use it: ranges of tokens and of rows, each alone, with strides and indices."""
     layout, facts = machine.layout, machine.facts
     assert facts[1:4] == (layout.rows, layout.format.block_size, layout.format.block_bytes)
@@ -248,7 +248,7 @@ def check_empty_work(machine):
 
 
 # For any format: they need no bound on the size of its numbers.
-GENERAL_CHECKS = (check_repacking, check_lookups, check_token_counts, check_shapes, check_extremes, check_wide_door)
+GENERAL_CHECKS = (check_repacking, check_lookups, check_token_counts, check_shapes, check_extremes, check_descriptor)
 ALL_CHECKS = (
     *GENERAL_CHECKS,
     check_exact_sums,
@@ -263,7 +263,7 @@ def check_machine(machine, checks=ALL_CHECKS):
     for check in checks:
         check(machine)
     machine.at_end = False
-    for check in (check_repacking, check_wide_door):
+    for check in (check_repacking, check_descriptor):
         check(machine)
 
 

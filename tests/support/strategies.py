@@ -67,17 +67,17 @@ def random_wild_layout(seed, rows=(2, 4, 8)):
     return text + random_layout(rng, last_layout(text).format, rng.choice(rows), "shuffled")
 
 
-def random_book_layout(seed):
+def random_codebook_layout(seed):
     """The shorthand, or any order at all."""
-    rng, text = random.Random(seed), random_format(seed, True, _BookFormatMaker)
+    rng, text = random.Random(seed), random_format(seed, True, _CodebookFormatMaker)
     if rng.random() < 0.3:
         return text + random_layout(rng, last_layout(text).format, rng.choice((2, 4, 8)), "shuffled")
     return f"{text}layout novel_x = interleave Novel rows {rng.choice((4, 8, 16))} chunk {rng.choice((4, 8))};\n"
 
 
-def book_text(rng, name, levels, width, bits):
+def codebook_text(rng, name, levels, width, bits):
     rows = ["".join(f"{rng.randrange(len(levels)):x}" for _ in range(width)) for _ in range(1 << bits)]
-    rows[0] = "01" + rows[0][2:]  # a book of signs needs both
+    rows[0] = "01" + rows[0][2:]  # a codebook of signs needs both
     return f"table {name} of {' '.join(map(str, levels))} = {' '.join(rows)};"
 
 
@@ -151,8 +151,8 @@ class _FormatMaker:
         if kind == "u" and bits <= (4 if self.tame else 6) and rng.random() < 0.3:
             bound = 127 if self.tame else 300
             entries = " ".join(str(rng.randint(-bound, bound)) for _ in range(1 << bits))
-            self.tables += (f"table {text}_book = {entries};",)
-            text = f"{text}_book[{text}]"
+            self.tables += (f"table {text}_codebook = {entries};",)
+            text = f"{text}_codebook[{text}]"
         elif kind == "u" and rng.random() < 0.6:
             text = f"({text} - {1 << bits - 1})"
         return f"({text} + {rng.randint(1, 9)})" if not self.tame and rng.random() < 0.2 else text
@@ -162,24 +162,24 @@ class _FormatMaker:
         return self.arrays[-1].name
 
 
-class _BookFormatMaker(_FormatMaker):
+class _CodebookFormatMaker(_FormatMaker):
     def _weights(self):
         rng = self.rng
         bound, least = rng.choice([3, 40, 127]), rng.choice([0, -1])
-        text = self._book([rng.randint(least * bound, bound) for _ in range(rng.randint(2, 16))], 10)
+        text = self._codebook([rng.randint(least * bound, bound) for _ in range(rng.randint(2, 16))], 10)
         match rng.randrange(5):
             case 0:
-                return f"{text}*{self._book([-1, 1], 7, gaps=False)}"
+                return f"{text}*{self._codebook([-1, 1], 7, gaps=False)}"
             case 1:
                 self.tables += (f"table sign = {rng.choice(['1 -1', '-1 1'])};",)
                 return f"{text}*sign[{self._array('u', 1, range(self.k_digits))}]"
             case 2:
-                return f"({text} + {rng.choice([1, 2, 0.5])}*{self._book([-2, 0, 1], 6)})"
+                return f"({text} + {rng.choice([1, 2, 0.5])}*{self._codebook([-2, 0, 1], 6)})"
             case 3:
                 return f"({text} + 0.25*(1 - 2*{self._array('u', 1, range(rng.randint(2, 4), self.k_digits))}))"
         return text
 
-    def _book(self, levels, most_bits, gaps=True):
+    def _codebook(self, levels, most_bits, gaps=True):
         """Mostly a row for each run of weights. Else its numbers lie far apart, and some weights lie outside it."""
         rng, bits = self.rng, self.rng.randint(1, most_bits)
         if rng.random() < 0.75 or not gaps:
@@ -188,8 +188,8 @@ class _BookFormatMaker(_FormatMaker):
         else:
             digits, column, width = range(self.k_digits - 2), f"k{self.k_digits - 1}:{self.k_digits - 2} - 1", 2
         index = self._array("u", bits, digits)
-        self.tables += (book_text(rng, f"{index}_book", levels, width, bits),)
-        return f"{index}_book[{index}][{column}]"
+        self.tables += (codebook_text(rng, f"{index}_codebook", levels, width, bits),)
+        return f"{index}_codebook[{index}][{column}]"
 
 
 def random_layout(rng, format, rows, name):

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write the code books of the built-in formats into their files, with the values that the gguf package decodes by."""
+"""Write the codebooks of the built-in formats into their files, with the values that the gguf package decodes by."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutc.compiler.language.printing import table_text
-from layoutc.compiler.model import Book
+from layoutc.compiler.model import Codebook
 
 FORMATS = Path(__file__).resolve().parents[1] / "grammars/formats"
 
@@ -34,7 +34,7 @@ def filled(path: Path) -> str:
     def table(match: re.Match[str]) -> str:
         rows = rows_of(path.stem, match[1]).astype(int)
         levels, picks = np.unique(rows, return_inverse=True)
-        return table_text(match[1], Book(tuple(levels.tolist()), rows.shape[1], picks.astype(np.uint8).tobytes()))
+        return table_text(match[1], Codebook(tuple(levels.tolist()), rows.shape[1], picks.astype(np.uint8).tobytes()))
 
     return re.sub(r"table (\w+) of [^;]*", table, path.read_text("utf-8"))
 

@@ -1,4 +1,4 @@
-"""Finds phases that differ only in their addresses. Rolled into a loop, they stay in the cache of decoded code."""
+"""Finds phases that differ only in their addresses. Rerolled into a loop, they stay in the cache of decoded code."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from typing import cast
 from layoutc.compiler.ir.graph import inputs
 from layoutc.compiler.ir.nodes import Address, Expression, Value
 
-FEWEST_TURNS = 3
+FEWEST_ITERATIONS = 3
 
 Phase = list[Value]
 
 
 @dataclass(frozen=True)
 class Carried:
-    """A value that each turn takes from the one before."""
+    """A value that each iteration takes from the one before."""
 
     initial: Value
     next: Value  # in the body
@@ -23,7 +23,7 @@ class Carried:
 
 
 @dataclass(frozen=True)
-class Turns:
+class Rerolled:
     body: Phase  # or several, end to end
     count: int
     strides: Mapping[Address, int]
@@ -34,11 +34,13 @@ def phases_of(values: Sequence[Value]) -> list[Phase]:
     return [list(members) for _, members in groupby(values, lambda value: value.phase)]
 
 
-def roll(phases: list[Phase], periods: Sequence[int]) -> list[Phase | Turns]:
-    """The shortest code whose turns take one of these counts of phases."""
+def reroll(phases: list[Phase], periods: Sequence[int]) -> list[Phase | Rerolled]:
+    """The shortest code whose iterations take one of these counts of phases."""
     groupings = (_grouped(phases, period, first) for period in periods for first in range(period))
-    options = (list(_rolled(groups)) for groups in groupings)
-    return min(options, key=lambda parts: sum(len(part.body if isinstance(part, Turns) else part) for part in parts))
+    options = (list(_rerolled(groups)) for groups in groupings)
+    return min(
+        options, key=lambda pieces: sum(len(piece.body if isinstance(piece, Rerolled) else piece) for piece in pieces)
+    )
 
 
 def _grouped(phases: list[Phase], period: int, first: int) -> list[Phase]:
@@ -47,13 +49,15 @@ def _grouped(phases: list[Phase], period: int, first: int) -> list[Phase]:
     return [list(chain.from_iterable(phases[start:end])) for start, end in pairwise(cuts)]
 
 
-def _rolled(phases: list[Phase]) -> Iterator[Phase | Turns]:
+def _rerolled(phases: list[Phase]) -> Iterator[Phase | Rerolled]:
     shapes = [_shape(phase, before) for phase, before in zip(phases, [[], *phases], strict=False)]
     for _, numbers in groupby(range(len(phases)), shapes.__getitem__):
         first, *others = numbers
         end = first + 1 + len(others)
         loop = (
-            _loop(phases[first - 1], phases[first:end], phases[end:]) if first and end - first >= FEWEST_TURNS else None
+            _loop(phases[first - 1], phases[first:end], phases[end:])
+            if first and end - first >= FEWEST_ITERATIONS
+            else None
         )
         yield from [loop] if loop else phases[first:end]
 
@@ -68,18 +72,18 @@ def _shape(phase: Phase, before: Phase) -> Hashable:
     )
 
 
-def _loop(before: Phase, turns: list[Phase], after: list[Phase]) -> Turns | None:
-    body = turns[0]
+def _loop(before: Phase, iterations: list[Phase], after: list[Phase]) -> Rerolled | None:
+    body = iterations[0]
     strides: dict[Address, int] = {}
-    for addresses in zip(*map(_addresses, turns), strict=True):
+    for addresses in zip(*map(_addresses, iterations), strict=True):
         offsets = [cast(int, each.offset) for each in addresses]
         stride = strides.setdefault(addresses[0], offsets[1] - offsets[0])
-        if any(offset != offsets[0] + turn * stride for turn, offset in enumerate(offsets)):
+        if any(offset != offsets[0] + iteration * stride for iteration, offset in enumerate(offsets)):
             return None
     taken = _used_by([body])
-    carried = tuple(Carried(value, body[i], turns[-1][i]) for i, value in enumerate(before) if value in taken)
-    lost = {value for phase in turns for value in phase} - {each.final for each in carried}
-    return Turns(body, len(turns), strides, carried) if after and not lost & _used_by(after) else None
+    carried = tuple(Carried(value, body[i], iterations[-1][i]) for i, value in enumerate(before) if value in taken)
+    lost = {value for phase in iterations for value in phase} - {each.final for each in carried}
+    return Rerolled(body, len(iterations), strides, carried) if after and not lost & _used_by(after) else None
 
 
 def _addresses(phase: Phase) -> list[Address]:

@@ -1,4 +1,4 @@
-"""Code books, signs, tables of floats and 8-bit scales: what the words mean, and kernels for formats unlike GGUF's."""
+"""Codebooks, signs, tables of floats and 8-bit scales: what the words mean, and kernels for formats unlike GGUF's."""
 
 import random
 import re
@@ -23,12 +23,12 @@ from tests.support.kernel_checks import (
     layout_named,
     with_patterns,
 )
-from tests.support.strategies import book_text
+from tests.support.strategies import codebook_text
 
 
 def layout_of(members, items, size=32, rows=8, chunk=4):
     text = f"format F[{size}] {{ {members} }} layout f of F {{ all: {items}; }}"
-    return parse(f"{text} layout g = interleave F rows {rows} chunk {chunk};", "book.layout")[-1]
+    return parse(f"{text} layout g = interleave F rows {rows} chunk {chunk};", "codebook.layout")[-1]
 
 
 def weights_of(members, items, data):
@@ -62,7 +62,7 @@ def test_what_a_formula_means(members, items, data, weights):
     assert weights_of(members, items, data) == np.array(weights.split(), np.float32).tolist()
 
 
-def test_a_digest_sees_each_number_of_a_book_and_not_how_it_is_spelt():
+def test_a_digest_sees_each_number_of_a_codebook_and_not_how_it_is_spelt():
     def digest_with(table, column="k0"):
         return digest(layout_of(f"u1 c [k4:1]; table B of {table}; value = B[c][{column}];", "[k4:1] c"))
 
@@ -71,8 +71,8 @@ def test_a_digest_sees_each_number_of_a_book_and_not_how_it_is_spelt():
     assert len({digest_with("1 2 = 01 11"), *others}) == 4
 
 
-def book(levels, width, bits, name="B"):
-    return book_text(random.Random(name), name, levels, width, bits)
+def codebook(levels, width, bits, name="B"):
+    return codebook_text(random.Random(name), name, levels, width, bits)
 
 
 NORMAL = (
@@ -81,17 +81,21 @@ NORMAL = (
 SIGN = "table S = 1 -1;"
 # The format's members, its one-row layout, and whether it gets vector kernels.
 FORMATS = {
-    "rows_of_16": (f"f16 d; u6 c [k4]; u4 p; {book([-9, 0, 4], 16, 6)} value = d*B[c][k3:0];", "d [k4] c p", True),
-    "rows_of_2": (f"f16 d; u4 c [k4:1]; {book([-9, 0, 4], 2, 4)} value = d*B[c][k0];", "d [k4:1] c", True),
-    "greatest_book": (f"bf16 d; u12 c [k4:2]; {book([-127, 1, 127], 4, 12)} value = d*B[c][k1:0];", "d [k4:2] c", True),
-    "two_books": (
-        f"f16 d; u5 a [k4:3]; u3 b [k4:3]; {book([-20, 20], 8, 5)} {book([-3, 1], 8, 3, 'C')}"
+    "rows_of_16": (f"f16 d; u6 c [k4]; u4 p; {codebook([-9, 0, 4], 16, 6)} value = d*B[c][k3:0];", "d [k4] c p", True),
+    "rows_of_2": (f"f16 d; u4 c [k4:1]; {codebook([-9, 0, 4], 2, 4)} value = d*B[c][k0];", "d [k4:1] c", True),
+    "greatest_codebook": (
+        f"bf16 d; u12 c [k4:2]; {codebook([-127, 1, 127], 4, 12)} value = d*B[c][k1:0];",
+        "d [k4:2] c",
+        True,
+    ),
+    "two_codebooks": (
+        f"f16 d; u5 a [k4:3]; u3 b [k4:3]; {codebook([-20, 20], 8, 5)} {codebook([-3, 1], 8, 3, 'C')}"
         "value = d*(B[a][k2:0] + C[b][k2:0]);",
         "d [k4:3] { a b }",
         True,
     ),
-    "signs_of_a_book": (
-        f"e4m3 d [k4]; u8 c [k4:2]; u4 s [k4:2]; {book([1, 90], 4, 8)} {book([-1, 1], 4, 4, 'S')}"
+    "signs_of_a_codebook": (
+        f"e4m3 d [k4]; u8 c [k4:2]; u4 s [k4:2]; {codebook([1, 90], 4, 8)} {codebook([-1, 1], 4, 4, 'S')}"
         "value = d*B[c][k1:0]*S[s][k1:0];",
         "[k4] d [k4:2] { c s }",
         True,
@@ -103,7 +107,7 @@ FORMATS = {
         "d [k] q",
         True,
     ),
-    "wide_levels": (f"f16 d; u4 c [k4:3]; {book([-300, 7], 8, 4)} value = d*B[c][k2:0];", "d [k4:3] c", False),
+    "wide_levels": (f"f16 d; u4 c [k4:3]; {codebook([-300, 7], 8, 4)} value = d*B[c][k2:0];", "d [k4:3] c", False),
     "float_weights": (f"f16 d; u4 q [k]; {NORMAL} value = d*T[q];", "d [k] q", False),
     "float_scales": (f"u4 s [k4]; u4 q [k]; {NORMAL} value = T[s]*(q - 8);", "[k4] s [k] q", True),
 }
@@ -189,7 +193,7 @@ def test_every_e4m3_scale(target):
 @pytest.mark.toolchains
 @pytest.mark.parametrize("level", ["-O1", "-O2", "-O3"])
 def test_gcc_keeps_a_loop_whose_addresses_it_bases_on_zero(level):
-    check_layout(layout_of(*FORMATS["signs_of_a_book"][:2]), "neon", "gcc", [check_repacking], flags=[level])
+    check_layout(layout_of(*FORMATS["signs_of_a_codebook"][:2]), "neon", "gcc", [check_repacking], flags=[level])
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512-vnni"])
