@@ -19,6 +19,7 @@ from layoutc.compiler.ir.nodes import (
 )
 from layoutc.compiler.ir.operations import LANE128
 from layoutc.compiler.ir.types import Type
+from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.activations import PLANE_SHIFT, Activations, Sums
 from layoutc.compiler.vector.digits import positions, without
 from layoutc.compiler.vector.plan import ACTIVATION_MAX, KernelPlan
@@ -37,7 +38,7 @@ class _Total(NamedTuple):
     upper: Index  # over the upper pair of every four, where the encoding needs it
 
 
-class _Scaling(NamedTuple):
+class Scaling(NamedTuple):
     factor: Variable  # from floats to int8, in every lane
     scale: Variable  # and back
 
@@ -90,11 +91,11 @@ def _quantise_row(
         floats = body.let("floats_in", Address(row, loop.counter * 4))
         if blocks == 1:
             span = activations.scale_span
-            scalings = [_scaling(body, plan, floats, start, span) for start in range(0, size, span)]
+            scalings = [scaling_of(body, plan.isa, floats, start, span) for start in range(0, size, span)]
             total: Index = _quantise_block(body, plan, first, places, floats, scalings)
         else:
             length = body.let("length", minimum(blocks * size, k - loop.counter))
-            shared = [_scaling(body, plan, floats, 0, length)] * activations.scales
+            shared = [scaling_of(body, plan.isa, floats, 0, length)] * activations.scales
             block, so_far = Variable("block", Type.OUTPUT), Variable("total", Type.INDEX)
             total = so_far
             with body.loop("within", 0, length, size) as inner:
@@ -108,13 +109,19 @@ def _quantise_row(
                 body.do("write32", Address(first, activations.word(sums, 0) + 4 * place), total * int(sums.multiplier))
 
 
-def _scaling(body: Body, plan: KernelPlan, floats: Variable, start: int, length: Index) -> _Scaling:
+def scaling_of(body: Body, isa: VectorIsa, floats: Variable, start: int, length: Index) -> Scaling:
     """For `length` activations from `start` on."""
-    largest = body.let(f"largest{start}", apply("reduce_max_magnitude", _magnitudes(body, plan, floats, start, length)))
+    largest = body.let(f"largest{start}", apply("reduce_max_magnitude", _magnitudes(body, isa, floats, start, length)))
     negligible = body.let(f"negligible{start}", less(largest, NEGLIGIBLE))
     inverse = select(negligible, 0.0, apply("scalar_divide", float(ACTIVATION_MAX), largest))
     scale = select(negligible, 0.0, apply("scalar_divide", largest, float(ACTIVATION_MAX)))
-    return _Scaling(body.let(f"factor{start}", apply("splat_float", inverse)), body.let(f"scale{start}", scale))
+    return Scaling(body.let(f"factor{start}", apply("splat_float", inverse)), body.let(f"scale{start}", scale))
+
+
+def rounded_to_int8(isa: VectorIsa, floats: Variable, k: int, factor: Variable) -> Value:
+    """The sixteen activations from k on. Attention's queries are rounded by this too."""
+    rounded = (apply("round", apply("float_multiply", x, factor)) for x in _registers(isa, floats, k))
+    return apply(_NARROWING[isa.lanes], *rounded)
 
 
 def _quantise_block(
@@ -123,14 +130,13 @@ def _quantise_block(
     block: Variable,
     places: Sequence[Index],
     floats: Variable,
-    scalings: Sequence[_Scaling],
+    scalings: Sequence[Scaling],
 ) -> Index:
     """Gives the sum of all its values, which costs nothing unless it is used."""
     activations, pieces, totals = plan.activations, _Pieces(), list[_Total]()
     for first in range(0, activations.block_size, LANE128):
         factor = scalings[first // activations.scale_span].factor
-        rounded = (apply("round", apply("float_multiply", x, factor)) for x in _registers(plan, floats, first))
-        pieces[first] = body.let(f"values{first}", apply(_NARROWING[plan.isa.lanes], *rounded))
+        pieces[first] = body.let(f"values{first}", rounded_to_int8(plan.isa, floats, first, factor))
         _write_values(body, activations, block, places, first, pieces[first])
         totals += _finished_totals(body, activations, pieces)
     for place in places:
@@ -143,13 +149,13 @@ def _quantise_block(
     return _sum_of(pieces, range(activations.block_size))
 
 
-def _registers(plan: KernelPlan, floats: Variable, k: Index) -> list[Value]:
+def _registers(isa: VectorIsa, floats: Variable, k: Index) -> list[Value]:
     """Of the sixteen activations from k on."""
-    addresses = (Address(floats, 4 * k + offset) for offset in range(0, 4 * LANE128, plan.isa.vector_bytes))
+    addresses = (Address(floats, 4 * k + offset) for offset in range(0, 4 * LANE128, isa.vector_bytes))
     return [apply("as_floats", apply("load", address)) for address in addresses]
 
 
-def _magnitudes(body: Body, plan: KernelPlan, floats: Variable, start: int, length: Index) -> Variable:
+def _magnitudes(body: Body, isa: VectorIsa, floats: Variable, start: int, length: Index) -> Variable:
     """A register that holds the greatest."""
 
     def greatest(registers: list[Value]) -> Value:
@@ -159,8 +165,8 @@ def _magnitudes(body: Body, plan: KernelPlan, floats: Variable, start: int, leng
 
     most = Variable(f"most{start}", Type.FLOATS)
     with body.loop("at", start + LANE128, start + length, LANE128) as loop:
-        next = apply("max_magnitude", most, greatest(_registers(plan, floats, loop.counter)))
-        loop.reduce(most, greatest(_registers(plan, floats, start)), next)
+        next = apply("max_magnitude", most, greatest(_registers(isa, floats, loop.counter)))
+        loop.reduce(most, greatest(_registers(isa, floats, start)), next)
     return most
 
 
