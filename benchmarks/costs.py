@@ -25,9 +25,8 @@ from layoutc.runtime.hardware.cpu import runnable_targets
 from layoutc.runtime.hardware.defaults import default_layouts, default_schedule
 from layoutc.runtime.sources import read_layout
 
-# Apple's cores and Oryon run SMMLA no faster than SDOT, and have no faithful model. V1, the widest, stands in for them;
-# device files printed by earlier releases name V2.
-PAIRS = (*MODELLED_CORES.items(), ("neoverse-v1", "neon-dotprod"), ("neoverse-v2", "neon-dotprod"))
+# Apple's cores and Oryon run SMMLA no faster than SDOT, and have no faithful model. V1, the widest, stands in for them.
+PAIRS = (*MODELLED_CORES.items(), ("neoverse-v1", "neon-dotprod"))
 TYPES = (*peer_arm.ACTIVATIONS, *peer_arm.FLOAT_TYPES)
 PARTS = ("peer", "ours", "host")
 

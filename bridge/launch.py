@@ -103,7 +103,7 @@ def preload() -> None:
     if hasattr(ctypes.CDLL(None), "layoutc_ggml_problem"):  # `layoutc run` or LD_PRELOAD has done it
         return
     if "llama_cpp" in sys.modules or _ggml_is_loaded():
-        raise LayoutcError("llama.cpp is loaded already. Call layoutc.runtime.preload() before importing llama_cpp.")
+        raise LayoutcError("llama.cpp is loaded already. Call layoutc.bridge.preload() before importing llama_cpp.")
     library, settings = on_demand_bridge()
     os.environ.update(settings)
     try:

@@ -1,27 +1,21 @@
 """`layoutc bench`: kernel speed against this machine's limits."""
 
-import functools
 import json
-import shutil
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from layoutc.cli.measuring import core_option, rounds_option, target_option
-from layoutc.cli.streaming import say, streaming
-from layoutc.errors import LayoutcError
+from layoutc.cli.streaming import say
 
 if TYPE_CHECKING:
     from layoutc.compiler.attention.cache_types import CacheTypes
     from layoutc.compiler.model import Layout
     from layoutc.measure.timing import Sample
-    from layoutc.rewriter.model import Model
 
 COMMON_FORMATS = ("Q4_K", "Q6_K", "Q4_0", "Q8_0")  # few, so that a small board is done within a minute
 USUAL_CACHE = "f16"
-PROMPT, GENERATED = 256, 32
 Json = dict[str, Any]
 
 
@@ -34,18 +28,6 @@ Json = dict[str, Any]
 @target_option
 @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: every CPU that it may use]")
 @rounds_option
-@click.option(
-    "--llama-bench",
-    type=(str, click.Path(path_type=Path, readable=False)),
-    metavar="PATH MODEL",
-    help="Also time a whole model with this llama-bench, with and without layoutc. Needs room for a copy of it.",
-)
-@click.option(
-    "--depth",
-    type=click.IntRange(0, 1 << 20),
-    metavar="TOKENS",
-    help="With --llama-bench: start this far into a conversation, and try `-fa off` too. [default: 0]",
-)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     names: tuple[str, ...],
@@ -54,19 +36,16 @@ def command(
     target: str | None,
     threads: int | None,
     rounds: int,
-    llama_bench: tuple[str, Path] | None,
-    depth: int | None,
     as_json: bool,
 ) -> None:
     """Time kernels against this machine's measured read bandwidth and dot-product peak.
 
     Give .layout files to compare them side by side, or formats for their default layouts. With none, four common
-    formats are timed, and without --core attention for an f16 cache too.
+    formats are timed, and without --core attention for an f16 cache too. `layoutc compare` times a whole model.
 
     \b
     Examples:
       layoutc bench
-      layoutc bench --llama-bench build/bin/llama-bench model.gguf --depth 4096
       layoutc bench Q4_0 --attention q8_0
       layoutc bench mine.layout q4k_x4.layout
       layoutc bench mine.layout Q4_K --core neoverse-n2
@@ -78,14 +57,11 @@ def command(
     from layoutc.runtime.hardware.allowance import usable_cpus
     from layoutc.runtime.hardware.cpu import attention_target
 
-    if core and (llama_bench or threads):
-        raise click.UsageError("--core models one core of another machine: leave out --llama-bench and --threads.")
-    if depth is not None and not llama_bench:
-        raise click.UsageError("--depth is for a whole model: give --llama-bench too.")
+    if core and threads:
+        raise click.UsageError("--core models one core of another machine: leave out --threads.")
     cache_types = [parse_cache_types(cache) for cache in caches or (() if names or core else (USUAL_CACHE,))]
     forced, target, threads = target, target_to_measure(core, target), threads or usable_cpus()
     layouts = [layout for name in names or COMMON_FORMATS for layout in layouts_named(name, target)]
-    whole = _checked(*llama_bench) if llama_bench else None
     say(f"Building {', '.join(layout.name for layout in layouts)} for {target}", err=True)
     result = _modelled(layouts, core, target) if core else _timed(layouts, target, threads, rounds)
     attends = attention_target(target if core else forced)
@@ -93,16 +69,12 @@ def command(
     for layout in layouts:
         for warning in kernel_text(layout, target).warnings:
             say(f"warning: {warning}", err=True)
-    if not as_json:
-        say(bench_text.modelled(result) if core else bench_text.timed(result))
-        if cache_types:
-            say("\n" + bench_text.attention(result))
-    if whole:
-        result["model"] = _whole_model(*whole, forced, threads, rounds, depth or 0)
-        if not as_json:
-            say("\n" + bench_text.whole_model(result["model"]))
     if as_json:
         click.echo(json.dumps(result, indent=2))
+        return
+    say(bench_text.modelled(result) if core else bench_text.timed(result))
+    if cache_types:
+        say("\n" + bench_text.attention(result))
 
 
 def _timed(layouts: Sequence["Layout"], target: str, threads: int, rounds: int) -> Json:
@@ -170,38 +142,6 @@ def _attention(types: "CacheTypes", core: str | None, target: str, rounds: int) 
         return row
     speed = attention.attention_speed(types, target, rounds)
     return {**row, "decode_gb_s": _figure(speed.decode), "prefill_gmac_s": _figure(speed.prefill)}
-
-
-def _checked(program: str, model: Path) -> tuple[Path, "Model"]:
-    """Asked first, so that a typo costs no waiting."""
-    from layoutc.rewriter.model import open_model
-
-    found = shutil.which(program) or shutil.which(Path.cwd() / program)
-    if found is None:
-        raise LayoutcError(f"{program}: no such program; give the path of llama.cpp's llama-bench")
-    return Path(found).absolute(), open_model(model)
-
-
-def _whole_model(program: Path, model: "Model", target: str | None, threads: int, rounds: int, depth: int) -> Json:
-    from layoutc.measure.bench_llama import LABELS, LAYOUTC, Contender, cases
-    from layoutc.measure.compare.forms import both_forms
-    from layoutc.measure.timing import Sample, take_turns
-
-    with streaming("Copying") as progress, both_forms(model, target, progress) as (plain, rewritten, _):
-
-        def speeds(contender: Contender) -> Mapping[str, float]:
-            say(f"Timing {LABELS[contender.case]}", err=True)
-            return contender.speeds(program, PROMPT, GENERATED, depth)
-
-        files = dict.fromkeys(cases(program, depth), plain) | {LAYOUTC: rewritten}
-        contenders = (Contender(case, file, threads, {"LAYOUTC_TARGET": target or ""}) for case, file in files.items())
-        runs = take_turns({each.case: functools.partial(speeds, each) for each in contenders}, rounds)
-    figures = {
-        case: {key: _figure(Sample(tuple(each[key] for each in turns))) for key in turns[0]}
-        for case, turns in runs.items()
-    }
-    work = {"prompt": PROMPT, "generated": GENERATED, "depth": depth}
-    return {"file": str(model.path.absolute()), "threads": threads, **work, "cases": figures}
 
 
 def _figure(sample: "Sample") -> Json:

@@ -5,7 +5,6 @@ from typing import Any
 
 from layoutc.measure.attention import DECODE, MODELLED
 from layoutc.measure.bench import PREFILL
-from layoutc.measure.bench_llama import LABELS, LAYOUTC
 from layoutc.measure.cycles_kernel import GEMM
 from layoutc.words import plural, table
 
@@ -79,22 +78,6 @@ def attention(result: Json) -> str:
                 _figure(each["prefill_gmac_s"], " GMAC/s"),
             ]
     return "\n".join([*_table(rows), "", f"{note}; heads of {DECODE.key_size}, in groups of {DECODE.sharing}."])
-
-
-def whole_model(result: Json) -> str:
-    cases = result["cases"]
-    rows = [["", f"pp{result['prompt']}, tokens/s", f"tg{result['generated']}, tokens/s", "peak memory"]]
-    for case, figures in cases.items():
-        speeds = [_figure(figures[key]) for key in ("prefill_tps", "decode_tps")]
-        rows.append([LABELS[case], *speeds, f"{figures['peak_mib']['median']:,.0f} MiB"])
-
-    def gain(key: str) -> str:
-        best = max(figures[key]["median"] for case, figures in cases.items() if case != LAYOUTC)
-        return f"{cases[LAYOUTC][key]['median'] / best:.2f}x"
-
-    rows.append(["against llama.cpp's best", gain("prefill_tps"), gain("decode_tps"), ""])
-    depth = f", after {plural(result['depth'], 'token')} in an f16 cache" if result["depth"] else ""
-    return "\n".join([f"{result['file']}, {_threads(result['threads'])}{depth}", "", *table(rows, "<>>>")])
 
 
 def _table(rows: list[list[str]]) -> list[str]:

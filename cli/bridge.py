@@ -67,14 +67,15 @@ def command(
     from layoutc.compiler.attention.cache_types import parse_cache_types
     from layoutc.runtime.hardware.cpu import host_architecture
     from layoutc.runtime.hardware.defaults import common_caches
-    from layoutc.runtime.hardware.devices import device_named, stated_system
+    from layoutc.runtime.hardware.devices import device_named
 
-    chosen = list(dict.fromkeys([*([device_named(device).target] if device else []), *targets]))
+    machine = device_named(device) if device else None
+    chosen = list(dict.fromkeys([*([machine.target] if machine else []), *targets]))
     caches = [*common_caches(), *map(parse_cache_types, cache_types)]
     chosen = chosen or (targets_of(host_architecture()) if output else list(TARGET_NAMES))
     if output is not None:
         _check_output(output)
-        _build(_layouts(models, chosen, everything), caches, chosen, output, stated_system(device) if device else None)
+        _build(_layouts(models, chosen, everything), caches, chosen, output, machine.system if machine else None)
     elif source is not None:
         _check_folder(source)
         _write(_layouts(models, chosen, everything), caches, chosen, source)

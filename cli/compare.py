@@ -75,7 +75,7 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
     say(f"Comparing with {programs.bench}", err=True)
     with cleaning_up(), ExitStack() as stack:
         with streaming("Copying") as progress:
-            forms = stack.enter_context(both_forms(opened, None, progress))
+            forms = stack.enter_context(both_forms(opened, progress))
         result = compare(opened, forms, programs, settings, text, lambda step: say(step, err=True))
     views = markdown(result), json.dumps(result.as_json(), indent=2)
     click.echo(views[as_json])

@@ -22,6 +22,7 @@ LABELS = {
 }
 ALL_IN_ONE = "llama"  # the program that holds every tool as a subcommand
 _SETTINGS = {PLAIN: ("--repack", "0"), NO_FLASH: ("-fa", "0")}
+_NO_DEBUGGER = {"GGML_NO_BACKTRACE": "1"}  # else ggml starts gdb when it aborts, whose output buries the cause
 _UNDER_LAYOUTC = (sys.executable, "-m", "layoutc", "run", "--")
 
 
@@ -95,7 +96,7 @@ class Contender:
         cpu_only = ("-dev", "none") if b"--device" in _usage(program, tool) else ("-ngl", "0")
         command += ["-m", str(self.model), "-t", str(self.threads), *cpu_only, *arguments]
         neutral = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
-        done = run_metered(command, {**neutral, **self.environment})
+        done = run_metered(command, {**neutral, **_NO_DEBUGGER, **self.environment})
         if done.status:
             said = "\n".join(done.stderr.strip().splitlines()[-5:]) or f"exit status {done.status}"
             raise LayoutcError(f"{program} failed on {self.model} ({LABELS[self.case]}):\n{said}")
@@ -103,9 +104,9 @@ class Contender:
         return Run(records, done.seconds, done.peak_mib, done.stdout + done.stderr)
 
 
-def cases(llama_bench: Path, depth: int = 0) -> tuple[str, ...]:
-    """Older builds of llama-bench cannot switch repacking off. Attention matters only at some depth."""
-    return *[PLAIN] * (b"--repack" in _usage(llama_bench, "bench")), RUNTIME_REPACK, *[NO_FLASH] * bool(depth), LAYOUTC
+def can_switch_repacking(llama_bench: Path) -> bool:
+    """Older builds cannot."""
+    return b"--repack" in _usage(llama_bench, "bench")
 
 
 def _words(program: Path, tool: str) -> list[str]:

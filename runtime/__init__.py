@@ -1,15 +1,12 @@
-"""Makes generated C run: in Python through `load`, and in llama-cpp-python through `preload`."""
+"""Makes generated C run: compilers, the cache, and `load`, which gives Python a layout's kernels."""
 
 import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from layoutc.bridge import preload
     from layoutc.runtime.kernels import Kernels, LayoutWarning
 
-__all__ = ["Kernels", "LayoutWarning", "load", "preload"]
-
-_HOMES = {"Kernels": "runtime.kernels", "LayoutWarning": "runtime.kernels", "preload": "bridge"}
+__all__ = ["Kernels", "LayoutWarning", "load"]
 
 
 def load(
@@ -35,8 +32,8 @@ def load(
 
 def __getattr__(name: str) -> object:
     """Imports on demand, so that commands which need no numpy start without it."""
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from importlib import import_module
+    from layoutc.runtime import kernels
 
-    return getattr(import_module(f"layoutc.{_HOMES[name]}"), name)
+    return getattr(kernels, name)

@@ -29,7 +29,7 @@ def require_both_forms(model: Model) -> None:
 
 
 @contextmanager
-def both_forms(model: Model, target: str | None, progress: Callable[[int, int], None]) -> Iterator[Forms]:
+def both_forms(model: Model, progress: Callable[[int, int], None]) -> Iterator[Forms]:
     path = model.path.absolute()
     try:
         scratch = scratch_folder(path)
@@ -42,4 +42,4 @@ def both_forms(model: Model, target: str | None, progress: Callable[[int, int], 
         if model.layouts:
             yield Forms(restore(path, folder, progress=progress).paths[0], path, Path(folder))
         else:
-            yield Forms(path, rewrite(path, folder, target=target, progress=progress).paths[0], Path(folder))
+            yield Forms(path, rewrite(path, folder, progress=progress).paths[0], Path(folder))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.errors import LayoutcError
-from layoutc.measure.bench_llama import LAYOUTC, PLAIN, RUNTIME_REPACK, Contender, cases
+from layoutc.measure.bench_llama import LAYOUTC, PLAIN, RUNTIME_REPACK, Contender, can_switch_repacking
 from layoutc.measure.compare.forms import Forms
 from layoutc.rewriter.model import Model
 
@@ -13,7 +13,6 @@ DEFAULT, NO_REPACK, EXACT, FAST = "default", "--repack 0", "layoutc", "layoutc -
 OURS = (EXACT, FAST)
 LONG_CONTEXT, PROMPT = 2048, 256
 _FLOAT_CACHES = ("f16", "bf16", "f32")
-_NO_DEBUGGER = {"GGML_NO_BACKTRACE": "1"}  # else ggml starts gdb when it aborts, whose output buries the cause
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,9 @@ def contenders(forms: Forms, bench: Path, settings: Settings) -> dict[str, Conte
     def way(case: str, flash: bool = True, fast: bool = False) -> Contender:
         model = forms.rewritten if case == LAYOUTC else forms.plain
         options = (*settings.cache_options, "-fa", str(int(flash)))
-        return Contender(case, model, settings.threads, {**_NO_DEBUGGER, "LAYOUTC_FAST": str(int(fast))}, options)
+        return Contender(case, model, settings.threads, {"LAYOUTC_FAST": str(int(fast))}, options)
 
-    stock = {DEFAULT: way(RUNTIME_REPACK)} | ({NO_REPACK: way(PLAIN)} if PLAIN in cases(bench) else {})
+    stock = {DEFAULT: way(RUNTIME_REPACK)} | ({NO_REPACK: way(PLAIN)} if can_switch_repacking(bench) else {})
     if settings.cache.value in _FLOAT_CACHES:  # quantised values need flash attention
         stock |= {f"{name} -fa off".removeprefix(f"{DEFAULT} "): way(each.case, False) for name, each in stock.items()}
     return stock | {EXACT: way(LAYOUTC), FAST: way(LAYOUTC, fast=True)}

@@ -100,12 +100,6 @@ def device_named(name: str) -> Device:
     raise _misspelt(f"{name}: no such device or device file", name, [*known_devices(), HOST], _LISTING)
 
 
-def stated_system(name: str) -> str | None:
-    """None for a device file that does not say, as none from the first release does."""
-    device = device_named(name)
-    return device.system if "system" in device.figures or name.lower() in (HOST, *known_devices()) else None
-
-
 @functools.cache
 def known_devices() -> Mapping[str, Device]:
     data = tomllib.loads(files(__package__).joinpath("devices.toml").read_text("utf-8"))

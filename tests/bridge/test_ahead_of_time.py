@@ -132,9 +132,8 @@ def test_a_mac_gets_a_mac_library_and_its_own_instructions(tmp_path, bridge, cho
 
 @pytest.mark.toolchains
 @pytest.mark.parametrize(("library", "system"), [("lib.dylib", "macOS"), ("lib.so", "glibc")])
-def test_the_suffix_decides_for_a_device_file_that_names_no_system(tmp_path, bridge, library, system):
-    (tmp_path / "old.toml").write_text('target = "neon-dotprod"\nbandwidth = 100\n')
-    assert system in bridge("--device", "old.toml", "-o", library)
+def test_the_suffix_decides_where_no_device_is_named(bridge, library, system):
+    assert system in bridge("--target", "neon-dotprod", "-o", library)
 
 
 @pytest.mark.parametrize(("system", "library"), [("linux", "lib.dylib"), ("macos", "lib.so")])

@@ -195,9 +195,9 @@ def python(script, *args, **options):
 
 
 COMPLETE = """
-import sys, layoutc.runtime
-layoutc.runtime.preload()
-layoutc.runtime.preload()
+import sys, layoutc.bridge
+layoutc.bridge.preload()
+layoutc.bridge.preload()
 from llama_cpp import Llama
 model = Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=False)
 print(model("The capital of France is", max_tokens=4, temperature=0)["choices"][0]["text"])
@@ -214,7 +214,7 @@ def test_llama_cpp_python(smollm2, bridged):
 
 @pytest.mark.llama
 def test_the_call_comes_before_the_import():
-    result = python("import llama_cpp, layoutc.runtime; layoutc.runtime.preload()", bridged=False, ok=False)
+    result = python("import llama_cpp, layoutc.bridge; layoutc.bridge.preload()", bridged=False, ok=False)
     assert "before importing llama_cpp" in result.stderr
 
 

@@ -8,11 +8,9 @@ from click.testing import CliRunner
 
 from layoutc.cli.tune import command
 from layoutc.measure import tune
-from layoutc.rewriter.sample import write_sample
 from layoutc.runtime import schedules
 from layoutc.runtime.hardware.cpu import attention_target, host_architecture, host_target
 from layoutc.runtime.sources import read_layout
-from tests.support import llama
 
 FOREIGN = "avx2" if host_architecture() == "aarch64" else "neon-i8mm"
 QUICK = ("--rounds", 1, "--threads", 2)
@@ -42,15 +40,10 @@ def test_bench_times_layouts_side_by_side(cli, tmp_path):
     assert all(list(kernel["gemv_gb_s"]) == ["1", "2"] for kernel in result["kernels"])
 
 
-@pytest.mark.llama
-def test_bench_compares_a_whole_model_and_leaves_no_copy(cli, tmp_path):
-    write_sample(tmp_path / "model.gguf", layers=1)
-    whole = ("--llama-bench", llama.program("llama-bench"), "model.gguf", "--depth", 64)
-    out = cli("bench", "Q4_K", "--attention", "f16", *QUICK, *whole).stdout
-    cases = ("--repack 0", "repack at load", "-fa off", "layoutc run")
-    for expected in ("Read bandwidth", "of peak", "f16/f16", *cases, "pp256", "after 64 tokens"):
-        assert expected in out
-    assert [path.name for path in tmp_path.iterdir()] == ["model.gguf"]
+@pytest.mark.slow
+def test_bench_prints_kernels_and_attention_beside_the_limits(cli):
+    out = cli("bench", "Q4_K", "--attention", "f16", *QUICK).stdout
+    assert all(expected in out for expected in ("Read bandwidth", "of peak", "f16/f16"))
 
 
 @pytest.mark.qemu
@@ -106,13 +99,10 @@ def test_every_command_takes_the_greatest_block(run_tune, cli, tmp_path, monkeyp
         (["bench", "missing.layout"], 1, "missing.layout"),
         (["bench", "Q4K"], 1, "Q4_K"),
         (["bench", "--attention", "q4_k"], 1, "no cache type"),
-        (["bench", "--depth", "512"], 2, "--llama-bench"),
         (["bench", "--target", FOREIGN], 1, "cannot time"),
         (["bench", "--core", "neoverse-n1", "--target", "neon-i8mm"], 1, "cannot run"),
         (["bench", "--core", "neoverse-n1", "--target", "portable"], 1, "cannot run"),
         (["bench", "--core", "neoverse-n1", "--threads", "2"], 2, "leave out"),
-        (["bench", "--llama-bench", "nowhere/llama-bench", "model.gguf"], 1, "no such program"),
-        (["bench", "--llama-bench", "true", "two.layout"], 1, "two.layout"),
         (["tune", "two.layout"], 1, "holds 2 layouts"),
         (["tune", "-o", "two.layout"], 1, "--force"),
         (["tune", "-o", "nowhere/best.layout"], 1, "cannot write"),

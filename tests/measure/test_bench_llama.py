@@ -6,7 +6,7 @@ import pytest
 
 from layoutc.errors import LayoutcError
 from layoutc.measure import bench_llama
-from layoutc.measure.bench_llama import LAYOUTC, NO_FLASH, RUNTIME_REPACK, Contender, cases
+from layoutc.measure.bench_llama import LAYOUTC, NO_FLASH, RUNTIME_REPACK, Contender
 
 BALLAST_MIB = 200
 # Like the bridge, it starts a large "compiler" the first time that it meets a model.
@@ -45,9 +45,8 @@ def test_an_older_build_is_not_given_an_option_that_it_lacks(tmp_path, llama_ben
     assert " -ngl 0 " in call and " -dev " not in call
 
 
-def test_at_a_depth_llama_cpp_is_also_tried_without_flash_attention(tmp_path, llama_bench):
+def test_a_depth_and_no_flash_attention_are_passed_on(tmp_path, llama_bench):
     program = llama_bench()
-    assert set(cases(program, 512)) - set(cases(program)) == {NO_FLASH}
     Contender(NO_FLASH, tmp_path / "model.gguf", 1).speeds(program, 8, 2, 512)
     assert " -d 512 -fa 0 " in (tmp_path / "calls").read_text()
 
@@ -67,4 +66,12 @@ def test_a_failure_is_quoted(tmp_path, llama_bench):
     program = llama_bench()
     program.write_text("#!/bin/sh\necho 'no such model' >&2; exit 3")
     with pytest.raises(LayoutcError, match=r"llama-bench failed on .*\nno such model"):
+        Contender(RUNTIME_REPACK, tmp_path / "model.gguf", 1).speeds(program, 8, 2)
+
+
+def test_ggml_starts_no_debugger_when_it_aborts(tmp_path, llama_bench, monkeypatch):
+    monkeypatch.delenv("GGML_NO_BACKTRACE", raising=False)
+    program = llama_bench()
+    program.write_text('#!/bin/sh\necho "${GGML_NO_BACKTRACE:+no }debugger" >&2; exit 134')
+    with pytest.raises(LayoutcError, match="no debugger"):
         Contender(RUNTIME_REPACK, tmp_path / "model.gguf", 1).speeds(program, 8, 2)

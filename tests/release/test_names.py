@@ -1,6 +1,7 @@
 """Programs written against release 0.1.0 keep working. tests/compiler/test_builtin_formats.py pins the shorthand."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -11,8 +12,11 @@ import pytest
 from layoutc.runtime.toolchain import find_compiler
 from tests.release import promises
 from tests.release.promises import DATA
+from tests.support.folders import ROOT
 
 PROMISED = json.loads((DATA / "promises.json").read_text())
+# Promises that were taken back, each with the words by which CHANGELOG.md gives its upgrade step.
+WITHDRAWN = {"layoutc.runtime:preload": "layoutc.runtime.preload()", "--llama-bench==": "bench --llama-bench"}
 MODELLED = (pytest.mark.qemu, pytest.mark.toolchains)
 
 # A pointer of another type is an error under -Werror.
@@ -28,10 +32,16 @@ int main(void) { return act_size(1, 256) < 256; }
 
 
 def missing(kind, name, present):
-    return set(PROMISED[kind][name].split()) - set(present)
+    return set(PROMISED[kind][name].split()) - set(present) - set(WITHDRAWN)
 
 
-@pytest.mark.parametrize("call", PROMISED["calls"])
+@pytest.mark.parametrize("words", WITHDRAWN.values())
+def test_what_is_withdrawn_has_an_upgrade_step(words):
+    steps = re.findall(r"^### Upgrading$(.*?)^## ", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE | re.DOTALL)
+    assert words in "".join(steps)
+
+
+@pytest.mark.parametrize("call", [call for call in PROMISED["calls"] if call not in WITHDRAWN])
 def test_a_call_keeps_its_parameters_and_needs_no_new_one(call):
     parameters = promises.parameters(call)
     assert not missing("calls", call, parameters)

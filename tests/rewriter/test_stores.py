@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from layoutc import rewriter
-from layoutc.cli import bench
-from layoutc.measure import bench_llama
+from layoutc.measure.compare.forms import both_forms
 from layoutc.rewriter.model import open_model
 from tests.support.gguf_files import weight, write_gguf, write_shards
 from tests.support.rewriting import contents, refused, rewrite, rewritten
@@ -164,12 +163,10 @@ def test_a_cache_on_a_whole_disk_leaves_the_users_folders_free(tmp_path, monkeyp
 
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("name", [f"{REPOSITORY}/snapshots/c/m.gguf", "ollama/blobs/sha256-abc"])
-def test_bench_makes_its_copy_outside_the_store(tmp_path, work, monkeypatch, name, inside):
-    model, timed = write_gguf(made((tmp_path / name).parent) / Path(name).name), set()
+def test_compare_makes_its_copy_outside_the_store(tmp_path, work, monkeypatch, name, inside):
+    model = write_gguf(made((tmp_path / name).parent) / Path(name).name)
     monkeypatch.chdir(model.parent if inside else work)
-    monkeypatch.setattr(bench_llama, "cases", lambda *args: [bench_llama.PLAIN])
-    monkeypatch.setattr(bench_llama.Contender, "speeds", lambda self, *args: timed.add(self.model) or {"tps": 1.0})
     before = contents(tmp_path)
-    bench._whole_model(Path("llama-bench"), open_model(model), "neon", 1, 1, 0)
-    (copy,) = timed - {model}
-    assert copy.parents[1] == (tmp_path / "home" if inside else work) and contents(tmp_path) == before
+    with both_forms(open_model(model), lambda done, total: None) as forms:
+        assert forms.rewritten.parents[1] == (tmp_path / "home" if inside else work) and forms.rewritten.exists()
+    assert contents(tmp_path) == before
