@@ -22,7 +22,6 @@ from layoutc.rewriter.stamp import (
     describe,
     own_keys,
 )
-from layoutc.rewriter.versions import version_for
 
 PIECE_BYTES = limits.MIB  # read, hashed, packed and written while it is still in the cache
 
@@ -84,17 +83,12 @@ class Conversion:
     def size(self) -> int:
         return self.shard.size + self.growth
 
-    def as_first_released(self) -> "Conversion":
-        """Without the later keys, so that a rerun knows the first release's outputs for finished."""
-        return replace(self, stamp=self.stamp and replace(self.stamp, header_checksum=None, fingerprints=None))
-
     def encode_stamp(self, checksums: Checksums, header_checksum: str) -> bytes:
         if self.stamp is None:
             return b""
         header = self.shard.header
         original_header_size = self.stamp_offset + header.end - header.keys_end
-        stamp = replace(self.stamp, checksums=checksums, header_checksum=self.stamp.header_checksum and header_checksum)
-        return stamp.encode(original_header_size, header.alignment)
+        return replace(self.stamp, checksums=checksums).encode(header_checksum, original_header_size, header.alignment)
 
     def pieces(self) -> Iterator[Span | Edit]:
         """All but the stamp, in the original's order."""
@@ -104,10 +98,11 @@ class Conversion:
         for index, (record, tensor) in enumerate(zip(header.records, self.shard.tensors, strict=True)):
             start = header.data_start + record.offset
             yield from _spans(position, start, self.growth)
-            whole = tensor.rows % self._group_rows(index) == 0
-            run = (tensor.size if whole else tensor.rows * tensor.row_bytes) or 1
-            for first in range(start, start + tensor.size, run):
-                yield from _spans(first, first + run, self.growth, self.step(index), index)
+            # Row groups start afresh in each matrix, so a piece may cross into the next only if there are no last rows.
+            has_last_rows = tensor.rows % self._group_rows(index) != 0
+            stride = (tensor.rows * tensor.row_bytes if has_last_rows else tensor.size) or 1
+            for first in range(start, start + tensor.size, stride):
+                yield from _spans(first, first + stride, self.growth, self.step(index), index)
             position = start + tensor.size
         yield from _spans(position, self.shard.size, self.growth)
 
@@ -173,9 +168,8 @@ def to_interleaved(
         file_type = IK_LLAMA_FILE_TYPES[original]
     reasons = tuple(choice.reason or "" for choice in choices)
     blank = Checksums((BLANK_CHECKSUM,) * len(choices), BLANK_CHECKSUM)
-    version = version_for(shard.header, (replace(choice.tensor, layout=choice.layout) for choice in choices))
     changed_from = None if file_type == original else original
-    stamp = Stamp(stored, reasons, changed_from, blank, BLANK_CHECKSUM, fingerprints, version)
+    stamp = Stamp(stored, reasons, changed_from, blank, fingerprints)
     type_ids = tuple(ids[choice.layout] if choice.layout else choice.tensor.type.id for choice in choices)
     conversion = Conversion(shard, tuple(choice.layout for choice in choices), type_ids, stamp, original, file_type)
     _check_limits(conversion, stamp)
@@ -188,7 +182,7 @@ def _check_limits(conversion: Conversion, stamp: Stamp) -> None:
     limits.KEYS.check(header.path, len(header.keys) - len(own_keys(header)) + stamp.key_count)
     limits.STRINGS.check(header.path, header.strings + 2 * len(header.records) + 2 * len(stamp.layouts))
     limits.HEADER_BYTES.check(header.path, header.end + conversion.growth)
-    limits.OWN_KEY_BYTES.check(header.path, len(stamp.encode(0, 1)))
+    limits.OWN_KEY_BYTES.check(header.path, len(stamp.encode(BLANK_CHECKSUM, original_header_size=0, alignment=1)))
 
 
 def _file_type_key(shard: Shard) -> Key | None:

@@ -54,7 +54,7 @@ def read_shard(file: Input) -> Shard:
     stamp = read_stamp(header, file)
     shard = Shard(header, stamp, tuple(_resolve(header, stamp, record) for record in header.records))
     _check_places(shard)
-    if stamp and stamp.header_checksum is None:
+    if stamp and not stamp.has_header_checksum:
         _check_original_header(shard, stamp, file)
     return shard
 

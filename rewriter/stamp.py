@@ -17,12 +17,13 @@ from layoutc.rewriter.files import Input, damaged
 from layoutc.rewriter.foreign import IK_LLAMA_TYPES
 from layoutc.rewriter.tensors import TYPES, TensorType
 from layoutc.rewriter.values import encode_key
-from layoutc.rewriter.versions import LATEST
 
+LATEST = 2  # the format version that is written; every earlier one is read
 FIRST_PRIVATE_TYPE = 1_000_000
 ALGORITHM = "xxh3-128"
 BLANK_CHECKSUM = "0" * 32
 _DATA_ALIGNMENT = 64  # a cache line
+_USUAL_KEYS = 12  # all but the original file type and the two fingerprints
 
 _VERSION = "layoutc.version"
 _TYPES = "layoutc.layout.types"
@@ -70,21 +71,21 @@ class Stamp:
     reasons: tuple[str, ...]  # why each tensor is plain; empty if it is not
     original_file_type: int | None
     checksums: Checksums
-    header_checksum: str | None  # of this file's own header; the first release wrote none
     fingerprints: Fingerprints | None  # in the shards of a set; the first release wrote none
-    version: int = 1
+    has_header_checksum: bool = True  # the first release wrote none
+    version: int = LATEST
 
     @property
     def key_count(self) -> int:
-        optional = (self.original_file_type, self.header_checksum)
-        return 11 + sum(value is not None for value in optional) + 2 * (self.fingerprints is not None)
+        """Of the keys that `encode` writes."""
+        return _USUAL_KEYS + (0 if self.original_file_type is None else 1) + (2 if self.fingerprints else 0)
 
-    def encode(self, original_header_size: int, alignment: int) -> bytes:
-        """Its length does not depend on the checksums' values."""
+    def encode(self, header_checksum: str, original_header_size: int, alignment: int) -> bytes:
+        """In the latest version. Its length does not depend on the checksums' values."""
         described = [describe(stored.layout) for stored in self.layouts.values()]
         number, string = GGUFValueType.UINT32, GGUFValueType.STRING
         entries = [
-            encode_key(_VERSION, number, self.version),
+            encode_key(_VERSION, number, LATEST),
             encode_key(_TYPES, number, list(self.layouts)),
             encode_key(_SOURCE_TYPES, number, [stored.source_type.id for stored in self.layouts.values()]),
             encode_key(_DIGESTS, string, [digest for digest, _ in described]),
@@ -94,7 +95,7 @@ class Stamp:
             encode_key(_ALGORITHM, string, ALGORITHM),
             encode_key(_TENSORS, string, self.checksums.tensors),
             encode_key(_REST, string, self.checksums.rest),
-            b"" if self.header_checksum is None else encode_key(_HEADER, string, self.header_checksum),
+            encode_key(_HEADER, string, header_checksum),
         ]
         if self.fingerprints:
             entries.append(encode_key(_SHARD, string, self.fingerprints.shard))
@@ -115,10 +116,10 @@ def read_stamp(header: Header, file: Input) -> Stamp | None:
     if not own_keys(header):
         return None
     _check_keys(header, file)
-    header_checksum = _scalar(header, _HEADER, str) if _HEADER in header.keys else None
-    if header_checksum is not None:
+    has_header_checksum = _HEADER in header.keys
+    if has_header_checksum:
         covered = chain(file.chunks(0, header.keys[_VERSION].start), file.chunks(header.keys_end, header.end))
-        if checksum_of(covered) != header_checksum:
+        if checksum_of(covered) != _scalar(header, _HEADER, str):
             raise damaged(header.path, "the header does not match its checksum")
     checksums = Checksums(_array(header, _TENSORS, str), _scalar(header, _REST, str))
     reasons = _array(header, _REASONS, str)
@@ -130,7 +131,7 @@ def read_stamp(header: Header, file: Input) -> Stamp | None:
     bound = _SET in header.keys
     fingerprints = Fingerprints(_scalar(header, _SHARD, str), _scalar(header, _SET, str)) if bound else None
     version = _scalar(header, _VERSION, int)
-    return Stamp(_read_layouts(header), reasons, file_type, checksums, header_checksum, fingerprints, version)
+    return Stamp(_read_layouts(header), reasons, file_type, checksums, fingerprints, has_header_checksum, version)
 
 
 def checksum_of(chunks: Iterable[bytes | bytearray]) -> str:

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from layoutc.errors import LayoutcError
 from layoutc.rewriter.attributes import copy_attributes, copy_owner, require_keepable
 from layoutc.rewriter.changeover import Changeover
-from layoutc.rewriter.conversion import Conversion, to_original
+from layoutc.rewriter.conversion import Conversion, to_original, to_standard
 from layoutc.rewriter.destinations import (
     already_exists,
     check_destinations,
@@ -49,6 +51,11 @@ class _Task:
     path: Path
 
 
+class _Finished(NamedTuple):
+    input: Shard
+    output: Shard  # which an earlier run wrote
+
+
 @dataclass(frozen=True)
 class Writer:
     model: Model
@@ -69,9 +76,11 @@ class Writer:
         old = [task.path for task in wanted if len(wanted) > 1 and not self.replace and os.path.lexists(task.path)]
         staged = bool(old) and _can_stage(wanted)
         doubted = _doubted(wanted) if old and not staged else []
-        total = sum(task.conversion.shard.size + task.conversion.size * self.replace for task in existing + wanted)
-        jobs = Jobs(self.jobs, total + sum(shard.size for shard in doubted), progress)
-        jobs.map(_require_finished, existing)
+        finished = [_Finished(task.conversion.shard, self._open_finished(task)) for task in existing]
+        to_read = [*(task.conversion.shard for task in wanted), *doubted, *chain.from_iterable(finished)]
+        to_read_back = sum(task.conversion.size for task in wanted) if self.replace else 0
+        jobs = Jobs(self.jobs, sum(shard.size for shard in to_read) + to_read_back, progress)
+        jobs.map(_require_same_original, finished)
         jobs.map(_require_sound, doubted)
         with closing(Changeover(old, len(wanted) if staged else 1)) as changeover:
             try:
@@ -92,10 +101,7 @@ class Writer:
         leftovers = [name for path in self.paths[self.part] for name in leftover_paths(path)]
         self._check_room(wanted, reclaimable=sum(map(size_on_disk, leftovers)))
         for task in existing:
-            found, conversion = _match_existing(task)
-            same_layouts = replace(conversion, shard=found).changes_nothing
-            if not (same_layouts and holds_same_weights(found, self.model, task.index)):
-                raise already_exists(task.path)
+            self._open_finished(task)
         return Outcome(tuple(task.path for task in wanted), warnings)
 
     def _tasks(self) -> tuple[list[_Task], list[_Task]]:
@@ -113,6 +119,18 @@ class Writer:
         for task in tasks:
             (wanted if self._may_take(task.path) else existing).append(task)
         return existing, wanted
+
+    def _open_finished(self, task: _Task) -> Shard:
+        """The output that is there, if its header and samples are what the task would write, in any format version."""
+        found, wanted = open_existing(task.path), task.conversion
+        if not (
+            found
+            and replace(wanted, shard=found).changes_nothing
+            and to_original(found).size == to_original(wanted.shard).size
+            and holds_same_weights(found, self.model, task.index)
+        ):
+            raise already_exists(task.path)
+        return found
 
     def _may_take(self, path: Path) -> bool:
         return self.force or self.replace or not os.path.lexists(path)
@@ -211,23 +229,9 @@ def _read_back(output: Output, expected: Checksums, advance: Advance) -> None:
         raise failure
 
 
-def _require_finished(task: _Task, advance: Advance) -> None:
-    """Compares every byte: two fine-tunes of one model can have the very same header."""
-    _, conversion = _match_existing(task)
-    with open_input(task.path) as existing:
-
-        def compare(offset: int, data: memoryview) -> None:
-            if existing.read(offset, len(data)) != data:
-                raise already_exists(task.path)
-
-        _transfer_checked(conversion, compare, advance)
-
-
-def _match_existing(task: _Task) -> tuple[Shard, Conversion]:
-    """The output that is there, and the conversion that would have written it. Raises if its size says otherwise."""
-    if found := open_existing(task.path):
-        first_release = found.stamp and found.stamp.header_checksum is None
-        conversion = task.conversion.as_first_released() if first_release else task.conversion
-        if conversion.size == found.size:
-            return found, conversion
-    raise already_exists(task.path)
+def _require_same_original(finished: _Finished, advance: Advance) -> None:
+    """Reads every byte of both: two fine-tunes of one model can have the very same header and samples."""
+    expected = _transfer_checked(to_standard(finished.input), discard, advance)
+    found = transfer(to_original(finished.output), discard, advance)
+    if found != expected or find_damage(finished.output, found):
+        raise already_exists(finished.output.path)

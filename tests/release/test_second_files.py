@@ -36,7 +36,7 @@ def test_they_hold_all_that_version_2_added():
     model = open_model(SET)
     later = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "NVFP4"}
     assert later <= {layout.format.name for layout in model.layouts}
-    assert all(shard.stamp.header_checksum and shard.stamp.fingerprints for shard in model.shards)
+    assert all(shard.stamp.has_header_checksum and shard.stamp.fingerprints for shard in model.shards)
     tensors = (*model.tensors, *open_model(DATA / "experts.layoutc.gguf").tensors)
     assert [each.name for each in tensors if each.last_rows] == ["token_embd.weight", "blk.0.ffn_up_exps.weight"]
 

@@ -1,10 +1,7 @@
-"""What format version 2 adds: last rows, formats in later words, and projectors. All else stays version 1."""
+"""Every file is written as format version 2, which added last rows, more formats and projectors."""
 
-import io
+import shutil
 import struct
-import subprocess
-import sys
-import tarfile
 from dataclasses import replace
 
 import numpy as np
@@ -14,22 +11,28 @@ from layoutc import rewriter
 from layoutc.compiler import reference
 from layoutc.rewriter import conversion
 from layoutc.rewriter.model import open_model
-from tests.support.bridge import run
-from tests.support.folders import ROOT
+from tests.release.promises import DATA
 from tests.support.gguf_files import Tensor, weight, write_gguf, write_shards
-from tests.support.rewriting import layout_file, patch, refused, rewrite, rewritten, round_trip, stored_bytes
+from tests.support.rewriting import (
+    layout_file,
+    patch,
+    refused,
+    rewrite,
+    rewritten,
+    rewritten_by_first_release,
+    round_trip,
+    stored_bytes,
+)
 
-FIRST_RELEASE = "5b25fe2"
 HEAD = Tensor("output.weight", "Q6_K", (256, 50))
 TOWER = [Tensor("v.blk.0.attn_q.weight", "Q8_0"), Tensor("v.position_embd.weight", "Q8_0")]
 LATER_FORMATS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "NVFP4")
 FILES = {
-    "usual": (1, {}),
-    "per head": (1, {"tensors": [weight("attn_k_b", "Q8_0", (128, 32, 2))]}),
-    **{name: (1, {"tensors": [weight("attn_q", name)]}) for name in ("TQ2_0", "Q1_0")},
-    **{name: (2, {"tensors": [weight("attn_q", name)]}) for name in LATER_FORMATS},
-    "last rows": (2, {"tensors": [HEAD]}),
-    "projector": (2, {"tensors": TOWER, "architecture": "clip"}),
+    "usual": {},
+    "per head": {"tensors": [weight("attn_k_b", "Q8_0", (128, 32, 2))]},
+    **{name: {"tensors": [weight("attn_q", name)]} for name in ("TQ2_0", "Q1_0", *LATER_FORMATS)},
+    "last rows": {"tensors": [HEAD]},
+    "projector": {"tensors": TOWER, "architecture": "clip"},
 }
 
 
@@ -38,39 +41,26 @@ def version_of(path):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_gets_the_lowest_version_that_can_say_it(tmp_path, name):
-    version, options = FILES[name]
-    assert version_of(round_trip(write_gguf(tmp_path / "m.gguf", **options))) == version
+def test_every_file_gets_the_latest_version(tmp_path, name):
+    assert version_of(round_trip(write_gguf(tmp_path / "m.gguf", **FILES[name]))) == 2
 
 
-def test_what_stays_plain_needs_no_later_version(tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", [weight("attn_q"), weight("ffn_up", "IQ2_S"), HEAD])
-    assert version_of(round_trip(path, include=["attn_q"])) == 1
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_an_output_in_version_1_counts_as_finished_unless_it_is_forced(tmp_path, dry_run):
+    plain, old = shutil.copy(DATA / "plain.gguf", tmp_path), shutil.copy(DATA / "ik_llama.gguf", tmp_path)
+    again = rewrite(plain, old, for_ik_llama=True, dry_run=dry_run)
+    assert (again.would_write if dry_run else again.written) == () and version_of(old) == 1
+    assert version_of(rewritten(plain, old, for_ik_llama=True, force=True)) == 2
 
 
-@pytest.fixture(scope="module")
-def first_release(tmp_path_factory):
-    """Runs its command line, from the history."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", FIRST_RELEASE, "layoutc"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout has no history")
-    folder = tmp_path_factory.mktemp("first")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(folder)
-    return lambda *args, **options: run(sys.executable, "-m", "layoutc", *args, bridged=False, cwd=folder, **options)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["usual", "per head", "TQ2_0", "Q1_0", "IQ2_XS", "NVFP4", "last rows", "projector"])
-def test_the_first_release_restores_version_1_and_asks_for_an_upgrade_otherwise(tmp_path, first_release, name):
-    version, options = FILES[name]
-    plain, back = write_gguf(tmp_path / "m.gguf", **options), tmp_path / "back.gguf"
-    result = first_release("restore", rewritten(plain), "-o", back, ok=version == 1)
-    if version == 1:
-        assert back.read_bytes() == plain.read_bytes()
-    else:
-        assert "Traceback" not in result.stderr and not back.exists()
-        assert "version 2" in result.stderr or name == "projector"
+def test_a_damaged_output_does_not_count_as_finished(tmp_path):
+    """The damage is in the middle of a tensor, which samples do not reach."""
+    plain = write_gguf(tmp_path / "m.gguf", [weight("attn_q", "Q8_0", (256, 256))])
+    path = rewritten(plain)
+    middle = path.stat().st_size - 256 * 136
+    patch(path, middle, bytes([path.read_bytes()[middle] ^ 1]))
+    with refused(tmp_path, "already exists", "--force"):
+        rewrite(plain)
 
 
 @pytest.mark.parametrize("piece_bytes", [64, 5000, conversion.PIECE_BYTES])
@@ -93,12 +83,10 @@ def test_other_layouts_leave_other_last_rows(tmp_path, monkeypatch, rows):
     first, second = ([layout_file(tmp_path, rows=count)] for count in rows)
     twice = rewritten(rewritten(plain, tmp_path / "first.gguf", layouts=first), tmp_path / "2.gguf", layouts=second)
     assert twice.read_bytes() == rewritten(plain, tmp_path / "once.gguf", layouts=second).read_bytes()
-    assert version_of(twice) == (1 if rows[1] == 2 else 2)
 
 
-def test_version_1_has_no_last_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(conversion, "version_for", lambda *_: 1)
-    path = rewritten(write_gguf(tmp_path / "m.gguf", [HEAD]))
+def test_version_1_has_no_last_rows(tmp_path):
+    path = rewritten_by_first_release(write_gguf(tmp_path / "m.gguf", [HEAD]))
     with refused(tmp_path, "50 rows are not whole groups"):
         rewriter.verify(path)
 
@@ -110,11 +98,10 @@ def test_damage_to_a_last_row_is_noticed(tmp_path):
         rewriter.verify(path)
 
 
-def test_a_set_may_mix_versions_and_its_fingerprints_see_through_last_rows(tmp_path):
+def test_fingerprints_see_through_last_rows(tmp_path):
     experts = weight("ffn_up_exps", "Q8_0", (32, 13, 30))
     plain = write_shards(tmp_path, [[weight("attn_q")], [HEAD, experts]])
     paths = rewrite(plain[0]).paths
-    assert [shard.stamp.version for shard in open_model(paths[0]).shards] == [1, 2]
     again = rewrite(paths[0], tmp_path / "again.gguf", target="avx512-vnni").paths
     assert [shard.stamp.fingerprints for shard in open_model(again[0]).shards] == [
         shard.stamp.fingerprints for shard in open_model(paths[0]).shards

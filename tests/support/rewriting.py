@@ -2,15 +2,17 @@
 
 import os
 from contextlib import contextmanager
-from unittest import mock
 
 import pytest
+from gguf import GGUFValueType
+from xxhash import xxh3_128_hexdigest
 
 from layoutc import rewriter
 from layoutc.errors import LayoutcError
-from layoutc.rewriter import operations
 from layoutc.rewriter.model import open_model
 from layoutc.rewriter.partials import partial_paths
+from layoutc.rewriter.shard import open_shard
+from layoutc.rewriter.values import encode_key
 
 TARGET = "neon-dotprod"  # fixed, so that every host plans alike
 NOBODY = 65534
@@ -26,10 +28,25 @@ def rewritten(model, output=None, **options):
 
 
 def rewritten_by_first_release(model, output=None, **options):
-    """With no `layoutc.checksum.header` and no fingerprints."""
-    convert = operations.to_interleaved
-    with mock.patch.object(operations, "to_interleaved", lambda *args: convert(*args).as_first_released()):
-        return rewritten(model, output, **options)
+    result = rewrite(model, output, **options)
+    for path in result.written:
+        _age(path)
+    return result.written[0]
+
+
+def _age(path):
+    """Edits a file into what the first release wrote: version 1, with no header checksum and no fingerprints."""
+    header, data = open_shard(path).header, path.read_bytes()
+    own = {name: data[key.start : key.end] for name, key in header.keys.items() if name.startswith("layoutc.")}
+    dropped = [own.pop(name) for name in list(own) if name == "layoutc.checksum.header" or ".fingerprint." in name]
+    spaces = (len(header.value("layoutc.padding")) + sum(map(len, dropped))) % max(header.alignment, 64)
+    own["layoutc.version"] = own["layoutc.version"][:-4] + (1).to_bytes(4, "little")
+    own["layoutc.padding"] = encode_key("layoutc.padding", GGUFValueType.STRING, " " * spaces)
+    last = own.pop("layoutc.checksum.keys")
+    keys = b"".join(own.values())
+    before = data[:16] + (len(header.keys) - len(dropped)).to_bytes(8, "little")
+    before += data[24 : header.keys["layoutc.version"].start]
+    path.write_bytes(before + keys + last[:-32] + xxh3_128_hexdigest(keys).encode() + data[header.keys_end :])
 
 
 def round_trip(path, **options):
