@@ -56,12 +56,13 @@ def _explain_attention(cache: str, target: str, ir: bool) -> None:
 
     types = parse_cache_types(cache)
     plan = plan_for(types, target)
-    click.secho("# " * ir + f"{plan.target.name} attention for {types.key} keys and {types.value} values", bold=True)
+    comment = "# " if ir else ""
+    click.secho(comment + f"{plan.target.name} attention for {types.key} keys and {types.value} values", bold=True)
     if ir:
         click.echo("\n" + Printer().program(whole_attention(plan)), nl=False)
         return
-    parts = {"Keys": layout_text(plan.key), "Values": layout_text(plan.value), "Plan": plan_text(plan)}
-    for heading, text in parts.items():
+    sections = {"Keys": layout_text(plan.key), "Values": layout_text(plan.value), "Plan": plan_text(plan)}
+    for heading, text in sections.items():
         click.secho(f"\n{heading}", bold=True)
         click.echo(indent(text.rstrip(), "  "))
 
@@ -77,19 +78,20 @@ def _explain_layouts(file: str, name: str | None, target: str, ir: bool) -> None
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     layouts = layouts_named(file, target)
+    comment = "# " if ir else ""
     for number, layout in enumerate(layouts if name is None else [pick_layout(layouts, name, file)]):
         generated = generate(layout, target, schedule_for(layout, target))
-        console.print(("\n" if number else "") + "# " * ir + _summary(layout), style="bold")
+        console.print(("\n" if number else "") + comment + _summary(layout), style="bold")
         if ir:
             click.echo("\n" + _ir_text(generated, target), nl=False)
         else:
-            parts: dict[str, list[str] | list[Text]] = {
+            sections: dict[str, list[str] | list[Text]] = {
                 "Long form": [indent(layout_text(layout).rstrip(), "  ")],
                 "Bytes of a tile, each shown as its row": list(_picture(layout)),
                 f"Plan for {target}": [indent(generated.plan.rstrip(), "  ")],
                 "Operations per 256 multiply-adds": list(_operation_table(generated.operations)),
             }
-            for heading, lines in parts.items():
+            for heading, lines in sections.items():
                 console.print(f"\n{heading}", style="bold")
                 console.print(*lines, sep="\n")
         for warning in generated.warnings:
@@ -110,10 +112,10 @@ def _summary(layout: "Layout") -> str:
     from layoutc.compiler.language.builtin import source_type_id
 
     format, type_id = layout.format, source_type_id(layout)
-    origin = "which matches no built-in format" if type_id is None else f"GGUF type {type_id}"
+    source_type = "which matches no built-in format" if type_id is None else f"GGUF type {type_id}"
     return (
         f"{layout.name}: {layout.rows} rows x {format.block_size} weights in {layout.tile_bytes} bytes, "
-        f"packed from {format.name} ({origin})"
+        f"packed from {format.name} ({source_type})"
     )
 
 

@@ -56,7 +56,7 @@ class _Descriptor:
 
 @dataclass(frozen=True)
 class _TargetCode:
-    """The part of a file that depends on the target: `act_size`, `quantize` and `matmul`."""
+    """What in a file depends on the target: `act_size`, `quantize` and `matmul`."""
 
     prelude: str
     code: str
@@ -114,11 +114,11 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
     plan = make_plan(layout, target.isa, schedule, fast)
     lowered = lower_plan(plan)
     program = whole_kernel(lowered)
-    gemvs = (plan.streams[0], *plan.other_gemvs)
+    gemvs = (plan.gemvs[0], *plan.other_gemvs)
     descriptor = _Descriptor(
         token_group=plan.activations.group,
-        row_step=lcm(*map(plan.rows, (plan.sweep, *gemvs))),
-        token_step=plan.sweep.tokens,
+        row_step=lcm(*map(plan.rows, (plan.gemm, *gemvs))),
+        token_step=plan.gemm.tokens,
         act_format=repr(plan.activations),
         matmul_as="matmul_as",
         swiglu="swiglu",

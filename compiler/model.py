@@ -120,17 +120,21 @@ class Factor:
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest value of an integer factor."""
         if self.reading:
-            levels = self.reading.codebook.levels + (0,) * self.reading.has_gaps
+            levels = self.reading.codebook.levels
+            if self.reading.has_gaps:
+                levels += (0,)
             return min(levels), max(levels)
         if self.table is not None:
             return min(self.table) + self.offset, max(self.table) + self.offset
-        low = -(1 << self.array.bits - 1) if self.array.kind == "i" else 0
+        low = -(1 << (self.array.bits - 1)) if self.array.kind == "i" else 0
         return low + self.offset, low + (1 << self.array.bits) - 1 + self.offset
 
 
 @cache
 def _four_three_floats(kind: Kind) -> tuple[float, ...]:
-    sizes = [(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code >> 3, 1) - 10) for code in range(128)]
+    subnormals = [fraction * 2.0**-9 for fraction in range(8)]
+    normals = [(8 + fraction) * 2.0 ** (exponent - 10) for exponent in range(1, 16) for fraction in range(8)]
+    sizes = subnormals + normals
     if kind == "ue4m3":
         return (*sizes[:-1], 0.0, *sizes)
     return tuple(sign * size for sign in (1, -1) for size in (*sizes[:-1], float("nan")))

@@ -34,18 +34,18 @@ def draw(layout: Layout) -> list[Line]:
 
 
 def _describe(array: Array, here: NDArray[np.bool_]) -> str:
-    """`here` marks [row, k, bit]."""
+    """`here` is a mask over [row, k, bit]."""
     text = array.name
     bits = here.max(axis=(0, 1))
     if not bits.all():
-        text += "." + ",".join(f"{high}:{low}" if high > low else str(low) for low, high in reversed(_runs(bits)))
+        text += "." + ",".join(f"{high}:{low}" if high > low else str(low) for low, high in reversed(_spans(bits)))
     if array.digits:
-        ranges = [f"{low}-{high}" if high > low else str(low) for low, high in _runs(here.max(axis=(0, 2)))]
+        ranges = [f"{low}-{high}" if high > low else str(low) for low, high in _spans(here.max(axis=(0, 2)))]
         text += " k=" + ",".join(ranges[:_MOST_RANGES]) + (",..." if len(ranges) > _MOST_RANGES else "")
     return text
 
 
-def _runs(marked: NDArray[np.bool_]) -> list[tuple[int, int]]:
-    """The first and the last index of each run of true values."""
-    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
+def _spans(chosen: NDArray[np.bool_]) -> list[tuple[int, int]]:
+    """The first and the last index of each span of true values."""
+    edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
     return [(start, stop - 1) for start, stop in edges.reshape(-1, 2).tolist()]

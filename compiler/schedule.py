@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Schedule:
     """Rows are counted in vectors of 32-bit sums: 4 rows on NEON, 8 on AVX2, 16 on AVX-512.
 

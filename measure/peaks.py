@@ -130,7 +130,7 @@ def _has_compiler() -> bool:
 def _probes_text(target: str) -> str:
     if (isa := target_named(target).isa) is None:
         return _PROBES.read_text()
-    dot = isa.cheapest_dot(max(isa.stream_tokens), isa.chunk)
+    dot = isa.cheapest_dot(max(isa.gemv_tokens), isa.chunk)
     definitions = {
         "DOT(sum, w, x)": dot.spelling,
         "SUMS": "narrow" if dot.narrow else "ints",

@@ -62,10 +62,13 @@ class _CPrinter(Printer):
 
     def function(self, function: Function) -> Iterator[str]:
         result = Type.VOID if function.result is None else type_of(function.result)
-        head = "__attribute__((noinline)) " * function.fills_registers + f"static {result.value} {function.name}"
+        head = f"static {result.value} {function.name}"
+        if function.fills_registers:
+            head = f"__attribute__((noinline)) {head}"
         yield f"/* {function.comment} */"
         yield f"{head}({', '.join(map(self.declaration, function.parameters))}) {{"
-        yield from ["    align_frame();"] * function.fills_registers
+        if function.fills_registers:
+            yield "    align_frame();"
         yield from self.block(function.body)
         if function.result is not None:
             yield f"    return {self.expression(function.result)};"
@@ -89,7 +92,8 @@ class _CPrinter(Printer):
                 yield from ("} else {", *self.block(otherwise), "}") if otherwise else "}"
             case Loop(counter, start, stop, step, body, reductions, unroll):
                 yield from (f"{self.declaration(each.variable)} = {text(each.initial)};" for each in reductions)
-                yield from [f"#pragma GCC unroll {unroll}"] * (unroll is not None)
+                if unroll is not None:
+                    yield f"#pragma GCC unroll {unroll}"
                 going = f"{counter.name} {'!=' if step == -1 else '<'} {text(stop)}"
                 yield f"for ({self.declaration(counter)} = {text(start)}; {going}; {counter.name} += {text(step)}) {{"
                 yield from self.block(body)

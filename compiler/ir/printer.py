@@ -61,7 +61,9 @@ class Printer:
                 yield from (
                     f"reduce {self.declaration(each.variable)} from {text(each.initial)}" for each in reductions
                 )
-                how = f" by {text(step)}" * (step != 1) + f", {unroll} at a time" * (unroll is not None)
+                how = "" if step == 1 else f" by {text(step)}"
+                if unroll is not None:
+                    how += f", {unroll} at a time"
                 yield from (f"for {counter.name} from {text(start)} until {text(stop)}{how}:", *self.block(body))
                 yield from (f"    next {each.variable.name} = {text(each.next)}" for each in reductions)
 

@@ -76,8 +76,8 @@ class _Ledger:
             others = f" ({count} bits of {self._array.name} are missing in all)" if count > 1 else ""
             self._diagnostics.add(layout_name, f"{self._first_of(missing)} is never stored{others}")
 
-    def _first_of(self, marked: NDArray[np.bool_]) -> str:
-        *values, bit = np.unravel_index(marked.argmax(), marked.shape)
+    def _first_of(self, chosen: NDArray[np.bool_]) -> str:
+        *values, bit = np.unravel_index(chosen.argmax(), chosen.shape)
         index = dict.fromkeys((digit.axis for digit in self._digits), 0)
         for digit, value in zip(self._digits, values, strict=True):
             index[digit.axis] |= int(value) << digit.place

@@ -59,16 +59,16 @@ def _span(axis: str, axes: Axes) -> str:
 
 def spell(digits: Iterable[Digit], axes: Axes) -> str:
     """The shortest way to write these digits in this order."""
-    runs: list[list[Digit]] = []
+    spans: list[list[Digit]] = []
     for digit in digits:
-        if runs and runs[-1][-1] == (digit.axis, digit.place + 1):
-            runs[-1].append(digit)
+        if spans and spans[-1][-1] == (digit.axis, digit.place + 1):
+            spans[-1].append(digit)
         else:
-            runs.append([digit])
-    return " ".join(_spell_run(run, axes) for run in runs)
+            spans.append([digit])
+    return " ".join(_spell_span(span, axes) for span in spans)
 
 
-def _spell_run(run: list[Digit], axes: Axes) -> str:
-    if len(run) == axes[run[0].axis]:
-        return run[0].axis
-    return f"{run[0]}:{run[-1].place}" if len(run) > 1 else str(run[0])
+def _spell_span(span: list[Digit], axes: Axes) -> str:
+    if len(span) == axes[span[0].axis]:
+        return span[0].axis
+    return f"{span[0]}:{span[-1].place}" if len(span) > 1 else str(span[0])

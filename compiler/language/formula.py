@@ -178,7 +178,8 @@ def _check_term(term: Term, where: Token) -> None:
     if _crowded(term):
         names = " and ".join(factor.array.name for factor in term.factors if factor.per_weight)
         cause = f"{names} differ between weights, and a product may hold only one such, beside a table of 1 and -1"
-        cause += " (a codebook always counts as one)" * any(factor.reading for factor in term.factors)
+        if any(factor.reading for factor in term.factors):
+            cause += " (a codebook always counts as one)"
         raise Mistake(where, f"{cause}; store them as one array, and list the products in a table")
     if not 1 / limits.COEFFICIENT <= abs(term.coefficient) <= limits.COEFFICIENT:
         limit = f"{limits.COEFFICIENT:.1e}"

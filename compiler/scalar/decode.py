@@ -135,8 +135,8 @@ def _evaluate(format: Format, product: Product, tables: list[_Table]) -> list[st
 
     columns = [factor.reading.digits for factor in product.integers if factor.reading]
     return [
-        *_sweep(product.whole_digits, [factor.array.digits for factor in product.integers] + columns, whole),
-        *_sweep(product.scale_digits, [factor.array.digits for factor in product.floats], scale),
+        *_for_each_k(product.whole_digits, [factor.array.digits for factor in product.integers] + columns, whole),
+        *_for_each_k(product.scale_digits, [factor.array.digits for factor in product.floats], scale),
     ]
 
 
@@ -155,7 +155,7 @@ def _dequantize_row(layout: Layout, products: list[Product]) -> list[str]:
     per_block = [
         "struct terms t;",
         f"read_terms(&t, tile, (int)(row % {layout.rows}));",
-        *_sweep(range(format.k_digits), read, weight),
+        *_for_each_k(range(format.k_digits), read, weight),
         f"y += {format.block_size}, tile += {layout.tile_bytes};",
     ]
     body = [
@@ -166,7 +166,7 @@ def _dequantize_row(layout: Layout, products: list[Product]) -> list[str]:
     return braces("static void dequantize_row(float *y, const void *w, int64_t row, int64_t k)", body)
 
 
-def _sweep(digits: range, read: Sequence[Sequence[int]], statement: Callable[[_Index], str]) -> list[str]:
+def _for_each_k(digits: range, read: Sequence[Sequence[int]], statement: Callable[[_Index], str]) -> list[str]:
     """Runs a statement for every value of some top digits of k.
 
     Along the inner loop each array that it reads is either constant or contiguous, so that it vectorises.
@@ -177,8 +177,8 @@ def _sweep(digits: range, read: Sequence[Sequence[int]], statement: Callable[[_I
     has_outer = split < digits.stop
 
     def index(own: Sequence[int]) -> str:
-        parts = _gather_digits(own, range(split, digits.stop)) + (["j"] if digits.start in own else [])
-        return " + ".join(parts) or "0"
+        addends = _gather_digits(own, range(split, digits.stop)) + (["j"] if digits.start in own else [])
+        return " + ".join(addends) or "0"
 
     lines = statement(index).splitlines()
     if split > digits.start:
@@ -187,14 +187,14 @@ def _sweep(digits: range, read: Sequence[Sequence[int]], statement: Callable[[_I
 
 
 def _gather_digits(own: Sequence[int], held: range) -> list[str]:
-    """The parts of an element's index that come from `i`, which holds some top digits of k."""
-    parts = []
+    """The addends of an element's index that come from `i`, which holds some top digits of k."""
+    addends = []
     outer = [(digit - held.start, position) for position, digit in enumerate(own) if digit in held]
     for _, neighbours in groupby(outer, lambda pair: pair[0] - pair[1]):
-        run = list(neighbours)
-        digit, position = run[0]
+        span = list(neighbours)
+        digit, position = span[0]
         field = f"(i >> {digit})" if digit else "i"
-        if digit + len(run) < len(held):
-            field = f"({field} & {(1 << len(run)) - 1})"
-        parts.append(linear([(1 << position, field)]))
-    return parts
+        if digit + len(span) < len(held):
+            field = f"({field} & {(1 << len(span)) - 1})"
+        addends.append(linear([(1 << position, field)]))
+    return addends

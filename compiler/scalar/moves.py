@@ -29,15 +29,15 @@ class _Nest(NamedTuple):
 def emit_move(move: Move, destination: str, source: str, most_loads: int = MOST_LOADS) -> list[str]:
     """Statements over two byte pointers. On a side with several rows, they lie `stride` bytes apart."""
     nests = [_Nest(sum(word.places, ()), word.recipe, ()) for word in words_of(move)]
-    while len(rolled := _roll(nests)) < len(nests):
-        nests = rolled
+    while len(rerolled := _reroll(nests)) < len(nests):
+        nests = rerolled
     if sum(len(nest.recipe.extracts) for nest in nests) > most_loads:
         return _bit_by_bit(move, destination, source)
     return _render(nests, destination, source)
 
 
 def _bit_by_bit(move: Move, destination: str, source: str) -> list[str]:
-    """For a move with too little order to roll into loops. It is slow, but a table compiles at once."""
+    """For a move with too little order to reroll into loops. It is slow, but a table compiles at once."""
     rows, size = len(move.origin), move.origin.shape[1] // 8
     entries = np.where(move.origin == ZERO, ZERO, 2 * move.origin + move.flip).ravel().tolist()
     to = f"byte / {size} * stride + byte % {size}" if rows > 1 else "byte"
@@ -53,7 +53,7 @@ def _bit_by_bit(move: Move, destination: str, source: str) -> list[str]:
     return ["{", *indent([comment, *table, *loop("byte", rows * size, each_byte)]), "}"]
 
 
-def _roll(nests: list[_Nest]) -> list[_Nest]:
+def _reroll(nests: list[_Nest]) -> list[_Nest]:
     """Adds one level of loops."""
     alike: dict[tuple[Recipe, tuple[_Loop, ...]], list[_Vector]] = defaultdict(list)
     for nest in nests:
@@ -66,7 +66,7 @@ def _roll(nests: list[_Nest]) -> list[_Nest]:
 
 
 def _progressions(starts: list[_Vector]) -> Iterator[tuple[_Vector, _Loop]]:
-    """Covers the vectors with runs that share one step: that between the first two."""
+    """Covers the vectors with arithmetic progressions that share one step: that between the first two."""
     step = tuple(b - a for a, b in zip(starts[0], starts[min(1, len(starts) - 1)], strict=True))
     left = set(starts)
     for start in starts:

@@ -56,13 +56,13 @@ def number_rows(numbers: Sequence[object]) -> list[str]:
     return [", ".join(map(str, numbers[start : start + 16])) + "," for start in range(0, len(numbers), 16)]
 
 
-def linear(parts: Iterable[tuple[int, str]]) -> str:
+def linear(products: Iterable[tuple[int, str]]) -> str:
     """The sum of factor * name, where an empty name stands for 1."""
     terms = [
-        (name if factor == 1 else f"{factor} * {name}") if name else str(factor) for factor, name in parts if factor
+        (name if factor == 1 else f"{factor} * {name}") if name else str(factor) for factor, name in products if factor
     ]
     return " + ".join(terms).replace("+ -", "- ") or "0"
 
 
-def paragraphs(*parts: Sequence[str]) -> str:
-    return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+def paragraphs(*texts: Sequence[str]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in texts if lines) + "\n"

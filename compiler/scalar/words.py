@@ -49,7 +49,7 @@ class Word(NamedTuple):
 class Move:
     """Fills rows of bytes from rows of `source_bytes` bytes, outside which nothing may be read."""
 
-    origin: NDArray[np.int64]  # [row, bit]: a bit number that runs on through the source's rows, or ZERO
+    origin: NDArray[np.int64]  # [row, bit]: a bit number that counts on through the source's rows, or ZERO
     flip: NDArray[np.bool_]
     source_bytes: int
     breaks: Sequence[int] = ()  # bytes of a row at which another kind of data begins
@@ -91,26 +91,26 @@ class _RowMaker:
 
     def _word(self, start: int, size: int) -> Word:
         span = slice(8 * start, 8 * (start + size))
-        runs: dict[tuple[int, int], _Bits] = defaultdict(list)
+        spans: dict[tuple[int, int], _Bits] = defaultdict(list)
         for bit, origin in enumerate(self.origin[span]):
             if origin != ZERO:
                 row, source = divmod(origin, 8 * self.source_bytes)
-                runs[row, bit - source].append((source, bit))
+                spans[row, bit - source].append((source, bit))
         groups: list[tuple[int, _Bits]] = []
-        for (row, _), run in runs.items():
-            for bits in self._loadable(run):
+        for (row, _), span in spans.items():
+            for bits in self._loadable(span):
                 self._join(groups, row, bits)
         loads = [self._load(row, bits) for row, bits in groups]
         flip = sum(1 << bit for bit, flipped in enumerate(self.flip[span]) if flipped)
         recipe = Recipe(size, tuple(extract for extract, _ in loads), flip)
         return Word(recipe, (Place(self.row, start), *(place for _, place in loads)))
 
-    def _loadable(self, run: _Bits) -> Iterator[_Bits]:
-        """Cuts a run of bits that move the same distance, so that one load holds each part."""
-        while run:
-            end = 8 * (run[0][0] // 8 + _widest(self.source_bytes))
-            yield [pair for pair in run if pair[0] < end]
-            run = [pair for pair in run if pair[0] >= end]
+    def _loadable(self, span: _Bits) -> Iterator[_Bits]:
+        """Cuts a span of bits that move the same distance, so that one load holds each piece."""
+        while span:
+            end = 8 * (span[0][0] // 8 + _widest(self.source_bytes))
+            yield [pair for pair in span if pair[0] < end]
+            span = [pair for pair in span if pair[0] >= end]
 
     def _join(self, groups: list[tuple[int, _Bits]], row: int, bits: _Bits) -> None:
         """Adds bits to a group that one multiplication can still move, or else starts a group."""

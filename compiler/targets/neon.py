@@ -29,7 +29,7 @@ typedef uint8_t any_bytes __attribute__((vector_size(16), aligned(1), may_alias)
     tied; })
 #endif
 
-/* gcc would copy one shared zero into each accumulator. A copy takes a vector slot, and this idiom does not. */
+/* gcc would copy one shared zero into each accumulator. A copy takes an issue slot, and this idiom does not. */
 __attribute__((unused)) static inline ints fresh_zero(void) {
     ints zero;
     __asm__ volatile("movi %0.2d, #0" : "=w"(zero));
@@ -142,7 +142,7 @@ _WITH_DOT = {
     "halving_add8": "(ints)vhaddq_s8(S8(a), S8(b))",
     "halving_subtract8": "(ints)vhsubq_s8(S8(a), S8(b))",
 }
-_COSTS = {"to_floats": 2}  # Neoverse cores convert in two slots of one pipe
+_COSTS = {"to_floats": 2}  # Neoverse cores convert in two issue slots of one pipe
 
 _SMLAL = Dot(
     "SMLAL",
@@ -169,7 +169,7 @@ _ARMV8 = VectorIsa(
     registers=32,
     dots=(_SMLAL,),
     accumulators=4,
-    stream_tokens=(1, 2),
+    gemv_tokens=(1, 2),
     integer_scales=True,
     slow_decoder=False,
     prelude=_PRELUDE,
@@ -180,7 +180,7 @@ _DOTPROD = replace(
     _ARMV8,
     dots=(_SDOT, _SDOT_BY_LANE),
     accumulators=8,
-    stream_tokens=(1, 2, 3, 4),
+    gemv_tokens=(1, 2, 3, 4),
     others=_SPELLINGS | _WITH_DOT,
 )
 
@@ -195,7 +195,7 @@ NEON = Target(
     needs=_NEEDS,
     flags=_FLAGS,
     rows=8,
-    schedule=Schedule(2, 2, 2, 24576, 2048),
+    schedule=Schedule(gemv_vectors=2, gemm_vectors=2, gemm_tokens=2, panel_bytes=24576, prefetch=2048),
     core="cortex-a72",
     isa=_ARMV8,
     attentions=(AttentionTarget("neon", "aarch64", _NEEDS, _FLAGS, _ARMV8, scalars=4, vectors=4),),
@@ -205,7 +205,7 @@ NEON_DOTPROD = replace(
     name="neon-dotprod",
     needs=_DOT_NEEDS,
     flags=_DOT_FLAGS,
-    schedule=Schedule(2, 2, 4, 32768, 2048),
+    schedule=Schedule(gemv_vectors=2, gemm_vectors=2, gemm_tokens=4, panel_bytes=32768, prefetch=2048),
     core="neoverse-n1",
     isa=_DOTPROD,
     attentions=(AttentionTarget("neon-dotprod", "aarch64", _DOT_NEEDS, _DOT_FLAGS, _DOTPROD, scalars=4, vectors=4),),
@@ -217,5 +217,5 @@ NEON_I8MM = replace(
     needs=(*NEON_DOTPROD.needs, ArmFeature("i8mm", _AT_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM")),
     flags=("-march=armv8.2-a+dotprod+i8mm",),
     core="neoverse-n2",
-    isa=replace(_DOTPROD, dots=(*_DOTPROD.dots, _SMMLA), stream_tokens=(1, 2, 4, 8)),
+    isa=replace(_DOTPROD, dots=(*_DOTPROD.dots, _SMMLA), gemv_tokens=(1, 2, 4, 8)),
 )

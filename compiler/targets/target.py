@@ -77,12 +77,12 @@ class VectorIsa:
     registers: int
     dots: tuple[Dot, ...]
     accumulators: int  # how many sums to keep in registers beside operands and totals
-    stream_tokens: tuple[int, ...]  # token counts that get a kernel which unpacks in registers
+    gemv_tokens: tuple[int, ...]  # the counts of tokens that each get a gemv microkernel
     integer_scales: bool  # multiplying sums by a scale is no dearer in integers than in floats
     slow_decoder: bool  # straight-line code that outgrows the cache of decoded instructions starves the units
     prelude: str = field(repr=False)  # includes, the types of registers, HIDE(v), and what the spellings call
     others: Mapping[str, str] = field(repr=False)  # C for each operation of the IR that it has, beside the dots
-    costs: Mapping[str, float] = field(repr=False)  # of those that do not take one slot of a vector pipe
+    costs: Mapping[str, float] = field(repr=False)  # of those that do not take one issue slot of a vector pipe
 
     @property
     def lanes(self) -> int:

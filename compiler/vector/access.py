@@ -22,7 +22,7 @@ class Access(NamedTuple):
 
     @staticmethod
     def default(plan: KernelPlan) -> "Access":
-        schedule, streams = plan.schedule, len(plan.tiles(plan.streams[0]))
+        schedule, streams = plan.schedule, len(plan.tiles(plan.gemvs[0]))
         return Access(streams, schedule.prefetch, schedule.prefetch_level, schedule.panel_bytes, L2_BLOCK_BYTES)
 
     def packed(self) -> bytes:

@@ -37,7 +37,8 @@ class Sums:
 
     def plane(self, outer_k: int, low: bool) -> int:
         """The index of a plane's first byte."""
-        return 2 * self.number(outer_k, 0) + (low << len(self.middle))
+        high_plane = 2 * self.number(outer_k, 0)
+        return high_plane + (1 << len(self.middle)) if low else high_plane
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ class Activations:
     def offset(self, sums: Sums | None) -> int:
         """Where these sums start in a block; for None, the scales."""
         earlier = self.sums if sums is None else self.sums[: self.sums.index(sums)]
-        return self.group * (self.block_size + sum(max(s.size, 16 * (s.encoding == "planes")) for s in earlier))
+        sizes = (max(each.size, 16) if each.encoding == "planes" else each.size for each in earlier)
+        return self.group * (self.block_size + sum(sizes))
 
     @property
     def scales(self) -> int:

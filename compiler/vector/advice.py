@@ -21,7 +21,7 @@ class _Fit(IntEnum):
 def mismatch(plan: KernelPlan) -> str | None:
     if (fit := _fit(plan)) is _Fit.DIRECT:
         return None
-    isa, instruction = plan.isa, plan.sweep.dot.mnemonic
+    isa, instruction = plan.isa, plan.gemm.dot.mnemonic
     fault = {
         _Fit.FEW_ROWS: f"a register holds {isa.lanes} rows, so it is loaded from several tiles",
         _Fit.REGROUPED: f"{instruction} takes {isa.chunk} weights of a row, so its operands are regrouped",

@@ -11,7 +11,7 @@ from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.digits import digits_of, mask_of, positions
 from layoutc.compiler.vector.factors import is_power
-from layoutc.compiler.vector.lanes import Lanes, Registers, Slot
+from layoutc.compiler.vector.lanes import Accumulator, Lanes, Registers
 from layoutc.compiler.vector.plan import DotTerm, Factoring, KernelPlan, Microkernel, SumTerm
 from layoutc.compiler.vector.refusals import TooLarge
 from layoutc.compiler.vector.summing import total_of
@@ -45,7 +45,7 @@ def lower_block(plan: KernelPlan, kernel: Microkernel) -> BlockGraph:
         except GraphFull:
             raise TooLarge("its kernels would take too long to compile") from None
         block.values.extend(build.needed_for(results.values()))
-        block.reductions.update({sum_variable(lanes, slot): value for slot, value in results.items()})
+        block.reductions.update({sum_variable(lanes, acc): value for acc, value in results.items()})
     return block
 
 
@@ -72,14 +72,14 @@ def _activation_scales_first(lanes: Lanes) -> Registers:
         scaled: Registers = {}
         for outer_k in positions(term.factoring.outer):
             totals = total_of(lanes, term, outer_k)
-            for slot in lanes.slots:
-                scale = _activation_scale(lanes, slot, outer_k)
-                lanes.accumulate(scaled, slot, "block", "float_multiply", totals[slot], scale)
+            for acc in lanes.accumulators:
+                scale = _activation_scale(lanes, acc, outer_k)
+                lanes.accumulate(scaled, acc, "block", "float_multiply", totals[acc], scale)
         lanes.begin("the weights' scale")
-        for slot in lanes.slots:
-            product = lanes.factors.product(term.factoring.coefficient, term.factoring.floats, slot.vector, 0)
-            so_far = results.get(slot) or sum_variable(lanes, slot)
-            results[slot] = build("float_multiply_add", so_far, scaled[slot], lanes.of_rows(product, slot))
+        for acc in lanes.accumulators:
+            product = lanes.factors.product(term.factoring.coefficient, term.factoring.floats, acc.vector, 0)
+            so_far = results.get(acc) or sum_variable(lanes, acc)
+            results[acc] = build("float_multiply_add", so_far, scaled[acc], lanes.of_rows(product, acc))
     return results
 
 
@@ -95,21 +95,21 @@ def _weight_scales_first(lanes: Lanes) -> Registers:
                 results, terms = _finish(lanes, results, terms, lacking), {}
             lacking = wanted
             totals = total_of(lanes, term, outer_k)
-            for slot in lanes.slots:
-                terms[slot] = _add_scaled(lanes, terms.get(slot), totals[slot], term.factoring, slot, outer_k)
+            for acc in lanes.accumulators:
+                terms[acc] = _add_scaled(lanes, terms.get(acc), totals[acc], term.factoring, acc, outer_k)
     return _finish(lanes, results, terms, lacking)
 
 
-def _add_scaled(lanes: Lanes, so_far: Value | None, total: Value, factoring: Factoring, slot: Slot, k: int) -> Value:
-    build, name = lanes.build, lanes.name("block", slot)
+def _add_scaled(
+    lanes: Lanes, so_far: Value | None, total: Value, factoring: Factoring, acc: Accumulator, k: int
+) -> Value:
+    build, name = lanes.build, lanes.name("block", acc)
     floats = [factor for factor in factoring.floats if not is_power(factor)]
     coefficient = factoring.coefficient * 2 ** (len(factoring.floats) - len(floats))  # the powers come halved
     if so_far is None and coefficient == 1 and not floats:
         return build("as_floats", build("as_ints", total), name=name)  # a name keeps it in its phase
     subtract = so_far is not None and coefficient < 0
-    scale = lanes.of_rows(
-        lanes.factors.product(-coefficient if subtract else coefficient, floats, slot.vector, k), slot
-    )
+    scale = lanes.of_rows(lanes.factors.product(-coefficient if subtract else coefficient, floats, acc.vector, k), acc)
     if so_far is None:
         return build("float_multiply", total, scale, name=name)
     return build("float_multiply_subtract" if subtract else "float_multiply_add", so_far, total, scale, name=name)
@@ -120,27 +120,27 @@ def _finish(lanes: Lanes, results: Registers, terms: Registers, last: _LastScale
     build = lanes.build
     lanes.begin("the activations' scale")
 
-    def added(slot: Slot) -> Value:
-        value = terms[slot]
-        scale: Node = _activation_scale(lanes, slot, last.activations_k)
+    def added(acc: Accumulator) -> Value:
+        value = terms[acc]
+        scale: Node = _activation_scale(lanes, acc, last.activations_k)
         for factor, k in last.powers:
             value = build("float_multiply", value, scale)
-            scale = lanes.of_rows(lanes.factors.half_power(factor, slot.vector, k), slot)
-        return build("float_multiply_add", results.get(slot) or sum_variable(lanes, slot), value, scale)
+            scale = lanes.of_rows(lanes.factors.half_power(factor, acc.vector, k), acc)
+        return build("float_multiply_add", results.get(acc) or sum_variable(lanes, acc), value, scale)
 
-    return {slot: added(slot) for slot in lanes.slots}
+    return {acc: added(acc) for acc in lanes.accumulators}
 
 
-def _activation_scale(lanes: Lanes, slot: Slot, k: int) -> Value:
-    return lanes.build("as_floats", lanes.of_tokens(slot, lanes.plan.activations.scale(k)))
+def _activation_scale(lanes: Lanes, acc: Accumulator, k: int) -> Value:
+    return lanes.build("as_floats", lanes.of_tokens(acc, lanes.plan.activations.scale(k)))
 
 
 def outputs_of(lanes: Lanes) -> dict[tuple[int, int], Node]:
     build = lanes.build
-    sums: dict[Slot, Node] = {slot: sum_variable(lanes, slot) for slot in lanes.slots}
-    if lanes.kernel.from_origin:
+    sums: dict[Accumulator, Node] = {acc: sum_variable(lanes, acc) for acc in lanes.accumulators}
+    if lanes.kernel.magic_biased:
         steps = build("splat_float", float(MAGIC_BIAS_STEPS))
-        sums = {slot: build("float_multiply", each, steps) for slot, each in sums.items()}
+        sums = {acc: build("float_multiply", each, steps) for acc, each in sums.items()}
     return lanes.by_token(sums)
 
 
@@ -155,12 +155,12 @@ def resumed_sums(lanes: Lanes) -> dict[Variable, Node]:
     def rows(token: int, vector: int) -> Node:
         place = Address(earlier_results(token), vector * lanes.plan.isa.vector_bytes)
         stored = build("as_floats", build("load", place))
-        if lanes.kernel.from_origin:
+        if lanes.kernel.magic_biased:
             return build("float_multiply", stored, build("splat_float", 1 / MAGIC_BIAS_STEPS))
         return stored
 
-    return {sum_variable(lanes, slot): each for slot, each in lanes.by_slot(rows).items()}
+    return {sum_variable(lanes, acc): each for acc, each in lanes.by_accumulator(rows).items()}
 
 
-def sum_variable(lanes: Lanes, slot: Slot) -> Variable:
-    return Variable(lanes.name("y", slot), Type.FLOATS, READS_TOKENS)
+def sum_variable(lanes: Lanes, acc: Accumulator) -> Variable:
+    return Variable(lanes.name("y", acc), Type.FLOATS, READS_TOKENS)

@@ -45,16 +45,18 @@ def _cheapest_third(isa: VectorIsa) -> int:
 def codebook_bytes(
     factors: Factors, factor: Factor, multiplier: int, addend: int, elements: Sequence[Element]
 ) -> Value:
-    """`multiplier * factor + addend`. The elements are runs of four or eight weights, the same in each row."""
+    """`multiplier * factor + addend`. The elements come in chunks of four or eight weights, the same in each row."""
     assert factor.reading
     build, reading = factors.build, factor.reading
     if is_fetched(factor):
-        run = 8 if elements[4].row == elements[0].row and 2 not in factor.array.digits else 4
+        chunk = 8 if elements[4].row == elements[0].row and 2 not in factor.array.digits else 4
         columns = [reading.column(element.k) for element in elements]
-        rows = list(dict.fromkeys(tuple(columns[first : first + run]) for first in range(0, len(elements), run)))
+        rows = list(dict.fromkeys(tuple(columns[first : first + chunk]) for first in range(0, len(elements), chunk)))
         tables = (_table(reading.codebook, row, multiplier, addend) for row in rows)
-        found = [fetched(factors, table, factor.array, elements[::run]) for table in tables]
-        masks = [[tuple(columns[lane - lane % run :][:run]) == row for lane in range(len(elements))] for row in rows]
+        found = [fetched(factors, table, factor.array, elements[::chunk]) for table in tables]
+        masks = [
+            [tuple(columns[lane - lane % chunk :][:chunk]) == row for lane in range(len(elements))] for row in rows
+        ]
     else:
         distinct = list(dict.fromkeys(reading.column(element.k) for element in elements))
         found = [_column(factors, factor, column, multiplier, addend, elements) for column in distinct]
@@ -67,7 +69,8 @@ def codebook_bytes(
 
 @lru_cache(maxsize=256)
 def _table(codebook: Codebook, columns: tuple[int | None, ...], multiplier: int, addend: int) -> bytes:
-    numbers = np.stack([codebook.rows[:, column or 0] * (column is not None) for column in columns], axis=1)
+    outside = np.zeros_like(codebook.rows[:, 0])
+    numbers = np.stack([outside if column is None else codebook.rows[:, column] for column in columns], axis=1)
     return bytes((numbers * multiplier + addend).astype(np.uint8))
 
 

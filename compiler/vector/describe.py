@@ -28,7 +28,7 @@ def plan_text(lowered: Lowered) -> str:
         f"{_counted(1 << len(s.outer + s.middle), 'sum')} as {_ENCODINGS[s.encoding]}" for s in plan.activations.sums
     )
     scales = "a scale" if plan.activations.scales == 1 else f"a scale for each {plan.activations.scale_span}"
-    counts = ", ".join(str(kernel.tokens) for kernel in plan.streams[1:])
+    counts = ", ".join(str(kernel.tokens) for kernel in plan.gemvs[1:])
     grouping = "token by token" if plan.activations.group == 1 else f"{plan.activations.group} tokens interleaved"
     lines = [
         f"operands: {plan.stored_chunk} weights of a row side by side, "
@@ -40,15 +40,15 @@ def plan_text(lowered: Lowered) -> str:
             else "by load, shift and mask"
         ),
         f"activations: {grouping}; a block holds int8 values, {sums or 'no sums'} and {scales}",
-        *_kernel_text(plan, "gemv", plan.streams[0], "unpacked in registers"),
-        f"{counts} tokens: {plan.streams[-1].dot.mnemonic}, unpacked in registers",
-        *_kernel_text(plan, "gemm", plan.sweep, f"over an unpacked panel of {_counted(lowered.panel_blocks, 'block')}"),
+        *_kernel_text(plan, "gemv", plan.gemvs[0], "unpacked in registers"),
+        f"{counts} tokens: {plan.gemvs[-1].dot.mnemonic}, unpacked in registers",
+        *_kernel_text(plan, "gemm", plan.gemm, f"over an unpacked panel of {_counted(lowered.panel_blocks, 'block')}"),
     ]
     return "\n".join(lines)
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _kernel_text(plan: KernelPlan, name: str, kernel: Microkernel, how: str) -> Iterator[str]:
@@ -63,7 +63,9 @@ def _term_text(kernel: Microkernel, term: DotTerm | SumTerm) -> Iterator[str]:
     if isinstance(term, SumTerm):
         yield f"sum over {describe(factoring.inner)}: from the quantiser"
     else:
-        width = f"16 bits, widened after at most {_counted(term.run, 'step')}" if kernel.dot.narrow else "32 bits"
+        width = (
+            f"16 bits, widened after at most {_counted(term.narrow_steps, 'step')}" if kernel.dot.narrow else "32 bits"
+        )
         operand = _operand_text(term.operand, term.bias)
         bias = (
             f", {'plus' if term.bias > 0 else 'minus'} {abs(term.bias)} times the activations' sum"
@@ -73,23 +75,25 @@ def _term_text(kernel: Microkernel, term: DotTerm | SumTerm) -> Iterator[str]:
         yield f"sum over {describe(factoring.inner)}: {operand} in {width}{bias}"
     if factoring.scale:
         yield f"  sum over {describe(factoring.middle)}: times {_factor_text(factoring.scale)}, in integers"
-    floats = [f"{factoring.coefficient:g}"] * (factoring.coefficient != 1) + list(map(_factor_text, factoring.floats))
+    floats = _product_text(factoring.coefficient, factoring.floats)
     if floats:
         outer = f"sum over {describe(factoring.outer)}: " if factoring.outer else ""
-        yield f"  {outer}times {' * '.join(floats)}, in floats"
+        yield f"  {outer}times {floats}, in floats"
 
 
 def _operand_text(operand: Operand, bias: int) -> str:
     if operand.scale:
-        product = f"{'-' * operand.negated}{_factor_text(operand.scale)} * {_operand_text(Operand(operand.pieces), 0)}"
+        sign = "-" if operand.negated else ""
+        product = f"{sign}{_factor_text(operand.scale)} * {_operand_text(Operand(operand.pieces), 0)}"
         return product + _less(bias)
     if lone := operand.lone:
         return _factor_text(replace(lone, offset=lone.offset - bias))
-    pieces = (
-        [str(each.multiplier)] * (each.multiplier != 1) + list(map(_factor_text, each.factors))
-        for each in operand.pieces
-    )
-    return " + ".join(map(" * ".join, pieces)) + _less(bias)
+    return " + ".join(_product_text(each.multiplier, each.factors) for each in operand.pieces) + _less(bias)
+
+
+def _product_text(coefficient: float, factors: Iterable[Factor]) -> str:
+    texts = [] if coefficient == 1 else [f"{coefficient:g}"]
+    return " * ".join([*texts, *map(_factor_text, factors)])
 
 
 def _less(bias: int) -> str:
@@ -114,6 +118,6 @@ def operation_counts(lowered: Lowered) -> dict[str, dict[str, float]]:
         return {operation: number * MULTIPLY_ADDS / work for operation, number in counts.most_common()}
 
     return {
-        "gemv": count(plan.streams[0], lowered.streams[0].values),
-        "gemm": count(plan.sweep, lowered.panel.sweep.values),
+        "gemv": count(plan.gemvs[0], lowered.gemvs[0].values),
+        "gemm": count(plan.gemm, lowered.panel.multiply.values),
     }

@@ -43,9 +43,9 @@ def _index(gatherer: Gatherer, array: Array, element: Element) -> Value:
 
 @lru_cache(maxsize=64)
 def _word_starts(layout: Layout, array: Array, periodic: bool) -> list[int]:
-    """Few words of a tile, such that any run of an index's bits lies whole in the last that starts before it.
+    """Few words of a tile, such that any span of an index's bits lies whole in the last that starts before it.
 
-    Periodic words start afresh with each few weights, so that the code that reads them can be rolled.
+    Periodic words start afresh with each few weights, so that the code that reads them can be rerolled.
     """
     address = layout.address[array.name].reshape(-1, array.bits)
     breaks = np.diff(address, axis=1) != 1

@@ -120,13 +120,16 @@ class Factors(Gatherer):
         return self.build("add8", value, self.repeated(addend)) if addend % 256 else value
 
     def look_up(self, table: Sequence[int], index: Value) -> Value:
-        def part(first: int) -> Value:
+        def sixteen_entries(first: int) -> Value:
             entries = [*table[first : first + LANE128], *[0] * LANE128][:LANE128]
             return self.build.constant(entries * (self.isa.vector_bytes // LANE128))
 
         if len(table) <= LANE128:
-            return self.build("shuffle", part(0), index)
-        found = (self.build("look_up", part(i), self.add_to_bytes(index, -i)) for i in range(0, len(table), LANE128))
+            return self.build("shuffle", sixteen_entries(0), index)
+        found = (
+            self.build("look_up", sixteen_entries(i), self.add_to_bytes(index, -i))
+            for i in range(0, len(table), LANE128)
+        )
         return reduce(lambda a, b: self.build("or", a, b), found)
 
     def _gather_floats(self, factor: Factor, vector: int, k: int) -> Value:

@@ -55,7 +55,7 @@ class Gatherer:
         return self.build.constant([byte] * self.isa.vector_bytes)
 
     def mask_of_lanes(self, lanes: Collection[int]) -> Value:
-        return self.build.constant(0xFF * (lane in lanes) for lane in range(self.isa.vector_bytes))
+        return self.build.constant(0xFF if lane in lanes else 0 for lane in range(self.isa.vector_bytes))
 
     def halves(self, array: Array, rows: Sequence[int], k: int) -> Value:
         """One f16 of each row, as floats."""
@@ -70,12 +70,15 @@ class Gatherer:
 
     def _masked(self, field: Field) -> Value:
         value, shuffled = self.fetch(field.places)
+        # The bits of each byte that may be set. A mask is needed unless they are exactly the field's.
         dirty = [0xFF if lane in field.places or not shuffled else 0 for lane in range(len(field.masks))]
         if field.shift:
             direction = "right" if field.shift > 0 else "left"
             value = self.build(f"shift_{direction}{self.shifted_bits}", value, abs(field.shift))
-            # A wider shift brings in a neighbour's bits.
-            dirty = [byte << 8 >> 8 + field.shift & 0xFF if self.shifted_bits == 8 else 0xFF for byte in dirty]
+            if self.shifted_bits == 8:
+                dirty = [_shifted_byte(byte, field.shift) for byte in dirty]
+            else:  # a wider shift brings in a neighbour's bits
+                dirty = [0xFF] * len(dirty)
         return value if dirty == field.masks else self.build("and", value, self.build.constant(field.masks))
 
     def _inserted(self, fields: Sequence[Field]) -> Value | None:
@@ -97,23 +100,23 @@ class Gatherer:
 
     def fetch(self, places: dict[int, Place]) -> tuple[Value, bool]:
         """The bytes at `places`, and whether it took a shuffle, which also clears the other bytes."""
-        parts = [
+        lanes128 = [
             {lane - first: place for lane, place in places.items() if first <= lane < first + LANE128}
             for first in range(0, self.isa.vector_bytes, LANE128)
         ]
         last = self.layout.tile_bytes - LANE128
-        starts = [_starts(part) for part in parts]
+        starts = [_starts(lane128) for lane128 in lanes128]
         if all(len(found) == 1 and 0 <= min(found).offset <= last for found in starts):
             return self.load([min(found) for found in starts]), False
         shuffles = []
-        while any(parts):
-            lowest = [min((part or places).values()) for part in parts]
+        while any(lanes128):
+            lowest = [min((lane128 or places).values()) for lane128 in lanes128]
             windows = [Place(tile, min(offset, last)) for tile, offset in lowest]
             index = [ZERO] * self.isa.vector_bytes
-            for number, (part, window) in enumerate(zip(parts, windows, strict=True)):
-                for lane, place in list(part.items()):
+            for number, (lane128, window) in enumerate(zip(lanes128, windows, strict=True)):
+                for lane, place in list(lane128.items()):
                     if place.tile == window.tile and place.offset < window.offset + LANE128:
-                        index[number * LANE128 + lane] = part.pop(lane).offset - window.offset
+                        index[number * LANE128 + lane] = lane128.pop(lane).offset - window.offset
             shuffles.append(self.build("shuffle", self.load(windows), self.build.constant(index)))
         return reduce(lambda a, b: self.build("or", a, b), shuffles), True
 
@@ -142,6 +145,11 @@ def _fields(layout: Layout, array: Array, elements: tuple[Element | None, ...]) 
             field.masks[lane] |= 1 << bit
             flips[lane] |= inverted[bit] << bit
     return [field for fields in by_shift.values() for field in fields], flips
+
+
+def _shifted_byte(byte: int, right: int) -> int:
+    """A negative count shifts to the left."""
+    return byte >> right if right > 0 else (byte << -right) & 0xFF
 
 
 def _starts(places: dict[int, Place]) -> set[Place]:

@@ -19,15 +19,15 @@ from layoutc.compiler.vector.unpacking import Unpacker
 _LONG_SUM = 32  # steps, which repay the two operations that another sum costs
 
 
-class Slot(NamedTuple):
-    """An accumulator: a vector of rows (or, in chunks of 8, one half of them) against the instruction's tokens."""
+class Accumulator(NamedTuple):
+    """The sums of a vector of rows (or, in chunks of 8, one half of them) against the instruction's tokens."""
 
     vector: int
     half: int
     token: int  # the first
 
 
-Registers = dict[Slot, Value]
+Registers = dict[Accumulator, Value]
 
 
 class DotStep(NamedTuple):
@@ -60,25 +60,25 @@ class Lanes:
         self._by_lane = plan.isa.by_lane(self.dot)
         self._adds_pairs = plan.isa.cheapest({True: {"add_pairs": 1}, False: {"even_words": 2, "add": 1}})
         tokens = range(0, kernel.tokens, self.dot.tokens)
-        self._products = [Slot(v, half, t) for t in tokens for v in vectors for half in range(kernel.chunk // 4)]
+        self._products = [Accumulator(v, half, t) for t in tokens for v in vectors for half in range(kernel.chunk // 4)]
         # Where the instruction is shallower than the chunk, halves are partial sums, and are added before any scale.
-        self.slots = [slot for slot in self._products if slot.half < self.dot.depth // 4]
-        # What each word of a part holds, once it is widened: a row, counted within the half, and a token.
+        self.accumulators = [acc for acc in self._products if acc.half < self.dot.depth // 4]
+        # What each word of a 128-bit lane holds, once it is widened: a row, counted within the half, and a token.
         digits = self.dot.sums.split()[-2:]
         self._words = [(_number("r", digits, word), _number("t", digits, word)) for word in range(4)]
 
     def begin(self, phase: str) -> None:
-        self.build.phase = f"rows from {self.slots[0].vector * self.plan.isa.lanes}: {phase}"
+        self.build.phase = f"rows from {self.accumulators[0].vector * self.plan.isa.lanes}: {phase}"
 
-    def name(self, role: str, slot: Slot) -> str:
-        return f"{role}_r{slot.vector * self.plan.isa.lanes + 2 * slot.half}_t{slot.token}"
+    def name(self, role: str, acc: Accumulator) -> str:
+        return f"{role}_r{acc.vector * self.plan.isa.lanes + 2 * acc.half}_t{acc.token}"
 
-    def accumulate(self, registers: Registers, slot: Slot, role: str, operation: str, *arguments: Node) -> None:
-        name = self.name(role, slot)
-        if slot in registers:
-            registers[slot] = self.build(f"{operation}_add", registers[slot], *arguments, name=name)
+    def accumulate(self, registers: Registers, acc: Accumulator, role: str, operation: str, *arguments: Node) -> None:
+        name = self.name(role, acc)
+        if acc in registers:
+            registers[acc] = self.build(f"{operation}_add", registers[acc], *arguments, name=name)
         else:
-            registers[slot] = self.build(operation, *arguments, name=name)
+            registers[acc] = self.build(operation, *arguments, name=name)
 
     # Products
 
@@ -100,39 +100,39 @@ class Lanes:
 
         return [step(first) for first in sorted(range(0, len(ks), chunk), key=lambda at: operand.place(ks[at]))]
 
-    def sums(self, start: Registers, steps: list[DotStep], run: int, sign_trick: bool) -> Registers:
-        """`start` plus the products, in 32 bits. A slot that `start` lacks counts as zero."""
+    def sums(self, start: Registers, steps: list[DotStep], narrow_steps: int, sign_trick: bool) -> Registers:
+        """`start` plus the products, in 32 bits. An accumulator that `start` lacks counts as zero."""
         partial = steps[0].chunk > self.dot.depth
         sums = {} if partial else dict(start)
         if self.dot.narrow:
-            for narrow in self.narrow_sums({}, steps, run, sign_trick):
-                for slot, value in narrow.items():
-                    self.accumulate(sums, slot, "sum", "widen", value)
+            for narrow in self.narrow_sums({}, steps, narrow_steps, sign_trick):
+                for acc, value in narrow.items():
+                    self.accumulate(sums, acc, "sum", "widen", value)
         else:
             sums = self.wide_sums(sums, steps)
         if not partial:
             return sums
-        whole = {slot: self._add_pairs(sums[slot], sums[slot._replace(half=1)]) for slot in self.slots}
-        return {slot: self.build("add", start[slot], value) if start else value for slot, value in whole.items()}
+        whole = {acc: self._add_pairs(sums[acc], sums[acc._replace(half=1)]) for acc in self.accumulators}
+        return {acc: self.build("add", start[acc], value) if start else value for acc, value in whole.items()}
 
-    def wide_sums(self, start: Mapping[Slot, Node], steps: list[DotStep]) -> Registers:
+    def wide_sums(self, start: Mapping[Accumulator, Node], steps: list[DotStep]) -> Registers:
         """In a long sum for one token, operands stay unshifted, and have a sum for each shift."""
         build = self.build
         by_shift: dict[int, Registers] = {0: {}}
-        swept = self.kernel is self.plan.sweep or self.kernel is self.plan.rounded
-        lazy = self.kernel.tokens == 1 and not swept and len(steps) >= _LONG_SUM
+        over_panel = self.kernel is self.plan.gemm or self.kernel is self.plan.rounded
+        lazy = self.kernel.tokens == 1 and not over_panel and len(steps) >= _LONG_SUM
         for step in steps:
-            for slot, shifted in self._operands(step):
+            for acc, shifted in self._operands(step):
                 operand, shift = self._unshifted(shifted) if lazy else (shifted, 0)
-                operation, *activations = self._activations(slot, step)
+                operation, *activations = self._activations(acc, step)
                 sums = by_shift.setdefault(shift, {})
-                previous = sums.get(slot) or (not shift and start.get(slot)) or build("zero")
-                sums[slot] = build(operation, previous, operand, *activations, name=self.name("sum", slot))
+                previous = sums.get(acc) or (not shift and start.get(acc)) or build("zero")
+                sums[acc] = build(operation, previous, operand, *activations, name=self.name("sum", acc))
         totals = by_shift.pop(0)
         for shift, sums in by_shift.items():
-            for slot, value in sums.items():
-                earlier = totals.get(slot) or start.get(slot) or build("zero")
-                totals[slot] = build("add", earlier, build("shift_signed32", value, shift))
+            for acc, value in sums.items():
+                earlier = totals.get(acc) or start.get(acc) or build("zero")
+                totals[acc] = build("add", earlier, build("shift_signed32", value, shift))
         return totals
 
     def _unshifted(self, operand: Value) -> tuple[Value, int]:
@@ -143,32 +143,34 @@ class Lanes:
                     return self.build("and", x, self.build("splat", mask << n)), n
         return operand, 0
 
-    def narrow_sums(self, start: Registers, steps: list[DotStep], run: int, sign_trick: bool) -> Iterator[Registers]:
-        """16-bit sums of `run` steps each. The first go on from `start`."""
-        for first in range(0, len(steps), run):
+    def narrow_sums(
+        self, start: Registers, steps: list[DotStep], narrow_steps: int, sign_trick: bool
+    ) -> Iterator[Registers]:
+        """16-bit sums of `narrow_steps` steps each. The first go on from `start`."""
+        for first in range(0, len(steps), narrow_steps):
             narrow = {} if first else dict(start)
-            for step in steps[first : first + run]:
-                for slot, operand in self._operands(step):
-                    activations = self._repeated(slot, step.activations, step.chunk)
+            for step in steps[first : first + narrow_steps]:
+                for acc, operand in self._operands(step):
+                    activations = self._repeated(acc, step.activations, step.chunk)
                     if sign_trick:
                         known = self._unpacker.unsigned.get(operand)
                         activations = self.build("copy_sign8", activations, known[1] if known else operand)
                         operand = known[0] if known else self.build("absolute8", operand)
-                    self.accumulate(narrow, slot, "narrow", self.dot.operation, operand, activations)
+                    self.accumulate(narrow, acc, "narrow", self.dot.operation, operand, activations)
             yield narrow
 
-    def _operands(self, step: DotStep) -> Iterator[tuple[Slot, Value]]:
-        return ((slot, step.operands(slot.vector)[slot.half]) for slot in self._products if slot.half < step.chunk // 4)
+    def _operands(self, step: DotStep) -> Iterator[tuple[Accumulator, Value]]:
+        return ((acc, step.operands(acc.vector)[acc.half]) for acc in self._products if acc.half < step.chunk // 4)
 
-    def _activations(self, slot: Slot, step: DotStep) -> tuple[str, Value] | tuple[str, Value, int]:
+    def _activations(self, acc: Accumulator, step: DotStep) -> tuple[str, Value] | tuple[str, Value, int]:
         """The form of the instruction that takes the step's activations most cheaply, and its arguments."""
         offset = step.activations
         # A lone token fills every place of its group, so for it too a load gives the same bytes over again.
         if step.chunk * self.plan.activations.group == LANE128:
-            return self.dot.operation, self._aligned_load(slot, offset)
+            return self.dot.operation, self._aligned_load(acc, offset)
         if self._by_lane and step.chunk == self._by_lane.depth:
-            return self._by_lane.operation, self._aligned_load(slot, offset), offset % LANE128 // step.chunk
-        return self.dot.operation, self._repeated(slot, offset, step.chunk)
+            return self._by_lane.operation, self._aligned_load(acc, offset), offset % LANE128 // step.chunk
+        return self.dot.operation, self._repeated(acc, offset, step.chunk)
 
     def _add_pairs(self, a: Value, b: Value) -> Value:
         if self._adds_pairs:
@@ -177,37 +179,37 @@ class Lanes:
 
     # Between the lanes of sums and those of rows or tokens
 
-    def of_rows(self, by_row: Node, slot: Slot) -> Node:
-        """From a register with one row in each lane, the row of each of the slot's sums."""
-        picks = tuple(2 * slot.half + row for row, _ in self._words)
+    def of_rows(self, by_row: Node, acc: Accumulator) -> Node:
+        """From a register with one row in each lane, the row of each of the accumulator's sums."""
+        picks = tuple(2 * acc.half + row for row, _ in self._words)
         if picks == (0, 1, 2, 3):
             return by_row
         shuffle = next(name for name, its in WORD_SHUFFLES.items() if tuple(pick % 4 for pick in its) == picks)
         return self._shuffled(shuffle, by_row, by_row)
 
-    def of_tokens(self, slot: Slot, offset: int) -> Value:
-        """From the activations' word at `offset`, the token of each of the slot's sums."""
-        return self._repeated(slot, offset, 4 * self.dot.tokens)
+    def of_tokens(self, acc: Accumulator, offset: int) -> Value:
+        """From the activations' word at `offset`, the token of each of the accumulator's sums."""
+        return self._repeated(acc, offset, 4 * self.dot.tokens)
 
-    def by_token(self, sums: Mapping[Slot, Node]) -> dict[tuple[int, int], Node]:
+    def by_token(self, sums: Mapping[Accumulator, Node]) -> dict[tuple[int, int], Node]:
         """Registers with one row in each lane, by token and vector."""
         rows = {}
-        for slot in (slot for slot in self.slots if not slot.half):
-            halves = [sums[each] for each in self.slots if each._replace(half=0) == slot]
+        for acc in (acc for acc in self.accumulators if not acc.half):
+            halves = [sums[each] for each in self.accumulators if each._replace(half=0) == acc]
             for token in range(self.dot.tokens):
                 picks = tuple(word for word in range(4 * len(halves)) if self._words[word % 4][1] == token)
                 shuffle = next((name for name, its in WORD_SHUFFLES.items() if its == picks), None)
-                rows[slot.token + token, slot.vector] = self._shuffled(shuffle, *halves) if shuffle else halves[0]
+                rows[acc.token + token, acc.vector] = self._shuffled(shuffle, *halves) if shuffle else halves[0]
         return rows
 
-    def by_slot(self, rows: Callable[[int, int], Node]) -> dict[Slot, Node]:
+    def by_accumulator(self, rows: Callable[[int, int], Node]) -> dict[Accumulator, Node]:
         """The reverse, from the register of each token and vector."""
         sums = {}
-        for slot in self.slots:
-            tokens = [rows(slot.token + token, slot.vector) for token in range(self.dot.tokens)]
-            picks = tuple(4 * token + 2 * slot.half + row for row, token in self._words)
+        for acc in self.accumulators:
+            tokens = [rows(acc.token + token, acc.vector) for token in range(self.dot.tokens)]
+            picks = tuple(4 * token + 2 * acc.half + row for row, token in self._words)
             shuffle = next((name for name, its in WORD_SHUFFLES.items() if its == picks), None)
-            sums[slot] = self._shuffled(shuffle, *tokens) if shuffle else tokens[0]
+            sums[acc] = self._shuffled(shuffle, *tokens) if shuffle else tokens[0]
         return sums
 
     def _shuffled(self, shuffle: str, *registers: Node) -> Value:
@@ -215,16 +217,16 @@ class Lanes:
             return self.build(shuffle, *registers)
         return self.build("as_floats", self.build(shuffle, *(self.build("as_ints", each) for each in registers)))
 
-    def _repeated(self, slot: Slot, offset: int, size: int) -> Value:
+    def _repeated(self, acc: Accumulator, offset: int, size: int) -> Value:
         if self.plan.repeats_in_registers:
-            return self.build(f"repeat{size}", self._aligned_load(slot, offset), offset % LANE128 // size)
-        return self.build(f"broadcast{size}", self._address(slot, offset))
+            return self.build(f"repeat{size}", self._aligned_load(acc, offset), offset % LANE128 // size)
+        return self.build(f"broadcast{size}", self._address(acc, offset))
 
-    def _aligned_load(self, slot: Slot, offset: int) -> Value:
-        return self.build("load", self._address(slot, offset - offset % LANE128))
+    def _aligned_load(self, acc: Accumulator, offset: int) -> Value:
+        return self.build("load", self._address(acc, offset - offset % LANE128))
 
-    def _address(self, slot: Slot, offset: int) -> Address:
-        return Address(self._groups(slot.token // self.plan.activations.group), offset)
+    def _address(self, acc: Accumulator, offset: int) -> Address:
+        return Address(self._groups(acc.token // self.plan.activations.group), offset)
 
 
 def _number(letter: str, digits: Sequence[str], lane: int) -> int:

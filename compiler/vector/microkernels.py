@@ -25,7 +25,7 @@ from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 from layoutc.compiler.vector.prefetching import with_prefetches
 from layoutc.compiler.vector.refusals import TooLarge
 
-GEMV_TURN = 128  # weights of a row in one turn of the loop, below which its overhead shows
+GEMV_ITERATION_WEIGHTS = 128  # of a row in one iteration of the loop, below which its overhead shows
 MOST_PANEL_BYTES = 96 * 1024  # it lies on the stack, of which a thread under musl has 128 KiB
 
 _FETCHING_PERIODS = (1, 2, 4)  # phases may share a register of signs
@@ -35,7 +35,7 @@ BLOCKS, DONE, _BLOCKS_LEFT = indices("blocks done left")
 @dataclass(frozen=True)
 class Lowered:
     plan: KernelPlan
-    streams: tuple[BlockGraph, ...]  # and then the other gemvs
+    gemvs: tuple[BlockGraph, ...]  # of the plan's `gemvs`, and then of its `other_gemvs`
     panel: Panel
 
     @property
@@ -44,10 +44,10 @@ class Lowered:
 
 
 def lower_plan(plan: KernelPlan) -> Lowered:
-    panel = split(lower_block(plan, plan.sweep), plan.isa.vector_bytes)
+    panel = split(lower_block(plan, plan.gemm), plan.isa.vector_bytes)
     if panel.block_bytes > MOST_PANEL_BYTES:
         raise TooLarge("its unpacked blocks would not fit a thread's stack")
-    return Lowered(plan, tuple(lower_block(plan, kernel) for kernel in (*plan.streams, *plan.other_gemvs)), panel)
+    return Lowered(plan, tuple(lower_block(plan, kernel) for kernel in (*plan.gemvs, *plan.other_gemvs)), panel)
 
 
 class _Walk(NamedTuple):
@@ -58,8 +58,8 @@ class _Walk(NamedTuple):
     stride: int
 
 
-class Turn(NamedTuple):
-    """Of a sweep's loop, in which DONE counts the blocks before it."""
+class Iteration(NamedTuple):
+    """Of a gemm microkernel's loop, in which DONE counts the blocks before it."""
 
     statements: Sequence[Statement]
     sums: Mapping[Variable, Expression]  # their next values
@@ -67,66 +67,70 @@ class Turn(NamedTuple):
     panel_bytes: int
 
 
-def stream(plan: KernelPlan, kernel: Microkernel, block: BlockGraph, level: int) -> Function:
+def gemv_microkernel(plan: KernelPlan, kernel: Microkernel, block: BlockGraph, level: int) -> Function:
     """Takes the access, the count of blocks, and a pointer for each tile, group of tokens, and token's results."""
     body, outputs = Body(), _output_pointers(kernel)
-    block, sequence = _rolled(body, plan, block) or (block, Sequencer(block.values))
+    block, sequence = _rerolled(body, plan, block) or (block, Sequencer(block.values))
     tiles, groups = list(map(tile_pointer, plan.tiles(kernel))), list(map(group_pointer, plan.groups(kernel)))
     walks = [*_walks(tiles, plan.layout.tile_bytes), *_walks(groups, plan.activations.block_bytes)]
-    blocks_a_turn = GEMV_TURN // plan.layout.format.block_size if kernel.tokens == 1 else 1
+    unroll = GEMV_ITERATION_WEIGHTS // plan.layout.format.block_size if kernel.tokens == 1 else 1
     statements = with_prefetches(body, plan, kernel, level, sequence.statements, BLOCKS, _BLOCKS_LEFT)
-    _over_blocks(body, statements, walks, _sums(block, sequence), blocks_a_turn if blocks_a_turn > 1 else None)
+    _over_blocks(body, statements, walks, _sums(block, sequence), unroll if unroll > 1 else None)
     _store(body, plan, block, outputs)
     comment = f"{plan.rows(kernel)} rows x {kernel.tokens}, with {kernel.dot.mnemonic}, unpacked in registers."
     parameters = (ACCESS, BLOCKS, *map(_first, tiles + groups), *outputs)
-    name = f"stream{kernel.tokens}" + f"_of_{len(tiles)}" * (kernel in plan.other_gemvs) + "_far" * (level == 2)
+    name = f"gemv_microkernel_{kernel.tokens}"
+    if kernel in plan.other_gemvs:
+        name += f"_of_{len(tiles)}"
+    if level == 2:
+        name += "_far"
     return Function(name, comment, parameters, body.statements, fills_registers=True)
 
 
-def _rolled(body: Body, plan: KernelPlan, block: BlockGraph) -> tuple[BlockGraph, Sequencer] | None:
+def _rerolled(body: Body, plan: KernelPlan, block: BlockGraph) -> tuple[BlockGraph, Sequencer] | None:
     """Fetches make long code. With scales and signs unpacked beforehand, its phases may differ only in addresses."""
     if not (plan.fetches and plan.isa.slow_decoder):
         return None
     panel = split(block, plan.isa.vector_bytes, keeps_fetches=True)
-    sequence = Sequencer([*panel.fill, *panel.sweep.values], _FETCHING_PERIODS)
+    sequence = Sequencer([*panel.fill, *panel.multiply.values], _FETCHING_PERIODS)
     if panel.block_bytes > MOST_PANEL_BYTES or not any(isinstance(each, Loop) for each in sequence.statements):
         return None
     body.buffer(TO_PANEL.name, panel.block_bytes)
-    return panel.sweep, sequence
+    return panel.multiply, sequence
 
 
 def fill_panel(plan: KernelPlan, panel: Panel) -> Function:
     """Takes the count of blocks, the panel, and a pointer for each tile."""
-    body, tiles = Body(), list(map(tile_pointer, plan.tiles(plan.sweep)))
+    body, tiles = Body(), list(map(tile_pointer, plan.tiles(plan.gemm)))
     walks = [*_walks(tiles, plan.layout.tile_bytes), *_walks([TO_PANEL], panel.block_bytes)]
     _over_blocks(body, Sequencer(panel.fill).statements, walks, {})
-    comment = f"Unpacks {plan.rows(plan.sweep)} rows and their scales, in the order in which sweep_panel reads them."
+    comment = f"Unpacks {plan.rows(plan.gemm)} rows and their scales, in the order in which gemm_microkernel reads."
     parameters = (BLOCKS, *map(_first, [TO_PANEL, *tiles]))
     return Function("fill_panel", comment, parameters, body.statements, fills_registers=True)
 
 
-def sweep_panel(plan: KernelPlan, panel: Panel) -> Function:
-    sequence = Sequencer(panel.sweep.values, [1] * plan.isa.slow_decoder)
-    turn = Turn(sequence.statements, _sums(panel.sweep, sequence), 1, panel.block_bytes)
-    return sweep("sweep_panel", plan, plan.sweep, panel.sweep, turn)
+def gemm_microkernel(plan: KernelPlan, panel: Panel) -> Function:
+    sequence = Sequencer(panel.multiply.values, periods=[1] if plan.isa.slow_decoder else [])
+    iteration = Iteration(sequence.statements, _sums(panel.multiply, sequence), blocks=1, panel_bytes=panel.block_bytes)
+    return over_panel("gemm_microkernel", plan, plan.gemm, panel.multiply, iteration)
 
 
-def sweep(name: str, plan: KernelPlan, kernel: Microkernel, block: BlockGraph, turn: Turn) -> Function:
+def over_panel(name: str, plan: KernelPlan, kernel: Microkernel, block: BlockGraph, iteration: Iteration) -> Function:
     """Takes the count of blocks, the panel, the first group of tokens and the stride to the next, whether the results
     hold the sums of earlier blocks, and a pointer for each token's results."""
     body, outputs = Body(), _output_pointers(kernel)
     x, x_stride, resume = Variable("x", Type.INPUT), Variable("x_stride", Type.INDEX), Variable("resume", Type.FLAG)
     for token, output in enumerate(outputs):
         body.let(earlier_results(token).name, apply("select_input", resume, output, bytes(4 * plan.rows(kernel))))
-    with body.loop(DONE.name, 0, BLOCKS, turn.blocks) as loop:
-        body.add(turn.statements)
-        for variable, next in turn.sums.items():
+    with body.loop(DONE.name, 0, BLOCKS, iteration.blocks) as loop:
+        body.add(iteration.statements)
+        for variable, next in iteration.sums.items():
             loop.reduce(variable, block.resumed[variable], next)
         for n in plan.groups(kernel):
-            # Not folded for n = 0, or a sweep of one group would leave x_stride unused, and a C compiler would warn.
+            # Not folded for n = 0, or a lone group would leave x_stride unused, and a C compiler would warn.
             start, group = Address(x, apply("index_multiply", n, x_stride)), group_pointer(n)
-            loop.reduce(group, start, Address(group, turn.blocks * plan.activations.block_bytes))
-        loop.reduce(FROM_PANEL, _first(FROM_PANEL), Address(FROM_PANEL, turn.panel_bytes))
+            loop.reduce(group, start, Address(group, iteration.blocks * plan.activations.block_bytes))
+        loop.reduce(FROM_PANEL, _first(FROM_PANEL), Address(FROM_PANEL, iteration.panel_bytes))
     _store(body, plan, block, outputs)
     comment = f"The panel times {kernel.tokens} tokens, with {kernel.dot.mnemonic}."
     parameters = (BLOCKS, _first(FROM_PANEL), x, x_stride, resume, *outputs)

@@ -1,4 +1,8 @@
-"""The loops around the microkernels. Unpacked weights stay in the L1 cache, and a slab of activations in the L2."""
+"""The loops around the microkernels, blocked for the caches as in BLIS.
+
+A cache block of activations, MC tokens by KC values, stays in the L2 cache. A panel of unpacked weights, one register
+tile of rows by KC, stays in the L1. NC is all the rows of a call, since the caller divides those among its threads.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,12 +33,12 @@ from layoutc.compiler.vector.gating import swiglu
 from layoutc.compiler.vector.microkernels import MOST_PANEL_BYTES, Lowered
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 from layoutc.compiler.vector.prefetching import levels_for
-from layoutc.compiler.vector.rounded_sweep import sweep_rounded
+from layoutc.compiler.vector.rounded_gemm import rounded_gemm_microkernel
 from layoutc.compiler.vector.rounding import RoundedPanel, fill_rounded
 
 PANEL_ROOM = 48 * 1024  # the largest that a caller can choose, unless the schedule's is larger
-REPAYING = 256  # tokens. A panel is cut short until a slab holds so many, rather than be filled again for the next
-FEWEST_SWEPT = 16  # tokens: filling a panel costs about as much as three, and pays for itself at about this many
+MIN_MC = 256  # tokens. KC shrinks until the L2 cache holds so many, since each cache block fills every panel again
+FEWEST_GEMM_TOKENS = 16  # tokens: filling a panel costs about as much as three, and pays for itself at about this many
 FEWEST_ROUNDED = 32  # likewise, where filling it costs about fourteen
 
 
@@ -80,7 +84,7 @@ class _Gemm(NamedTuple):
     suffix: str  # of its functions
     kernel: Microkernel
     fill: Function
-    sweep: Function
+    microkernel: Function
     unit_blocks: int
     unit_bytes: int
     fewest_tokens: int
@@ -103,35 +107,57 @@ def whole_kernel(lowered: Lowered) -> Program:
     If it can round weights, they are also `quantize_in_runs`, `matmul_rounded` and `matmul_rounded_as`."""
     plan = lowered.plan
     sizes = quantiser.act_size(plan.activations), quantiser.scale_offset(plan.activations)
-    pairs = zip((*plan.streams, *plan.other_gemvs), lowered.streams, strict=True)
-    streams = {
-        kernel: [microkernels.stream(plan, kernel, block, level) for level in levels_for(plan, kernel)]
-        for kernel, block in pairs
+    gemvs = {
+        kernel: [microkernels.gemv_microkernel(plan, kernel, block, level) for level in levels_for(plan, kernel)]
+        for kernel, block in zip((*plan.gemvs, *plan.other_gemvs), lowered.gemvs, strict=True)
     }
-    few = _few_tokens(plan, streams)
-    fill, sweep = microkernels.fill_panel(plan, lowered.panel), microkernels.sweep_panel(plan, lowered.panel)
-    exact = _Gemm("", plan.sweep, fill, sweep, 1, lowered.panel.block_bytes, FEWEST_SWEPT)
+    gemv_loops = _gemv_loops(plan, gemvs)
+    exact = _Gemm(
+        suffix="",
+        kernel=plan.gemm,
+        fill=microkernels.fill_panel(plan, lowered.panel),
+        microkernel=microkernels.gemm_microkernel(plan, lowered.panel),
+        unit_blocks=1,
+        unit_bytes=lowered.panel.block_bytes,
+        fewest_tokens=FEWEST_GEMM_TOKENS,
+    )
     functions = [
         *sizes,
         swiglu(plan.isa),
         quantiser.quantize(plan),
-        *chain(*streams.values()),
-        few,
-        *_matmuls(lowered, exact, few),
+        *chain(*gemvs.values()),
+        gemv_loops,
+        *_matmuls(lowered, exact, gemv_loops),
     ]
-    exact_matmul_as = next(function for function in functions if function.name == "matmul_as")
-    if plan.rounded and (rounder := fill_rounded(panel := RoundedPanel(plan, plan.rounded))):
-        units = plan.run_blocks, panel.run_bytes
-        rounded = _Gemm("_rounded", plan.rounded, rounder, sweep_rounded(panel), *units, FEWEST_ROUNDED)
-        functions += [quantiser.quantize(plan, in_runs=True), *_matmuls(lowered, rounded, few, exact_matmul_as)]
+    if rounded := _rounded_gemm(plan):
+        exact_matmul_as = next(function for function in functions if function.name == "matmul_as")
+        functions.append(quantiser.quantize(plan, in_runs=True))
+        functions += _matmuls(lowered, rounded, gemv_loops, for_fewer=exact_matmul_as)
     return Program(plan.isa, tuple(functions))
 
 
-def _matmuls(lowered: Lowered, gemm: _Gemm, few_tokens: Function, for_fewer: Function | None = None) -> list[Function]:
-    """With all that they need but `few_tokens`. `for_fewer` is another matmul, for too few tokens to repay this one."""
+def _rounded_gemm(plan: KernelPlan) -> _Gemm | None:
+    if plan.rounded is None:
+        return None
+    panel = RoundedPanel(plan, plan.rounded)
+    if (fill := fill_rounded(panel)) is None:
+        return None
+    return _Gemm(
+        suffix="_rounded",
+        kernel=plan.rounded,
+        fill=fill,
+        microkernel=rounded_gemm_microkernel(panel),
+        unit_blocks=plan.run_blocks,
+        unit_bytes=panel.run_bytes,
+        fewest_tokens=FEWEST_ROUNDED,
+    )
+
+
+def _matmuls(lowered: Lowered, gemm: _Gemm, gemv_loops: Function, for_fewer: Function | None = None) -> list[Function]:
+    """With all that they need but `gemv_loops`. `for_fewer` is another matmul, for too few tokens to repay this one."""
     plan, scratch = lowered.plan, Variable("scratch", Type.ANY_OUTPUT)
     y, w, act = Variable("y", Type.FLOAT_OUTPUT), Variable("w", Type.ANY_INPUT), Variable("act", Type.ANY_INPUT)
-    body, (y_stride, rows, tokens, k), many_tokens = Body(), indices("y_stride rows tokens k"), _many_tokens(plan, gemm)
+    body, (y_stride, rows, tokens, k), gemm_loops = Body(), indices("y_stride rows tokens k"), _gemm_loops(plan, gemm)
     parameters, choices = (y, y_stride, _JOB.y_index, w, act, rows, tokens, k), Variable("choices", Type.ANY_INPUT)
     body.let(_JOB.access.name, apply("for_reading", choices))
     body.let(_JOB.results.name, apply("for_writing", y))
@@ -145,18 +171,18 @@ def _matmuls(lowered: Lowered, gemm: _Gemm, few_tokens: Function, for_fewer: Fun
     )
     with body.when(many):
         panel_rows = body.let("panel_rows", rows - rows % plan.rows(gemm.kernel))
-        swept = body.let("swept", tokens - tokens % gemm.kernel.tokens)
-        body.call(many_tokens, *_JOB, apply("for_writing", scratch), panel_rows, swept)
-        body.call(few_tokens, *_JOB, 0, panel_rows, swept, tokens)
-        body.call(few_tokens, *_JOB, panel_rows, rows, 0, tokens)
+        gemm_tokens = body.let("gemm_tokens", tokens - tokens % gemm.kernel.tokens)
+        body.call(gemm_loops, *_JOB, apply("for_writing", scratch), panel_rows, gemm_tokens)
+        body.call(gemv_loops, *_JOB, 0, panel_rows, gemm_tokens, tokens)
+        body.call(gemv_loops, *_JOB, panel_rows, rows, 0, tokens)
     with body.otherwise():
         if for_fewer:
             body.call(for_fewer, *parameters, choices, scratch)
         else:
-            body.call(few_tokens, *_JOB, 0, rows, 0, tokens)
-    comment = "Rows and tokens that fill no whole sweep go through the kernels for a few tokens."
+            body.call(gemv_loops, *_JOB, 0, rows, 0, tokens)
+    comment = "Rows and tokens that fill no whole register tile go through the gemv microkernels."
     matmul_as = Function(f"matmul{gemm.suffix}_as", comment, (*parameters, choices, scratch), body.statements)
-    return [gemm.fill, gemm.sweep, many_tokens, matmul_as, *_with_defaults(lowered, matmul_as, tokens)]
+    return [gemm.fill, gemm.microkernel, gemm_loops, matmul_as, *_with_defaults(lowered, matmul_as, tokens)]
 
 
 def _with_defaults(lowered: Lowered, matmul_as: Function, tokens: Variable) -> list[Function]:
@@ -166,39 +192,39 @@ def _with_defaults(lowered: Lowered, matmul_as: Function, tokens: Variable) -> l
     inner.call(matmul_as, *parameters, access, inner.buffer("panel", scratch_bytes(lowered)))
     # Merged into its caller, the panel would take the stack of a call with one token too.
     on_stack = Function(f"{name}_on_stack", "Holds the panel.", parameters, inner.statements, fills_registers=True)
-    with body.when(less(tokens, FEWEST_SWEPT)):
+    with body.when(less(tokens, FEWEST_GEMM_TOKENS)):
         body.call(matmul_as, *parameters, access, body.buffer("unused", 1))
     with body.otherwise():
         body.call(on_stack, *parameters)
     return [on_stack, Function(name, "With the schedule's own access.", parameters, body.statements)]
 
 
-def _few_tokens(plan: KernelPlan, streams: Mapping[Microkernel, Sequence[Function]]) -> Function:
-    body, most = Body(), plan.streams[-1].tokens
+def _gemv_loops(plan: KernelPlan, microkernels_of: Mapping[Microkernel, Sequence[Function]]) -> Function:
+    body, most = Body(), plan.gemvs[-1].tokens
     first_row, end_row, first_token, end_token = ranges = indices("first_row end_row first_token end_token")
     several_calls = less(most, end_token - first_token)
-    turn = body.let("turn", select(several_calls, plan.rows(plan.streams[0]), end_row - first_row))
+    row_step = body.let("row_step", select(several_calls, plan.rows(plan.gemvs[0]), end_row - first_row))
 
     def multiply(rows: _Span, tokens: _Span, kernel: Microkernel, *others: Microkernel) -> None:
         """With whichever of `others` has the chosen count of streams, or else with `kernel`."""
         if not others:
-            return _down_rows(body, plan, kernel, streams[kernel], rows, tokens)
+            return _down_rows(body, plan, kernel, microkernels_of[kernel], rows, tokens)
         with body.when(apply("index_equal", chosen("streams"), len(plan.tiles(others[0])))):
             multiply(rows, tokens, others[0])
         with body.otherwise():
             multiply(rows, tokens, kernel, *others[1:])
 
-    with body.each("start", first_row, end_row, turn) as start:
-        rows = _Span(start, body.let("rows", minimum(turn, end_row - start)))
+    with body.each("start", first_row, end_row, row_step) as start:
+        rows = _Span(start, body.let("rows", minimum(row_step, end_row - start)))
         with body.each("token", first_token, end_token, most) as token:
             count, fewest = body.let("count", minimum(end_token - token, most)), 1
-            for kernel in plan.streams:
+            for kernel in plan.gemvs:
                 with body.when(between(fewest, count, kernel.tokens)):
                     tokens = _Span(token, fewest if fewest == kernel.tokens else count)
                     multiply(rows, tokens, kernel, *(plan.other_gemvs if kernel.tokens == 1 else ()))
                 fewest = kernel.tokens + 1
-    comment = "Reads each weight from memory once: if the tokens need several calls, those take rows in turns."
-    return Function("few_tokens", comment, (*_JOB, *ranges), body.statements)
+    comment = "Reads each weight from memory once: if the tokens need several calls, those share a few rows at a time."
+    return Function("gemv_loops", comment, (*_JOB, *ranges), body.statements)
 
 
 def _down_rows(
@@ -226,33 +252,43 @@ def _down_rows(
             body.do("copy", place, Address(spare, kept * spare_bytes), (rows.end - row) * 4)
 
 
-def _many_tokens(plan: KernelPlan, gemm: _Gemm) -> Function:
-    body, kernel, (rows, tokens) = Body(), gemm.kernel, indices("rows tokens")
-    room = max(_panel_room(plan) // gemm.unit_bytes, 1)
-    panel, l2_block_bytes = Variable("panel", Type.OUTPUT), body.let("l2_block_bytes", chosen("l2_block_bytes"))
-    token_bytes = gemm.unit_blocks * plan.activations.block_bytes // plan.activations.group  # that meet one unit
-    repaid = l2_block_bytes // (minimum(tokens, REPAYING) * token_bytes)
-    most_units = body.let(
-        "most_units", _at_least_one(minimum(minimum(chosen("panel_bytes") // gemm.unit_bytes, room), repaid))
-    )
-    units = _equal_share(body, "units", (_JOB.blocks + (gemm.unit_blocks - 1)) // gemm.unit_blocks, most_units)
-    fitting = body.let("fitting", _at_least_one(l2_block_bytes // (units * (token_bytes * kernel.tokens))))
-    slab_tokens = _equal_share(body, "sweeps", tokens // kernel.tokens, fitting) * kernel.tokens
-    with body.each("first", 0, tokens, slab_tokens) as first:
-        slab = _Span(first, body.let("tokens_here", minimum(slab_tokens, tokens - first)))
-        with body.each("block", 0, _JOB.blocks, units * gemm.unit_blocks) as block:
-            blocks = _Span(block, body.let("blocks_here", minimum(units * gemm.unit_blocks, _JOB.blocks - block)))
+def _gemm_loops(plan: KernelPlan, gemm: _Gemm) -> Function:
+    body, kernel, panel = Body(), gemm.kernel, Variable("panel", Type.OUTPUT)
+    rows, tokens = indices("rows tokens")
+    mc, kc_blocks = _cache_block(body, plan, gemm, tokens)
+    with body.each("first", 0, tokens, mc) as first:
+        tokens_here = _Span(first, body.let("tokens_here", minimum(mc, tokens - first)))
+        with body.each("block", 0, _JOB.blocks, kc_blocks) as block:
+            blocks = _Span(block, body.let("blocks_here", minimum(kc_blocks, _JOB.blocks - block)))
             with body.each("row", 0, rows, plan.rows(kernel)) as row:
                 starts = (row + n * plan.layout.rows for n in plan.tiles(kernel))
                 tiles = [body.let(f"w{n}", _JOB.tile(plan, start, block)) for n, start in enumerate(starts)]
                 body.call(gemm.fill, blocks.count, panel, *tiles)
-                _sweep_slab(body, plan, gemm, panel, tiles, row, blocks, slab)
-    comment = "Unpacks a panel of rows, and sweeps a slab of tokens over it while the next panel's weights arrive."
+                _multiply_panel(body, plan, gemm, panel, tiles, row, blocks, tokens_here)
+    comment = "Unpacks a panel of rows, and multiplies it by MC tokens while the next panel's weights arrive."
     parameters = *_JOB, panel, rows, tokens
-    return Function(f"many_tokens{gemm.suffix}", comment, parameters, body.statements, fills_registers=True)
+    return Function(f"gemm_loops{gemm.suffix}", comment, parameters, body.statements, fills_registers=True)
 
 
-def _sweep_slab(
+def _cache_block(body: Body, plan: KernelPlan, gemm: _Gemm, tokens: Index) -> tuple[Index, Index]:
+    """MC in tokens, and KC in the format's blocks."""
+    l2_bytes = body.let("l2_block_bytes", chosen("l2_block_bytes"))
+    token_bytes = gemm.unit_blocks * plan.activations.block_bytes // plan.activations.group  # that meet one unit
+
+    units_in_l1 = chosen("panel_bytes") // gemm.unit_bytes
+    units_in_scratch = max(_panel_room(plan) // gemm.unit_bytes, 1)
+    units_in_l2 = l2_bytes // (minimum(tokens, MIN_MC) * token_bytes)
+    most_units = body.let("most_units", _at_least_one(minimum(minimum(units_in_l1, units_in_scratch), units_in_l2)))
+    all_units = (_JOB.blocks + (gemm.unit_blocks - 1)) // gemm.unit_blocks
+    kc_units = _equal_share(body, "kc_units", all_units, most_units)
+
+    step = gemm.kernel.tokens
+    most_steps = body.let("most_steps", _at_least_one(l2_bytes // (kc_units * (token_bytes * step))))
+    mc_steps = _equal_share(body, "mc_steps", tokens // step, most_steps)
+    return mc_steps * step, kc_units * gemm.unit_blocks
+
+
+def _multiply_panel(
     body: Body,
     plan: KernelPlan,
     gemm: _Gemm,
@@ -263,11 +299,11 @@ def _sweep_slab(
     tokens: _Span,
 ) -> None:
     kernel, tile_bytes, fetched = gemm.kernel, plan.layout.tile_bytes, Variable("fetched", Type.INDEX)
-    per_sweep = body.let("per_sweep", blocks.count * (tile_bytes * kernel.tokens) // tokens.count + 1)
+    per_call = body.let("per_call", blocks.count * (tile_bytes * kernel.tokens) // tokens.count + 1)
     with body.loop("token", tokens.first, tokens.end, kernel.tokens) as loop:
-        loop.reduce(fetched, 0, fetched + per_sweep)
+        loop.reduce(fetched, 0, fetched + per_call)
         next_line = (fetched + (CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
-        with body.each("line", next_line, fetched + per_sweep, CACHE_LINE) as line:
+        with body.each("line", next_line, fetched + per_call, CACHE_LINE) as line:
             for tile in tiles:
                 body.do("prefetch_far", tile, _JOB.blocks * (len(tiles) * tile_bytes) + line)
         outputs = [body.let(f"y{n}", _JOB.result(loop.counter + n, row)) for n in range(kernel.tokens)]
@@ -275,14 +311,14 @@ def _sweep_slab(
             for offset in range(0, plan.rows(kernel) * 4, CACHE_LINE):
                 body.do("prefetch_output", output, plan.rows(kernel) * 4 + offset)
         group = _JOB.group(plan, loop.counter, blocks.first)
-        body.call(gemm.sweep, blocks.count, panel, group, _JOB.groups_stride, less(0, blocks.first), *outputs)
+        body.call(gemm.microkernel, blocks.count, panel, group, _JOB.groups_stride, less(0, blocks.first), *outputs)
 
 
 def _at_least_one(count: Index) -> Index:
     return select(less(count, 1), 1, count)
 
 
-def _equal_share(body: Body, unit: str, total: Index, most: Index) -> Variable:
-    """The size that cuts `total` into the fewest equal slabs of at most `most`."""
-    slabs = body.let(f"slabs_of_{unit}", (total + (most - 1)) // most)
-    return body.let(f"slab_{unit}", (total + (slabs - 1)) // slabs)
+def _equal_share(body: Body, name: str, total: Index, most: Index) -> Variable:
+    """The size that cuts `total` into the fewest equal shares of at most `most`."""
+    shares = body.let(f"{name}_shares", (total + (most - 1)) // most)
+    return body.let(name, (total + (shares - 1)) // shares)

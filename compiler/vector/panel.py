@@ -15,7 +15,7 @@ FROM_PANEL = Variable("panel", Type.INPUT, READS_WEIGHTS)
 @dataclass(frozen=True)
 class Panel:
     fill: list[Value]  # ends in stores to the panel
-    sweep: BlockGraph  # loads from it, in the order of the addresses
+    multiply: BlockGraph  # loads from it, in the order of the addresses
     block_bytes: int
 
 
@@ -29,8 +29,8 @@ def split(block: BlockGraph, vector_bytes: int, keeps_fetches: bool = False) -> 
     early = dict.fromkeys(value for value in block.values if value.reads and value not in late)
     handed_over = dict.fromkeys(each for value in late for each in inputs(value) if each in early)
     offsets = {value: number * vector_bytes for number, value in enumerate(handed_over)}
-    sweep = _sweep(block, list(late), offsets, TO_PANEL if keeps_fetches else FROM_PANEL)
-    return Panel(_fill(list(early), offsets), sweep, len(offsets) * vector_bytes)
+    multiply = _multiply(block, list(late), offsets, TO_PANEL if keeps_fetches else FROM_PANEL)
+    return Panel(_fill(list(early), offsets), multiply, len(offsets) * vector_bytes)
 
 
 def _fill(early: list[Value], offsets: dict[Value, int]) -> list[Value]:
@@ -43,14 +43,15 @@ def _fill(early: list[Value], offsets: dict[Value, int]) -> list[Value]:
     return values
 
 
-def _sweep(block: BlockGraph, late: list[Value], offsets: dict[Value, int], panel: Variable) -> BlockGraph:
+def _multiply(block: BlockGraph, late: list[Value], offsets: dict[Value, int], panel: Variable) -> BlockGraph:
     copies: dict[Value, Value] = {}
     values = []
     for value in late:
         for each in inputs(value):
             if each in offsets and each not in copies:
                 values.append(_on_weights("load", value.phase, Address(panel, offsets[each])))
-                values += [_on_weights("as_floats", value.phase, values[-1])] * _is_float(each)
+                if _is_float(each):
+                    values.append(_on_weights("as_floats", value.phase, values[-1]))
                 copies[each] = values[-1]
         arguments = (copies.get(each, each) if isinstance(each, Value) else each for each in value.arguments)
         copies[value] = replace(value, arguments=tuple(arguments))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
+from typing import NamedTuple
 
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.operations import LANE128, MAGIC_BIAS_BITS, MAGIC_BIAS_RANGE, MAGIC_BIAS_STEPS
@@ -24,7 +25,7 @@ INT32_MAX = 2**31 - 1
 RUN = 256  # weights that share a scale once they are rounded. A longer run's sum could pass MAGIC_BIAS_RANGE
 UNSIGNED_ZERO = 128  # a rounded weight's, for an instruction that takes them unsigned
 GEMV_VECTORS = (1, 2, 4)  # one core reads memory fastest in one stream, and another in four
-FETCHED_ROWS = 8  # of a stream: look-ups bound it long before memory does, and more would only lengthen its code
+FETCHED_ROWS = 8  # of a gemv: look-ups bound it long before memory does, and more would only lengthen its code
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class DotTerm:
     bias: int
     start: Sums | None
     sign_trick: bool  # an unsigned instruction takes |w|, and the activations take w's sign
-    run: int  # steps that a narrow sum survives
+    narrow_steps: int  # that a 16-bit sum survives
     summing: Summing
 
 
@@ -70,7 +71,7 @@ class SumTerm:
 
     factoring: Factoring
     sums: Sums
-    run: int
+    narrow_steps: int
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Microkernel:
     tokens: int
     vectors: int
     pass_vectors: int
-    from_origin: bool  # its sums need no conversion to floats, and are MAGIC_BIAS_STEPS times too small until the end
+    magic_biased: bool  # its sums need no conversion, and are MAGIC_BIAS_STEPS times too small until the end
     terms: tuple[DotTerm | SumTerm, ...]
 
 
@@ -95,9 +96,9 @@ class KernelPlan:
     shuffled: bool  # and even those need shuffles
     repeats_in_registers: bool  # activations are loaded 16 bytes at a time, and not a word at a time
     activations: Activations
-    streams: tuple[Microkernel, ...]  # for a few tokens, fewest first
+    gemvs: tuple[Microkernel, ...]  # for a few tokens, fewest first: they unpack weights in registers
     other_gemvs: tuple[Microkernel, ...]  # the first of those, for other counts of tiles
-    sweep: Microkernel  # for many: it reads a panel of weights unpacked beforehand
+    gemm: Microkernel  # for many: it reads a panel of weights unpacked beforehand
     products: tuple[Product, ...]
     rounded: Microkernel | None  # for many, over a panel rounded to int8: if that was asked for, and is faster
 
@@ -125,60 +126,144 @@ class KernelPlan:
 
 
 def make_plan(layout: Layout, isa: VectorIsa, schedule: Schedule, fast: bool = False) -> KernelPlan:
-    products = [_at_least_cost(product, isa) for product in products_of(layout.format)]
+    """Decides everything about a kernel before any code is written, or raises NotVectorisable.
+
+    It divides the formula into products, finds the chunk in which the tile gives their operands most cheaply, and plans
+    each microkernel. Last it lays out the activations, which must hold every sum that a microkernel asks for.
+    With `fast`, it also plans a gemm over weights rounded to int8, where that is faster.
+    """
+    products = tuple(_at_least_cost(product, isa) for product in products_of(layout.format))
     _check_vectorisable(layout, products)
+    chunks = _possible_chunks(products)
     operands = [product.operand for product in products if product.operand]
-    scaled = digits_of(scale for product in products if product.operand for scale in product.scales)
-    chunks = (4,) if 2 in scaled else (4, 8)
-    shuffles, _, stored_chunk = min((*_operand_cost(layout, isa, operands, chunk), chunk) for chunk in chunks)
-    group = isa.cheapest_dot(max(isa.stream_tokens), max(chunks)).tokens
-    spares_conversion = isa.cheapest({True: {"magic_bias": 1, "float_subtract": 1}, False: {"zero": 1, "to_floats": 1}})
+    costs = {chunk: _operand_cost(layout, isa, operands, chunk) for chunk in chunks}
+    stored_chunk = min(chunks, key=costs.__getitem__)
 
-    def kernel(tokens: int, vectors: int, accumulators: int, unpacked: bool) -> Microkernel:
-        dot = isa.cheapest_dot(tokens, max(chunks))
-        # One token meets each operand once, so adding up two partial sums a row beats regrouping the operands.
-        chunk = max(dot.depth, stored_chunk) if tokens == 1 and not unpacked else dot.depth
-        regrouped = unpacked or chunk != stored_chunk
-        terms = _TermPlanner(layout, isa, dot, chunk, group, unpacked, regrouped).terms(products)
-        from_origin = spares_conversion and all(map(_suits_origin, terms))
-        if from_origin:
-            terms = tuple(map(_from_origin, terms))
-        vectors = _round_up(vectors, max(layout.rows // isa.lanes, 1))  # whole tiles
-        pass_vectors = max(min(vectors, accumulators // (tokens // dot.tokens * chunk // 4)), 1)
-        return Microkernel(dot, chunk, tokens, vectors, pass_vectors, from_origin, terms)
-
-    def stream(tokens: int, vectors: int) -> Microkernel:
-        # Memory is faster in several streams of rows, but past two passes the code outgrows the decoder's cache.
-        two_passes = 1 << (2 * isa.accumulators // tokens).bit_length() - 1
-        most = max(FETCHED_ROWS // isa.lanes, 1) if any(map(is_fetched, layout.format.factors)) else two_passes
-        return kernel(tokens, min(vectors, most), isa.accumulators, False)
-
-    streams = tuple(stream(tokens, schedule.gemv_vectors) for tokens in isa.stream_tokens)
-    gemvs = {each.vectors: each for each in (stream(1, vectors) for vectors in GEMV_VECTORS)}
-    other_gemvs = tuple(each for vectors, each in gemvs.items() if vectors != streams[0].vectors)
-    sweep_tokens = _round_up(schedule.gemm_tokens, group)
-    sweep = kernel(sweep_tokens, schedule.gemm_vectors, sweep_tokens * schedule.gemm_vectors, True)
-    wanted = [term.sums if isinstance(term, SumTerm) else term.start for k in (sweep, *streams) for term in k.terms]
+    planner = _MicrokernelPlanner(layout, isa, products, stored_chunk, most_depth=max(chunks))
+    gemvs = tuple(planner.gemv(tokens, schedule.gemv_vectors) for tokens in isa.gemv_tokens)
+    gemm = planner.gemm(schedule.gemm_tokens, schedule.gemm_vectors)
     rounded = None
-    if fast and _gains_by_rounding(sweep, products, max(stored_chunk, sweep.chunk)):
-        vectors = _round_up(schedule.rounded_vectors, max(layout.rows // isa.lanes, 1))
-        tokens = _round_up(schedule.rounded_tokens, group)
-        from_origin = spares_conversion and layout.format.block_size <= RUN and not sweep.dot.unsigned_weights
-        rounded = Microkernel(sweep.dot, sweep.chunk, tokens, vectors, vectors, from_origin, ())
-        wanted += [Sums("run", (), (), -UNSIGNED_ZERO)] * sweep.dot.unsigned_weights
-    repeats = isa.cheapest({False: {"broadcast4": 1}, True: {"load": 1 / 4, "repeat4": 1}})
-    activations = Activations.holding(layout.format, group, LANE128 if repeats else 4, filter(None, wanted))
-    kernels = streams, other_gemvs, sweep, tuple(products), rounded
-    return KernelPlan(layout, isa, schedule, stored_chunk, shuffles > 0, repeats, activations, *kernels)
+    if fast and _gains_by_rounding(gemm, products, max(stored_chunk, gemm.chunk)):
+        rounded = planner.rounded_gemm(gemm, schedule.rounded_tokens, schedule.rounded_vectors)
+
+    repeats_in_registers = isa.cheapest({False: {"broadcast4": 1}, True: {"load": 1 / 4, "repeat4": 1}})
+    activations = Activations.holding(
+        layout.format,
+        group=planner.group,
+        alignment=LANE128 if repeats_in_registers else 4,
+        sums=_wanted_sums([gemm, *gemvs], rounded),
+    )
+    return KernelPlan(
+        layout=layout,
+        isa=isa,
+        schedule=schedule,
+        stored_chunk=stored_chunk,
+        shuffled=costs[stored_chunk].shuffles > 0,
+        repeats_in_registers=repeats_in_registers,
+        activations=activations,
+        gemvs=gemvs,
+        other_gemvs=planner.other_gemvs(gemvs[0]),
+        gemm=gemm,
+        products=products,
+        rounded=rounded,
+    )
 
 
-def _gains_by_rounding(sweep: Microkernel, products: Sequence[Product], chunk: int) -> bool:
-    """16-bit sums have no room for two whole bytes' products, and an exact sweep may be dot instructions alone."""
-    first, *others = sweep.terms
-    dots_alone = not others and 1 << len(first.factoring.inner) >= RUN
-    scales = digits_of(scale for product in products for scale in product.scales)
-    steady = all(1 << digit >= chunk for digit in scales)  # over the weights that an operand holds of a row
-    return steady and any(product.operand for product in products) and not (sweep.dot.narrow or dots_alone)
+def _possible_chunks(products: Sequence[Product]) -> tuple[int, ...]:
+    """The weights of a chunk are summed before any scale, so a scale that depends on k2 rules out chunks of 8."""
+    scaled = digits_of(scale for product in products if product.operand for scale in product.scales)
+    return (4,) if 2 in scaled else (4, 8)
+
+
+def _wanted_sums(exact: Iterable[Microkernel], rounded: Microkernel | None) -> Iterator[Sums]:
+    """What the quantiser must store for these microkernels."""
+    for term in (term for kernel in exact for term in kernel.terms):
+        if isinstance(term, SumTerm):
+            yield term.sums
+        elif term.start:
+            yield term.start
+    if rounded and rounded.dot.unsigned_weights:
+        yield Sums("run", outer=(), middle=(), multiplier=-UNSIGNED_ZERO)
+
+
+@dataclass(frozen=True)
+class _MicrokernelPlanner:
+    layout: Layout
+    isa: VectorIsa
+    products: tuple[Product, ...]
+    stored_chunk: int
+    most_depth: int  # values of k that an instruction may sum
+
+    @property
+    def group(self) -> int:
+        """The tokens that the widest instruction takes at once."""
+        return self.isa.cheapest_dot(max(self.isa.gemv_tokens), self.most_depth).tokens
+
+    def gemv(self, tokens: int, vectors: int) -> Microkernel:
+        if any(map(is_fetched, self.layout.format.factors)):
+            most_vectors = max(FETCHED_ROWS // self.isa.lanes, 1)
+        else:
+            # Memory is faster in several streams of rows, but past two passes the code outgrows the decoder's cache.
+            most_vectors = _power_of_two_at_most(2 * self.isa.accumulators // tokens)
+        return self._exact(tokens, min(vectors, most_vectors), accumulators=self.isa.accumulators, from_panel=False)
+
+    def other_gemvs(self, default: Microkernel) -> tuple[Microkernel, ...]:
+        """For one token, with the other counts of rows that calibration may choose."""
+        by_vectors = {each.vectors: each for each in (self.gemv(1, vectors) for vectors in GEMV_VECTORS)}
+        return tuple(each for each in by_vectors.values() if each.vectors != default.vectors)
+
+    def gemm(self, tokens: int, vectors: int) -> Microkernel:
+        tokens = _round_up(tokens, self.group)
+        return self._exact(tokens, vectors, accumulators=tokens * vectors, from_panel=True)
+
+    def rounded_gemm(self, exact: Microkernel, tokens: int, vectors: int) -> Microkernel:
+        vectors = self._in_whole_tiles(vectors)
+        sums_stay_in_range = self.layout.format.block_size <= RUN and not exact.dot.unsigned_weights
+        return Microkernel(
+            dot=exact.dot,
+            chunk=exact.chunk,
+            tokens=_round_up(tokens, self.group),
+            vectors=vectors,
+            pass_vectors=vectors,
+            magic_biased=self._magic_bias_is_cheaper() and sums_stay_in_range,
+            terms=(),
+        )
+
+    def _exact(self, tokens: int, vectors: int, *, accumulators: int, from_panel: bool) -> Microkernel:
+        dot = self.isa.cheapest_dot(tokens, self.most_depth)
+        # One token meets each operand once, so adding up two partial sums a row beats regrouping the operands.
+        chunk = max(dot.depth, self.stored_chunk) if tokens == 1 and not from_panel else dot.depth
+        regrouped = from_panel or chunk != self.stored_chunk
+        terms = _TermPlanner(self.layout, self.isa, dot, chunk, self.group, from_panel, regrouped).terms(self.products)
+        magic_biased = self._magic_bias_is_cheaper() and all(map(_suits_magic_bias, terms))
+        vectors = self._in_whole_tiles(vectors)
+        accumulators_per_vector = (tokens // dot.tokens) * (chunk // 4)
+        return Microkernel(
+            dot=dot,
+            chunk=chunk,
+            tokens=tokens,
+            vectors=vectors,
+            pass_vectors=max(min(vectors, accumulators // accumulators_per_vector), 1),
+            magic_biased=magic_biased,
+            terms=tuple(map(_magic_biased, terms)) if magic_biased else terms,
+        )
+
+    def _in_whole_tiles(self, vectors: int) -> int:
+        return _round_up(vectors, max(self.layout.rows // self.isa.lanes, 1))
+
+    def _magic_bias_is_cheaper(self) -> bool:
+        return self.isa.cheapest({True: {"magic_bias": 1, "float_subtract": 1}, False: {"zero": 1, "to_floats": 1}})
+
+
+def _gains_by_rounding(gemm: Microkernel, products: Sequence[Product], chunk: int) -> bool:
+    if gemm.dot.narrow:  # 16-bit sums have no room for the products of two whole bytes
+        return False
+    first, *others = gemm.terms
+    if not others and (1 << len(first.factoring.inner)) >= RUN:  # the exact gemm is dot instructions alone already
+        return False
+    scaled = digits_of(scale for product in products for scale in product.scales)
+    steady = all((1 << digit) >= chunk for digit in scaled)  # over the weights that an operand holds of a row
+    return steady and any(product.operand for product in products)
 
 
 def _at_least_cost(product: Product, isa: VectorIsa) -> Product:
@@ -190,6 +275,10 @@ def _at_least_cost(product: Product, isa: VectorIsa) -> Product:
 
 def _round_up(count: int, step: int) -> int:
     return -(-count // step) * step
+
+
+def _power_of_two_at_most(count: int) -> int:
+    return 1 << (count.bit_length() - 1)
 
 
 def _check_vectorisable(layout: Layout, products: Sequence[Product]) -> None:
@@ -212,23 +301,29 @@ def _check_vectorisable(layout: Layout, products: Sequence[Product]) -> None:
             raise NotVectorisable("a block's sum could overflow 32 bits", f"bring the values of {name} nearer to zero")
 
 
-def _suits_origin(term: DotTerm | SumTerm) -> bool:
+def _suits_magic_bias(term: DotTerm | SumTerm) -> bool:
     """Results are tiny until the end, so the scales must leave room below them: an f16 does."""
     factoring, kinds = term.factoring, [factor.array.kind for factor in term.factoring.floats]
     if factoring.scale or abs(factoring.coefficient) < 2**-16 or kinds not in (["f16"], []):
         return False
     magnitude = max(map(abs, term.operand.bounds)) if isinstance(term, DotTerm) else 0
-    return magnitude * ACTIVATION_MAX << len(factoring.inner) < MAGIC_BIAS_RANGE
+    largest_sum = (magnitude * ACTIVATION_MAX) << len(factoring.inner)
+    return largest_sum < MAGIC_BIAS_RANGE
 
 
-def _from_origin(term: DotTerm | SumTerm) -> DotTerm | SumTerm:
+def _magic_biased(term: DotTerm | SumTerm) -> DotTerm | SumTerm:
     if isinstance(term, SumTerm):
         return replace(term, sums=replace(term.sums, multiplier=1 / MAGIC_BIAS_STEPS))
     return replace(term, start=term.start and replace(term.start, addend=MAGIC_BIAS_BITS), summing=Summing.MAGIC_BIASED)
 
 
-def _operand_cost(layout: Layout, isa: VectorIsa, operands: Sequence[Operand], chunk: int) -> tuple[int, int]:
-    """Shuffles, and operations in all, that gather eight weights of a vector of rows in this chunk."""
+class _OperandCost(NamedTuple):
+    shuffles: int
+    operations: int  # in all
+
+
+def _operand_cost(layout: Layout, isa: VectorIsa, operands: Sequence[Operand], chunk: int) -> _OperandCost:
+    """Of gathering eight weights of a vector of rows in this chunk."""
     build = Graph(isa)
     unpacker = Unpacker(Factors(build, layout, isa))
     results = []
@@ -242,7 +337,9 @@ def _operand_cost(layout: Layout, isa: VectorIsa, operands: Sequence[Operand], c
     operations = [value.operation.name for value in build.needed_for(results)]
     # A fetch puts its entries in any lanes, and takes about two operations for each.
     entries = sum(int(name.removeprefix("fetch")) for name in operations if name.startswith("fetch"))
-    return 0 if codebooks else operations.count("shuffle"), len(operations) + 2 * entries
+    return _OperandCost(
+        shuffles=0 if codebooks else operations.count("shuffle"), operations=len(operations) + 2 * entries
+    )
 
 
 @dataclass(frozen=True)
@@ -252,13 +349,13 @@ class _TermPlanner:
     dot: Dot
     chunk: int
     group: int
-    unpacked: bool
+    from_panel: bool
     regrouped: bool  # operands do not reach the instruction as they were decoded
 
     def terms(self, products: Sequence[Product]) -> tuple[DotTerm | SumTerm, ...]:
         planned: list[DotTerm | SumTerm] = []
         for term in products:
-            if self.unpacked and not self.dot.narrow:  # larger operands would shorten the runs of 16-bit sums
+            if self.from_panel and not self.dot.narrow:  # larger operands would overflow 16-bit sums sooner
                 term = folded(term, filter(fits_byte, term.scales))
             planned += self._dot_term(term, term.operand) if term.operand else [self._sum_term(term)]
         return tuple(sorted(planned, key=lambda term: isinstance(term, SumTerm)))
@@ -275,7 +372,7 @@ class _TermPlanner:
             floats = list(scales)
             floats.remove(scale)
             middle = without(scale.array.digits, outer(floats))
-            largest = magnitude * ACTIVATION_MAX * max(map(abs, scale.bounds)) << len(inner + middle)
+            largest = (magnitude * ACTIVATION_MAX * max(map(abs, scale.bounds))) << len(inner + middle)
             if integer_scale and middle and largest <= INT32_MAX:
                 return Factoring(term.coefficient, tuple(floats), scale, outer(floats), middle, inner)
         return Factoring(term.coefficient, scales, None, outer(scales), (), inner)
@@ -289,7 +386,7 @@ class _TermPlanner:
             return 0, True  # its signs go straight to the activations
         if self.dot.unsigned_weights and (high - low <= 127 or not self.dot.narrow):
             return low, False
-        if not self.unpacked and lone and lone.table is None and lone.array.kind == "u" and high - low <= 127:
+        if not self.from_panel and lone and lone.table is None and lone.array.kind == "u" and high - low <= 127:
             return low, False  # as stored: one correction a sum is cheaper than one an operand
         return (0 if low >= -128 and high <= 127 else low + 128), self.dot.unsigned_weights
 
@@ -298,31 +395,32 @@ class _TermPlanner:
         magnitude = max(abs(bound - bias) for bound in operand.bounds)
         true_magnitude = max(map(abs, operand.bounds))
         factoring = self._factoring(term, max(magnitude, true_magnitude), self.isa.integer_scales)
-        run, steps = _run(magnitude), (1 << len(factoring.inner)) // 4
-        term_for = partial(DotTerm, factoring, operand, bias, sign_trick=sign_trick)
+        narrow_steps = _narrow_steps(magnitude)
+        steps = (1 << len(factoring.inner)) // 4
+        term_for = partial(DotTerm, factoring, operand, bias, sign_trick=sign_trick, narrow_steps=narrow_steps)
         start = Sums("words", factoring.outer, factoring.middle, bias)
         widened = self._scales_while_widening() and self.chunk == self.dot.depth
-        if widened and not sign_trick and run < steps <= _run(true_magnitude):
+        if widened and not sign_trick and narrow_steps < steps <= _narrow_steps(true_magnitude):
             # With the bias back in them from the start, the 16-bit sums may wrap on the way, but end in range.
-            yield term_for(replace(start, encoding="pairs"), run=steps, summing=Summing.WIDENED)
+            yield term_for(replace(start, encoding="pairs"), narrow_steps=steps, summing=Summing.WIDENED)
         elif factoring.scale is None:
-            yield term_for(start if bias else None, run=run, summing=Summing.UNSCALED)
+            yield term_for(start if bias else None, summing=Summing.UNSCALED)
         elif self._scales_while_widening():
             # There is no 32-bit sum before the scale, to start from the bias.
-            yield term_for(None, run=run, summing=Summing.WIDENED if widened else Summing.SCALED)
+            yield term_for(None, summing=Summing.WIDENED if widened else Summing.SCALED)
             yield from [self._sum_term(Product(term.coefficient * bias, term.scales))] if bias else []
         elif bias:
-            yield term_for(start, run=run, summing=Summing.SCALED)
+            yield term_for(start, summing=Summing.SCALED)
         else:
-            yield term_for(None, run=run, summing=self._scaled_from_zero())
+            yield term_for(None, summing=self._scaled_from_zero())
 
     def _scales_while_widening(self) -> bool:
-        at_once, in_turn = {"as_shorts": 1, "short_dot_add": 1}, {"widen": 1, "multiply_add": 1}
-        return self.dot.narrow and self.isa.cheapest({True: at_once, False: in_turn})
+        at_once, one_by_one = {"as_shorts": 1, "short_dot_add": 1}, {"widen": 1, "multiply_add": 1}
+        return self.dot.narrow and self.isa.cheapest({True: at_once, False: one_by_one})
 
     def _scaled_from_zero(self) -> Summing:
         """A panel can hold the differences of scales for nothing, which spares clearing the sums."""
-        if self.dot.first or not self.unpacked:
+        if self.dot.first or not self.from_panel:
             return Summing.SCALED
         return self.isa.cheapest({Summing.SCALED: {"zero": 1}, Summing.RUNNING: {"subtract": 0}})
 
@@ -333,14 +431,14 @@ class _TermPlanner:
             largest_sum = ACTIVATION_MAX << len(exact.inner)
             if largest_sum <= INT16_MAX and exact.middle[0] in scale.array.digits[:2]:
                 options[SumTerm(exact, Sums("shorts", exact.outer, exact.middle), 0)] = {"short_dot_add": 1 / 2}
-            fits_planes = largest_sum <= 127 << PLANE_SHIFT and scale.bounds[1] <= 127
-            if fits_planes and not self.dot.unsigned_weights and 1 << len(exact.middle) >= 4 * self.group:
-                run = _run(max(map(abs, scale.bounds)))
-                options[SumTerm(exact, Sums("planes", exact.outer, exact.middle), run)] = {self.dot.adding: 2 / 4}
+            fits_planes = largest_sum <= (127 << PLANE_SHIFT) and scale.bounds[1] <= 127
+            if fits_planes and not self.dot.unsigned_weights and (1 << len(exact.middle)) >= 4 * self.group:
+                steps = _narrow_steps(max(map(abs, scale.bounds)))
+                options[SumTerm(exact, Sums("planes", exact.outer, exact.middle), steps)] = {self.dot.adding: 2 / 4}
         in_floats = self._factoring(term, 1, False)
         options[SumTerm(in_floats, Sums("floats", in_floats.outer, ()), 0)] = {"to_floats": 1, "float_multiply_add": 1}
         return self.isa.cheapest(options)
 
 
-def _run(magnitude: int) -> int:
+def _narrow_steps(magnitude: int) -> int:
     return INT16_MAX // (2 * max(magnitude, 1) * ACTIVATION_MAX)

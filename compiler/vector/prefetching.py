@@ -1,4 +1,4 @@
-"""Spreads one prefetch for each cache line of a block through the code that streams it."""
+"""Spreads one prefetch for each cache line of a block through the code that reads it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ _AHEAD = Variable("ahead", Type.INDEX)
 
 
 def levels_for(plan: KernelPlan, kernel: Microkernel) -> tuple[int, ...]:
-    """The caches that a stream can prefetch into. Each is a function: a branch in the loop would make it spill."""
+    """The caches that a gemv microkernel can prefetch into. Each is a function: a branch in the loop would spill."""
     if kernel.tokens == 1:
         return 1, 2
     return (plan.schedule.prefetch_level if kernel.tokens <= _MOST_FAR_TOKENS else 1,)
@@ -45,13 +45,13 @@ def with_prefetches(
             mixed.insert(number * len(others) // len(spread), prefetch)
         return mixed
 
-    def in_turns(loop: Loop) -> Loop:
+    def in_each_iteration(loop: Loop) -> Loop:
         lines = offsets[: -(-len(offsets) // cast(int, loop.stop))]
         places = (loop.counter * (len(lines) * CACHE_LINE) + at for at in lines)
         return replace(loop, body=tuple(among(loop.body, places)))
 
-    if rolled := next((each for each in statements if isinstance(each, Loop)), None):
-        statements = [in_turns(rolled) if each is rolled else each for each in statements]
+    if rerolled := next((each for each in statements if isinstance(each, Loop)), None):
+        statements = [in_each_iteration(rerolled) if each is rerolled else each for each in statements]
     else:
         statements = among(statements, offsets)
     # At the end of its rows, each pointer looks ahead to the rows that it will read in the next call.

@@ -192,15 +192,15 @@ def _finished_totals(body: Body, activations: Activations, pieces: _Pieces) -> I
 
 
 def _sum_of(pieces: _Pieces, ks: Sequence[int]) -> Index:
-    masks = {first: bytes(0xFF * (first + i in ks) for i in range(LANE128)) for first in pieces}
-    parts = [
+    masks = {first: bytes(0xFF if first + i in ks else 0 for i in range(LANE128)) for first in pieces}
+    masked = [
         pieces[first] if all(mask) else apply("and16", pieces[first], apply("load16", mask))
         for first, mask in masks.items()
         if any(mask)
     ]
-    if len(parts) == 1:
-        return apply("sum16", *parts)
-    return sum(apply("sum32", *parts[i : i + 2]) for i in range(0, len(parts), 2))
+    if len(masked) == 1:
+        return apply("sum16", *masked)
+    return sum(apply("sum32", *masked[i : i + 2]) for i in range(0, len(masked), 2))
 
 
 def _writes(activations: Activations, each: _Total, place: Index) -> Iterator[tuple[str, Index, Expression]]:

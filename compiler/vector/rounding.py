@@ -1,4 +1,4 @@
-"""Fills a panel with weights rounded to int8, with one scale for each row's run of k. rounded_sweep.py multiplies it.
+"""Fills a panel with weights rounded to int8, with one scale for each row's run of k. rounded_gemm.py multiplies it.
 
 Where no scale changes, a weight is a line in each operand: `base + slope * q`. A first pass over a run notes the slopes
 and bases, and bounds the weights by them. A second draws each line in 16-bit fixed point, and keeps the high bytes.
@@ -18,7 +18,7 @@ from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.block import MOST_VALUES
 from layoutc.compiler.vector.digits import digits_of, positions, without
 from layoutc.compiler.vector.gather import tile_pointer
-from layoutc.compiler.vector.lanes import Lanes, Slot
+from layoutc.compiler.vector.lanes import Accumulator, Lanes
 from layoutc.compiler.vector.microkernels import BLOCKS, DONE, MOST_PANEL_BYTES
 from layoutc.compiler.vector.operands import Operand
 from layoutc.compiler.vector.plan import UNSIGNED_ZERO, KernelPlan, Microkernel
@@ -47,14 +47,15 @@ class RoundedPanel:
 
     @property
     def first_value(self) -> int:
-        return self.scale(Slot(self.kernel.vectors, 0, 0))
+        return self.scale(Accumulator(self.kernel.vectors, 0, 0))
 
     def bytes_of(self, weights: int) -> int:
         return weights * self.plan.rows(self.kernel)
 
-    def scale(self, slot: Slot) -> int:
-        """For sums that start from the origin, the register after it holds that origin, scaled and negated."""
-        return self._register(slot.vector, slot.half) * (1 + self.kernel.from_origin)
+    def scale(self, acc: Accumulator) -> int:
+        """For sums that start from the magic bias, the register after it holds that bias, scaled and negated."""
+        registers_each = 2 if self.kernel.magic_biased else 1
+        return self._register(acc.vector, acc.half) * registers_each
 
     def value(self, k: int, vector: int, half: int) -> int:
         return self.bytes_of(k) + self._register(vector, half)
@@ -94,7 +95,7 @@ def fill_rounded(panel: RoundedPanel) -> Function | None:
             values = panel.first_value + loop.counter * panel.bytes_of(plan.layout.format.block_size)
             body.let(_VALUES.name, Address(run, values))
             body.add(rounding.statements)
-    comment = f"Rounds {plan.rows(panel.kernel)} rows to int8, in the order in which sweep_rounded reads them."
+    comment = f"Rounds {plan.rows(panel.kernel)} rows to int8, in the order in which their microkernel reads them."
     return Function("fill_rounded", comment, (BLOCKS, whole, *tiles.values()), body.statements, fills_registers=True)
 
 
@@ -147,19 +148,19 @@ class _Rounder:
         limit = 127 - (reach + 2) // _ONE
         for vector in range(self.panel.kernel.vectors):
             exact = build("as_ints", build("float_multiply", _most(vector), build("splat_float", size / limit)))
-            # Without its last two bits, the scale times the origin is a float too.
+            # Without its last two bits, the scale times the magic bias is a float too.
             scale = body.let(f"scale{vector}", build("as_floats", build("and", exact, build("splat", 2**32 - 4))))
             body.let(_factor(vector).name, build("float_divide", build("splat_float", float(_ONE)), scale))
-            if self.panel.kernel.from_origin:
+            if self.panel.kernel.magic_biased:
                 scale = body.let(
                     f"step{vector}", build("float_multiply", scale, build("splat_float", float(MAGIC_BIAS_STEPS)))
                 )
-            for slot in (Slot(vector, half, 0) for half in self.panel.halves):
-                scales, place = lanes.of_rows(scale, slot), self.panel.scale(slot)
+            for acc in (Accumulator(vector, half, 0) for half in self.panel.halves):
+                scales, place = lanes.of_rows(scale, acc), self.panel.scale(acc)
                 body.do("store", Address(run, place), build("as_ints", scales))
-                if self.panel.kernel.from_origin:
-                    origin = build("float_multiply", scales, build("splat_float", -MAGIC_BIAS))
-                    body.do("store", Address(run, place + self.plan.isa.vector_bytes), build("as_ints", origin))
+                if self.panel.kernel.magic_biased:
+                    bias = build("float_multiply", scales, build("splat_float", -MAGIC_BIAS))
+                    body.do("store", Address(run, place + self.plan.isa.vector_bytes), build("as_ints", bias))
 
     def second_pass(self) -> Sequencer:
         lanes = self._lanes()
@@ -174,11 +175,11 @@ class _Rounder:
         """The slope in each operand, and the weight where all are at their pivots, unless that is 0."""
         build, product = lanes.build, lanes.factors.whole_product
         slopes = [product(each.coefficient, each.scales, vector, k) for each, _ in self.sloped]
-        parts = [product(each.coefficient, each.scales, vector, k) for each in self.level]
+        addends = [product(each.coefficient, each.scales, vector, k) for each in self.level]
         for slope, (_, operand) in zip(slopes, self.sloped, strict=True):
             if pivot := _pivot(operand):
-                parts.append(build("float_multiply", slope, build("splat_float", float(pivot))))
-        return slopes, reduce(lambda a, b: build("float_add", a, b), parts) if parts else None
+                addends.append(build("float_multiply", slope, build("splat_float", float(pivot))))
+        return slopes, reduce(lambda a, b: build("float_add", a, b), addends) if addends else None
 
     def _bound(self, build: Graph, slopes: Sequence[Value], base: Value | None) -> Value:
         """The size of the weight in the middle of all the operands' ranges, plus how far it can move from there."""
@@ -209,7 +210,9 @@ class _Rounder:
             return build("as_ints", build("float_multiply_add", rounder, noted, _factor(vector)))
 
         slopes = [fixed(number, 0) for number in range(len(self.sloped))]
-        zero = _ONE // 2 + _ONE * UNSIGNED_ZERO * self.panel.kernel.dot.unsigned_weights
+        zero = _ONE // 2  # so that dropping the low byte rounds to nearest
+        if self.panel.kernel.dot.unsigned_weights:
+            zero += _ONE * UNSIGNED_ZERO
         base = fixed(len(slopes), zero) if self.has_base else build("splat", zero)
         for slope, (_, operand) in zip(slopes, self.sloped, strict=True):
             if below := operand.bounds[0] - _pivot(operand):
@@ -233,7 +236,8 @@ class _Rounder:
 
     def _note(self, vector: int, k: int, number: int) -> int:
         stretch = vector * len(self.stretches) + self.stretches.index(k)
-        return (stretch * (len(self.sloped) + self.has_base) + number) * self.plan.isa.vector_bytes
+        notes_each = len(self.sloped) + (1 if self.has_base else 0)
+        return (stretch * notes_each + number) * self.plan.isa.vector_bytes
 
     def _lanes(self) -> Lanes:
         kernel = self.panel.kernel

@@ -20,16 +20,18 @@ def total_of(lanes: Lanes, term: DotTerm | SumTerm, outer_k: int) -> Registers:
 
 def _unscaled(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     ((_, start, steps),) = _inner_sums(lanes, term, outer_k)
-    return _converted(lanes, lanes.sums(start, steps, term.run, term.sign_trick))
+    return _converted(lanes, lanes.sums(start, steps, term.narrow_steps, term.sign_trick))
 
 
-def _from_origin(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
+def _magic_biased(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     """A sum that starts from the bits of a float is a float already."""
     build = lanes.build
     ((_, start, steps),) = _inner_sums(lanes, term, outer_k)
-    sums = lanes.sums(start or dict.fromkeys(lanes.slots, build("magic_bias")), steps, term.run, term.sign_trick)
-    origin = build("splat_float", MAGIC_BIAS)
-    return {slot: build("float_subtract", build("as_floats", value), origin) for slot, value in sums.items()}
+    sums = lanes.sums(
+        start or dict.fromkeys(lanes.accumulators, build("magic_bias")), steps, term.narrow_steps, term.sign_trick
+    )
+    bias = build("splat_float", MAGIC_BIAS)
+    return {acc: build("float_subtract", build("as_floats", value), bias) for acc, value in sums.items()}
 
 
 def _scaled(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
@@ -37,10 +39,10 @@ def _scaled(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     factor = _integer_scale(term)
     totals: Registers = {}
     for k, start, steps in _inner_sums(lanes, term, outer_k):
-        sums = lanes.sums(start, steps, term.run, term.sign_trick)
-        for slot in lanes.slots:
-            scale = lanes.factors.scale(factor, slot.vector, (k,))
-            lanes.accumulate(totals, slot, "total", "multiply", sums[slot], lanes.of_rows(scale, slot))
+        sums = lanes.sums(start, steps, term.narrow_steps, term.sign_trick)
+        for acc in lanes.accumulators:
+            scale = lanes.factors.scale(factor, acc.vector, (k,))
+            lanes.accumulate(totals, acc, "total", "multiply", sums[acc], lanes.of_rows(scale, acc))
     return _converted(lanes, totals)
 
 
@@ -51,12 +53,12 @@ def _running(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     sums: Registers = {}
     next_ks = [*(outer_k | k for k in positions(term.factoring.middle)[1:]), None]
     for (k, _, steps), next_k in zip(_inner_sums(lanes, term, outer_k), next_ks, strict=True):
-        sums = lanes.sums(sums, steps, term.run, term.sign_trick)
-        for slot in lanes.slots:
-            scale = lanes.factors.scale(factor, slot.vector, (k,))
+        sums = lanes.sums(sums, steps, term.narrow_steps, term.sign_trick)
+        for acc in lanes.accumulators:
+            scale = lanes.factors.scale(factor, acc.vector, (k,))
             if next_k is not None:
-                scale = lanes.build("subtract", scale, lanes.factors.scale(factor, slot.vector, (next_k,)))
-            lanes.accumulate(totals, slot, "total", "multiply", sums[slot], lanes.of_rows(scale, slot))
+                scale = lanes.build("subtract", scale, lanes.factors.scale(factor, acc.vector, (next_k,)))
+            lanes.accumulate(totals, acc, "total", "multiply", sums[acc], lanes.of_rows(scale, acc))
     return _converted(lanes, totals)
 
 
@@ -64,14 +66,14 @@ def _widened(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     """16-bit sums go straight into the total: the instruction that widens them also multiplies them by the scale."""
     build, totals = lanes.build, Registers()
     for k, words, steps in _inner_sums(lanes, term, outer_k):
-        start = {slot: build("as_narrow", word) for slot, word in words.items()}
-        for narrow in lanes.narrow_sums(start, steps, term.run, term.sign_trick):
-            for slot in lanes.slots:
+        start = {acc: build("as_narrow", word) for acc, word in words.items()}
+        for narrow in lanes.narrow_sums(start, steps, term.narrow_steps, term.sign_trick):
+            for acc in lanes.accumulators:
                 if term.factoring.scale is None:
-                    lanes.accumulate(totals, slot, "total", "widen", narrow[slot])
+                    lanes.accumulate(totals, acc, "total", "widen", narrow[acc])
                 else:
-                    twice = lanes.factors.scale(term.factoring.scale, slot.vector, (k, k))
-                    lanes.accumulate(totals, slot, "total", "short_dot", build("as_shorts", narrow[slot]), twice)
+                    twice = lanes.factors.scale(term.factoring.scale, acc.vector, (k, k))
+                    lanes.accumulate(totals, acc, "total", "short_dot", build("as_shorts", narrow[acc]), twice)
     return _converted(lanes, totals)
 
 
@@ -85,13 +87,13 @@ def _inner_sums(lanes: Lanes, term: DotTerm, outer_k: int) -> Iterator[tuple[int
         start: Registers = {}
         if term.start:
             offset = activations.word(term.start, term.start.number(outer_k, middle_k))
-            start = {slot: lanes.of_tokens(slot, offset) for slot in lanes.slots}
+            start = {acc: lanes.of_tokens(acc, offset) for acc in lanes.accumulators}
         yield k, start, lanes.steps(term.operand, term.bias, ks, list(map(activations.byte, ks)))
 
 
 def _stored_floats(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
     offset = lanes.plan.activations.word(term.sums, term.sums.number(outer_k, 0))
-    return {slot: lanes.build("as_floats", lanes.of_tokens(slot, offset)) for slot in lanes.slots}
+    return {acc: lanes.build("as_floats", lanes.of_tokens(acc, offset)) for acc in lanes.accumulators}
 
 
 def _stored_shorts(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
@@ -100,9 +102,9 @@ def _stored_shorts(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
     ks, totals = [outer_k | k for k in positions(term.factoring.middle)], Registers()
     for index in range(0, len(ks), 2):
         offset = lanes.plan.activations.offset(term.sums) + 2 * (term.sums.number(outer_k, 0) + index)
-        for slot in lanes.slots:
-            scales = lanes.factors.scale(factor, slot.vector, tuple(ks[index : index + 2]))
-            lanes.accumulate(totals, slot, "total", "short_dot", scales, lanes.of_tokens(slot, offset))
+        for acc in lanes.accumulators:
+            scales = lanes.factors.scale(factor, acc.vector, tuple(ks[index : index + 2]))
+            lanes.accumulate(totals, acc, "total", "short_dot", scales, lanes.of_tokens(acc, offset))
     return _converted(lanes, totals)
 
 
@@ -112,10 +114,10 @@ def _stored_planes(lanes: Lanes, term: SumTerm, outer_k: int) -> Registers:
     activations, totals = lanes.plan.activations, Registers()
     ks = [outer_k | k for k in positions(term.factoring.middle)]
     for low in (False, True):
-        totals = {slot: lanes.build("shift_left32", total, PLANE_SHIFT) for slot, total in totals.items()}
+        totals = {acc: lanes.build("shift_left32", total, PLANE_SHIFT) for acc, total in totals.items()}
         first = term.sums.plane(outer_k, low)
         offsets = [activations.offset(term.sums) + activations.byte(first + index) for index in range(len(ks))]
-        totals = lanes.sums(totals, lanes.steps(Operand.of(factor), 0, ks, offsets), term.run, False)
+        totals = lanes.sums(totals, lanes.steps(Operand.of(factor), 0, ks, offsets), term.narrow_steps, False)
     return _converted(lanes, totals)
 
 
@@ -125,12 +127,12 @@ def _integer_scale(term: DotTerm | SumTerm) -> Factor:
 
 
 def _converted(lanes: Lanes, totals: Registers) -> Registers:
-    return {slot: lanes.build("to_floats", totals[slot]) for slot in lanes.slots}
+    return {acc: lanes.build("to_floats", totals[acc]) for acc in lanes.accumulators}
 
 
 _OF_PRODUCTS: dict[Summing, Callable[[Lanes, DotTerm, int], Registers]] = {
     Summing.UNSCALED: _unscaled,
-    Summing.MAGIC_BIASED: _from_origin,
+    Summing.MAGIC_BIASED: _magic_biased,
     Summing.SCALED: _scaled,
     Summing.RUNNING: _running,
     Summing.WIDENED: _widened,

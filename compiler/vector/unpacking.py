@@ -31,7 +31,7 @@ class Unpacker:
         return self._bytes(operand, bias, [Element(row, k) for row in self.factors.rows(vector) for k in ks])
 
     def eights(self, operand: Operand, bias: int, vector: int, ks: Sequence[int]) -> list[Value]:
-        """Two rows at eight values of k in each part: rows 0 and 1 of every four, then rows 2 and 3."""
+        """Two rows at eight values of k in each 128-bit lane: rows 0 and 1 of every four, then rows 2 and 3."""
         halves = ([row for row in self.factors.rows(vector) if row & 2 == half] for half in (0, 2))
         return [self._bytes(operand, bias, [Element(row, k) for row in rows for k in ks]) for rows in halves]
 

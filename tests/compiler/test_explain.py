@@ -48,7 +48,9 @@ def test_the_plan_counts_an_offset_once(chunk, mention):
 
 def test_the_ir_is_the_whole_kernel(cli):
     shown = cli("explain", "q4k_x4.layout", "--target", "neon-i8mm", "--ir").stdout
-    assert {"quantize", "stream1", "sweep_panel", "matmul"} <= set(re.findall(r"^function (\w+)\(", shown, re.M))
+    assert {"quantize", "gemv_microkernel_1", "gemm_microkernel", "matmul"} <= set(
+        re.findall(r"^function (\w+)\(", shown, re.M)
+    )
     assert re.search(r"reduce y_r0_t0: floats from zero_floats.*= matrix_dot\(.*next y_r0_t0 = ", shown, re.DOTALL)
     assert "plain C" in cli("explain", "q4k_x4.layout", "--target", "portable", "--ir").stdout
 

@@ -198,8 +198,8 @@ def test_gcc_keeps_a_loop_whose_addresses_it_bases_on_zero(level):
 
 @pytest.mark.parametrize("target", ["avx2", "avx512-vnni"])
 @pytest.mark.parametrize("name", ["IQ2_S", "IQ3_XXS"])
-def test_streams_that_fetch_are_rolled_on_x86_and_prefetch_as_they_go(name, target):
+def test_gemvs_that_fetch_are_rerolled_on_x86_and_prefetch_as_they_go(name, target):
     source = generate(layout_named(name, target), target).source
-    for stream in re.findall(r"void stream\d+\(.*?\n}\n", source, re.DOTALL) or [""]:
-        before, _, turns = stream.partition("for (int64_t turn")
-        assert "v_fetch" in turns and "v_prefetch" in turns and "v_prefetch" not in before
+    for gemv in re.findall(r"void gemv_microkernel_\d+\(.*?\n}\n", source, re.DOTALL) or [""]:
+        before, _, loop = gemv.partition("for (int64_t iteration")
+        assert "v_fetch" in loop and "v_prefetch" in loop and "v_prefetch" not in before

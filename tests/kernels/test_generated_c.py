@@ -98,7 +98,13 @@ def test_zig_builds_for_this_host_and_for_arm(target):
 
 @pytest.mark.qemu
 @pytest.mark.toolchains
-@pytest.mark.parametrize("schedule", [Schedule(1, 1, 1, 1, 0), Schedule(3, 3, 3, 4096, 64)])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        Schedule(gemv_vectors=1, gemm_vectors=1, gemm_tokens=1, panel_bytes=1, prefetch=0),
+        Schedule(gemv_vectors=3, gemm_vectors=3, gemm_tokens=3, panel_bytes=4096, prefetch=64),
+    ],
+)
 @pytest.mark.parametrize("target", ["avx2", "neon-i8mm"])
 def test_a_schedule_changes_only_the_rounding(target, schedule):
     check_layout(layout_named("Q4_1:16:8", target), target, schedule=schedule)

@@ -56,7 +56,11 @@ def test_every_default_kernel_is_well_formed(target):
 @pytest.mark.parametrize("target", VECTOR_TARGETS)
 def test_a_panel_of_one_block(target):
     """So that later panels add to the results of earlier ones."""
-    check_all_three(layout_named("Q4_1", target), target, schedule=Schedule(2, 1, 2, 1, 64))
+    check_all_three(
+        layout_named("Q4_1", target),
+        target,
+        schedule=Schedule(gemv_vectors=2, gemm_vectors=1, gemm_tokens=2, panel_bytes=1, prefetch=64),
+    )
 
 
 @pytest.mark.qemu
@@ -69,7 +73,12 @@ def test_integer_scales(format, target):
 @pytest.mark.parametrize("target", ["neon-dotprod", "avx2"])
 def test_tokens_may_be_gathered_and_scattered(target):
     layout = layout_named("Q4_1", target)
-    program, case = generate(layout, target, Schedule(1, 1, 2, 1, 0)).program, Case(layout, layout.rows, 64, MANY)
+    program, case = (
+        generate(
+            layout, target, Schedule(gemv_vectors=1, gemm_vectors=1, gemm_tokens=2, panel_bytes=1, prefetch=0)
+        ).program,
+        Case(layout, layout.rows, 64, MANY),
+    )
     order = np.random.default_rng(0).permutation(MANY)
     act, y = np.zeros(run(program, "act_size", MANY, case.k), np.uint8), np.zeros((MANY, case.rows), np.float32)
     run(program, "quantize", act, case.x, case.k, order, MANY, case.k)

@@ -130,10 +130,19 @@ def test_a_layout_without_any_order_is_right_and_moves_its_bits_by_table():
 
 @pytest.mark.slow
 def test_neither_a_schedule_nor_a_format_puts_a_panel_past_the_stack():
-    source = generate(layout_named("Q8_0", "avx2"), "avx2", Schedule(1, 1, 1, 1 << 30, 0)).source
+    source = generate(
+        layout_named("Q8_0", "avx2"),
+        "avx2",
+        Schedule(gemv_vectors=1, gemm_vectors=1, gemm_tokens=1, panel_bytes=1 << 30, prefetch=0),
+    ).source
     assert int(re.search(r"uint8_t panel\[(\d+)\]", source)[1]) < 100_000
     wide = shorthand_of(*FORMATS["greatest_block"], rows=8)
-    assert "stack" in generate(wide, "avx512-vnni", Schedule(1, 8, 1, 0, 0)).warnings[0]
+    assert (
+        "stack"
+        in generate(
+            wide, "avx512-vnni", Schedule(gemv_vectors=1, gemm_vectors=8, gemm_tokens=1, panel_bytes=0, prefetch=0)
+        ).warnings[0]
+    )
 
 
 @pytest.mark.qemu

@@ -28,7 +28,7 @@ CASES = [
     ("Q4_K", "avx512-vnni", "clang"),
     ("Q8_0", "avx512-vnni", "gcc"),
 ]
-# Streams, prefetch, its level, panel and slab: from less than any unit to more than there is room for.
+# Streams, prefetch, its level, panel and L2 block: from less than any unit to more than there is room for.
 ACCESSES = [(1, 0, 1, 1, 1), (2, 512, 2, 4096, 1 << 30), (4, 1 << 20, 1, 1 << 30, 20_000), (3, 64, 2, 20_000, 100_000)]
 
 
@@ -143,4 +143,7 @@ def test_nothing_is_rounded_where_that_gains_nothing(format, target):
 def test_load_and_compile_take_it(cli, tmp_path):
     check_kernels(load("q4k_x4.layout", fast=True))
     result = cli("compile", "q4k_x4.layout", "--fast", "--target", "neon-dotprod", "--target", "portable")
-    assert "int8" in result.stdout and "sweep_rounded" in (tmp_path / "generated/neon-dotprod/q4k_x4.c").read_text()
+    assert (
+        "int8" in result.stdout
+        and "rounded_gemm_microkernel" in (tmp_path / "generated/neon-dotprod/q4k_x4.c").read_text()
+    )

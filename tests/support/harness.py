@@ -45,7 +45,7 @@ Facts = namedtuple("Facts", "abi tile_rows block_size block_bytes token_group ro
 
 
 class Activations(np.ndarray):
-    """Marks the bytes that must be aligned to 64."""
+    """Bytes that must be aligned to 64."""
 
 
 @cache

@@ -167,23 +167,23 @@ def check_descriptor(machine):
     x = np.full((tokens + 2, k + 5), np.nan, np.float32)
     x[x_index, :k] = case.x
     ranges = (slice(0, cut), slice(cut, tokens))
-    parts = [
+    quantised = [
         machine.call("wide_quantize", machine.blank_activations(len(index), k), x, k + 5, index, len(index), k)
         for index in (x_index[each] for each in ranges)
     ]
-    act = np.concatenate(parts).view(type(parts[0]))
-    assert len(parts[0]) % 64 == 0 and len(act) == machine.call("wide_act_size", tokens, k)
+    act = np.concatenate(quantised).view(type(quantised[0]))
+    assert len(quantised[0]) % 64 == 0 and len(act) == machine.call("wide_act_size", tokens, k)
 
     untouched, stride = np.float32(-7), rows + 3
     blank = np.full((tokens + 2, stride), untouched)
     whole = machine.call("wide_matmul", blank, stride, y_index, case.packed, act, rows, tokens, k)
     in_order = machine.call("matmul", blank, stride, case.packed, act, rows, tokens, k)
     pieces = blank.copy()
-    for some_tokens, part in zip(ranges, parts, strict=True):
+    for some_tokens, its_act in zip(ranges, quantised, strict=True):
         for start, stop in ((0, layout.rows), (layout.rows, rows)):
             index, weights = y_index[some_tokens], case.packed[start:stop]
             pieces.reshape(-1)[start:] = machine.call(
-                "wide_matmul", pieces.reshape(-1)[start:], stride, index, weights, part, len(weights), len(index), k
+                "wide_matmul", pieces.reshape(-1)[start:], stride, index, weights, its_act, len(weights), len(index), k
             )
     for what, y, index in (("indices", whole, y_index), ("ranges", pieces, y_index), ("stride", in_order, None)):
         written = np.arange(tokens) if index is None else index

@@ -180,11 +180,11 @@ class _CodebookFormatMaker(_FormatMaker):
         return text
 
     def _codebook(self, levels, most_bits, gaps=True):
-        """Mostly a row for each run of weights. Else its numbers lie far apart, and some weights lie outside it."""
+        """Mostly a row for each chunk of weights. Else its numbers lie far apart, and some weights lie outside it."""
         rng, bits = self.rng, self.rng.randint(1, most_bits)
         if rng.random() < 0.75 or not gaps:
-            run = rng.randint(1, 4)
-            digits, column, width = range(run, self.k_digits), f"k{run - 1}:0", 1 << run
+            chunk_digits = rng.randint(1, 4)
+            digits, column, width = range(chunk_digits, self.k_digits), f"k{chunk_digits - 1}:0", 1 << chunk_digits
         else:
             digits, column, width = range(self.k_digits - 2), f"k{self.k_digits - 1}:{self.k_digits - 2} - 1", 2
         index = self._array("u", bits, digits)
@@ -193,14 +193,14 @@ class _CodebookFormatMaker(_FormatMaker):
 
 
 def random_layout(rng, format, rows, name):
-    """Cuts each array along bits and digits, then shuffles the parts and nests those that share digits."""
+    """Cuts each array along bits and digits, then shuffles the pieces and nests those that share digits."""
     row_digits = [f"r{digit}" for digit in range(rows.bit_length() - 1)]
-    parts = [
-        part
+    pieces = [
+        piece
         for array in format.arrays
-        for part in _cut(rng, array, row_digits + [f"k{digit}" for digit in array.digits])
+        for piece in _cut(rng, array, row_digits + [f"k{digit}" for digit in array.digits])
     ]
-    sections = "".join(f"  part{number}: {item};\n" for number, item in enumerate(_arrange(rng, parts)))
+    sections = "".join(f"  part{number}: {item};\n" for number, item in enumerate(_arrange(rng, pieces)))
     return f"layout {name} of {format.name} rows {rows} {{\n{sections}}}\n"
 
 
@@ -214,11 +214,11 @@ def _cut(rng, array, digits):
             yield f"{array.name}{pin}.{high - 1}:{low}{xor}", [digit for digit in digits if digit != pinned]
 
 
-def _arrange(rng, parts):
-    parts = rng.sample(parts, len(parts))
-    while parts:
+def _arrange(rng, pieces):
+    pieces = rng.sample(pieces, len(pieces))
+    while pieces:
         count = rng.choice([1, 1, 2, 3])
-        group, parts = parts[:count], parts[count:]
+        group, pieces = pieces[:count], pieces[count:]
         shared = [digit for digit in group[0][1] if all(digit in digits for _, digits in group) and rng.random() < 0.7]
         inner = [_repeated(rng, [d for d in digits if d not in shared], piece) for piece, digits in group]
         yield _repeated(rng, shared, f"{{ {' '.join(inner)} }}")

@@ -12,36 +12,40 @@ from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector import microkernels
 from layoutc.compiler.vector.block import BlockGraph, outputs_of, resumed_sums, sum_variable
-from layoutc.compiler.vector.lanes import DotStep, Lanes, Slot, group_pointer
+from layoutc.compiler.vector.lanes import Accumulator, DotStep, Lanes, group_pointer
 from layoutc.compiler.vector.panel import FROM_PANEL
 from layoutc.compiler.vector.plan import RUN
 from layoutc.compiler.vector.rounding import RoundedPanel, blocks_of_run
 
-_TURN = 64  # weights of a row in one turn of the inner loop, where a block is long enough to divide
+_ITERATION_WEIGHTS = 64  # weights of a row in one iteration of the inner loop, where a block is long enough to divide
 _VALUES = Variable("values", Type.INPUT, READS_WEIGHTS)
 
 
-def sweep_rounded(panel: RoundedPanel) -> Function:
+def rounded_gemm_microkernel(panel: RoundedPanel) -> Function:
     plan, kernel, body = panel.plan, panel.kernel, Body()
-    # The panel's scales make up for the origin's small steps, so the sums over all runs are of their true size.
-    lanes = Lanes(Graph(plan.isa), plan, replace(kernel, from_origin=False), range(kernel.vectors))
+    # The panel's scales make up for the magic bias's small steps, so the sums over all runs are of their true size.
+    lanes = Lanes(Graph(plan.isa), plan, replace(kernel, magic_biased=False), range(kernel.vectors))
     totals = _add_up_run(body, panel, lanes)
-    sums = {sum_variable(lanes, slot): _scaled(panel, lanes, slot, total) for slot, total in totals.items()}
-    turn = microkernels.Turn(body.statements, sums, plan.run_blocks, panel.run_bytes)
+    sums = {sum_variable(lanes, acc): _scaled(panel, lanes, acc, total) for acc, total in totals.items()}
+    iteration = microkernels.Iteration(body.statements, sums, plan.run_blocks, panel.run_bytes)
     block = BlockGraph([], {}, outputs_of(lanes), resumed_sums(lanes))
-    return microkernels.sweep("sweep_rounded", plan, kernel, block, turn)
+    return microkernels.over_panel("rounded_gemm_microkernel", plan, kernel, block, iteration)
 
 
-def _add_up_run(body: Body, panel: RoundedPanel, outer: Lanes) -> dict[Slot, Variable]:
+def _add_up_run(body: Body, panel: RoundedPanel, outer: Lanes) -> dict[Accumulator, Variable]:
     plan, kernel, activations = panel.plan, panel.kernel, panel.plan.activations
     size = activations.block_size
     if size < RUN:
-        length, turns, stride = size, blocks_of_run(plan), activations.block_bytes
+        length, iterations, stride = size, blocks_of_run(plan), activations.block_bytes
     else:
-        length, turns, stride = _TURN, size // _TURN, activations.byte(_TURN)
+        length, iterations, stride = (
+            _ITERATION_WEIGHTS,
+            size // _ITERATION_WEIGHTS,
+            activations.byte(_ITERATION_WEIGHTS),
+        )
     build = Graph(plan.isa)
     lanes = Lanes(build, plan, kernel, range(kernel.vectors), _within_run)
-    totals = {slot: Variable(lanes.name("total", slot), Type.INTS, READS_TOKENS) for slot in lanes.slots}
+    totals = {acc: Variable(lanes.name("total", acc), Type.INTS, READS_TOKENS) for acc in lanes.accumulators}
 
     def operands(k: int, vector: int) -> list[Value]:  # loaded singly: pairs take more of a core's dispatch
         return [build("load_again", Address(_VALUES, panel.value(k, vector, half))) for half in panel.halves]
@@ -49,35 +53,35 @@ def _add_up_run(body: Body, panel: RoundedPanel, outer: Lanes) -> dict[Slot, Var
     steps = [DotStep(partial(operands, k), activations.byte(k), kernel.chunk) for k in range(0, length, kernel.chunk)]
     nexts = lanes.wide_sums(totals, steps)
     sequence = Sequencer(build.needed_for(nexts.values()))
-    with body.loop("turn", 0, turns, unroll=1) as loop:
+    with body.loop("iteration", 0, iterations, unroll=1) as loop:
         body.add(sequence.statements)
-        for slot, total in totals.items():
-            loop.reduce(total, _start(panel, outer, slot), sequence.expression(nexts[slot]))
+        for acc, total in totals.items():
+            loop.reduce(total, _start(panel, outer, acc), sequence.expression(nexts[acc]))
         for group in plan.groups(kernel):
             loop.reduce(_within_run(group), group_pointer(group), Address(_within_run(group), stride))
         loop.reduce(_VALUES, Address(FROM_PANEL, panel.first_value), Address(_VALUES, panel.bytes_of(length)))
     return totals
 
 
-def _start(panel: RoundedPanel, lanes: Lanes, slot: Slot) -> Expression:
+def _start(panel: RoundedPanel, lanes: Lanes, acc: Accumulator) -> Expression:
     if sums := panel.plan.run_sums:
-        return lanes.of_tokens(slot, panel.plan.activations.word(sums, 0))
-    if panel.kernel.from_origin:  # a load takes no slot of a vector pipe
+        return lanes.of_tokens(acc, panel.plan.activations.word(sums, 0))
+    if panel.kernel.magic_biased:  # a load takes no issue slot of a vector pipe
         return apply("load_again", struct.pack("<f", MAGIC_BIAS) * panel.plan.isa.lanes)
     return apply("zero")
 
 
-def _scaled(panel: RoundedPanel, lanes: Lanes, slot: Slot, total: Variable) -> Value:
-    """The slot's next sum over all runs."""
-    place = panel.scale(slot)
+def _scaled(panel: RoundedPanel, lanes: Lanes, acc: Accumulator, total: Variable) -> Value:
+    """The accumulator's next sum over all runs."""
+    place = panel.scale(acc)
     of_rows = apply("as_floats", apply("load", Address(FROM_PANEL, place)))
-    if panel.kernel.from_origin:
-        origin = apply("as_floats", apply("load_again", Address(FROM_PANEL, place + panel.plan.isa.vector_bytes)))
-        value = apply("float_multiply_add", origin, apply("as_floats", total), of_rows)
+    if panel.kernel.magic_biased:
+        bias = apply("as_floats", apply("load_again", Address(FROM_PANEL, place + panel.plan.isa.vector_bytes)))
+        value = apply("float_multiply_add", bias, apply("as_floats", total), of_rows)
     else:
         value = apply("float_multiply", apply("to_floats", total), of_rows)
-    of_tokens = apply("as_floats", lanes.of_tokens(slot, panel.plan.activations.scale(0)))
-    return apply("float_multiply_add", sum_variable(lanes, slot), value, of_tokens)
+    of_tokens = apply("as_floats", lanes.of_tokens(acc, panel.plan.activations.scale(0)))
+    return apply("float_multiply_add", sum_variable(lanes, acc), value, of_tokens)
 
 
 def _within_run(group: int) -> Variable:
