@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from layoutc.compiler.ir.dots import add_products, operand_register, sum_register
 from layoutc.compiler.ir.memory import Bytes, Pointer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import Dot, VectorIsa
@@ -43,8 +44,8 @@ class Operation:
     result: Type
     words: str
     meaning: _Meaning  # takes the bytes in a register, then the arguments
-    c: str | None  # unless the target spells it
-    precedence: int  # if `c` is an infix operator
+    c: str | None = None  # unless the target spells it
+    precedence: int = 0  # if `c` is an infix operator
 
 
 def _declare(signature: str, words: str, meaning: _Meaning, c: str | None = None, precedence: int = 0) -> Operation:
@@ -416,28 +417,14 @@ def operations_of(isa: VectorIsa) -> Mapping[str, Operation]:
 
 
 def _operations_of_dot(dot: Dot) -> Iterator[Operation]:
-    sums, immediate = "narrow" if dot.narrow else "ints", ", n: immediate" * dot.by_lane
-    weights = f"{'unsigned ' * dot.unsigned_weights}w [{dot.weights}]"
-    words = f"{dot.mnemonic}: lanes [{dot.sums}] from {weights} and x [{dot.activations}]"
-    lanes = "i2" if dot.narrow else "i4"
-    products = partial(_products, dot, lanes)
-    adding = _lanes(lanes, lambda total, *arguments: total + products(*arguments))
-    yield _declare(f"{dot.adding}(sum: {sums}, w x: ints{immediate}) {sums}", words, adding)
+    sums = sum_register(dot.sum_type)
+    operands = {"w": operand_register(dot.weight_type), "x": operand_register(dot.activation_type)}
+    if dot.by_lane:
+        operands["n"] = Type.IMMEDIATE
+    words = (
+        f"{dot.mnemonic}: {dot.sum_type} [{dot.sums}] "
+        f"from {dot.weight_type} w [{dot.weights}] and {dot.activation_type} x [{dot.activations}]"
+    )
+    yield Operation(dot.adding, {"sum": sums, **operands}, sums, words, _plain(partial(add_products, dot)))
     if dot.first:
-        yield _declare(f"{dot.operation}(w x: ints{immediate}) {sums}", words, _lanes(lanes, products))
-
-
-def _products(dot: Dot, lanes: str, w: Any, x: Any, n: int = 0) -> Any:
-    """Each digit is an axis of two, after one for 128-bit lanes. The immediate is an operand that is 1 in lane n."""
-    immediate = " ".join(digit for digit in dot.activations.split() if digit[0] == "n")
-    every = sorted({*dot.weights.split(), *dot.activations.split()})
-
-    def axes(digits: str) -> list[Any]:
-        return [..., *(every.index(digit) for digit in reversed(digits.split()))]
-
-    def operand(values: Any, digits: str) -> tuple[Any, list[Any]]:
-        return values.astype("i4").reshape(-1, *[2] * len(digits.split())), axes(digits)
-
-    weights, picked = w.view("u1" if dot.unsigned_weights else "i1"), np.arange(1 << len(immediate.split())) == n
-    operands = (*operand(weights, dot.weights), *operand(x.view("i1"), dot.activations), *operand(picked, immediate))
-    return np.einsum(*operands, axes(dot.sums)).astype(lanes).ravel()
+        yield Operation(dot.operation, operands, sums, words, _plain(partial(add_products, dot, None)))

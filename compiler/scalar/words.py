@@ -90,9 +90,9 @@ class _RowMaker:
         return halves if sum(word.cost for word in halves) <= whole.cost else [whole]
 
     def _word(self, start: int, size: int) -> Word:
-        span = slice(8 * start, 8 * (start + size))
+        its_bits = slice(8 * start, 8 * (start + size))
         spans: dict[tuple[int, int], _Bits] = defaultdict(list)
-        for bit, origin in enumerate(self.origin[span]):
+        for bit, origin in enumerate(self.origin[its_bits]):
             if origin != ZERO:
                 row, source = divmod(origin, 8 * self.source_bytes)
                 spans[row, bit - source].append((source, bit))
@@ -101,7 +101,7 @@ class _RowMaker:
             for bits in self._loadable(span):
                 self._join(groups, row, bits)
         loads = [self._load(row, bits) for row, bits in groups]
-        flip = sum(1 << bit for bit, flipped in enumerate(self.flip[span]) if flipped)
+        flip = sum(1 << bit for bit, flipped in enumerate(self.flip[its_bits]) if flipped)
         recipe = Recipe(size, tuple(extract for extract, _ in loads), flip)
         return Word(recipe, (Place(self.row, start), *(place for _, place in loads)))
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from layoutc.compiler.schedule import Schedule
+from layoutc.compiler.targets.element_types import ElementType
 from layoutc.compiler.targets.target import ArmFeature, AttentionTarget, Dot, Target, VectorIsa, butterfly_spelling
 
 _PRELUDE = """\
@@ -151,6 +152,7 @@ _SMLAL = Dot(
     " vmlal_high_s8((sum).val[1], S8(w), S8(x))}}",
     first="(narrow){{vmull_s8(vget_low_s8(S8(w)), vget_low_s8(S8(x))), vmull_high_s8(S8(w), S8(x))}}",
     sums="k1 r0 r1",
+    sum_type=ElementType.I16,
     cost=2,
 )
 _SDOT = Dot("SDOT", "dot", "vdotq_s32(sum, S8(w), S8(x))")

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Literal, NamedTuple, TypeVar
 
 from layoutc.compiler.schedule import Schedule
+from layoutc.compiler.targets.element_types import ElementType
 
 Option = TypeVar("Option")
 
@@ -29,11 +31,12 @@ class ArmFeature(NamedTuple):
 
 @dataclass(frozen=True)
 class Dot:
-    """An instruction that multiplies bytes of weights by bytes of activations, and adds the products to sums.
+    """An instruction that multiplies weights by activations, and adds the products to sums.
 
-    Each of its three registers is described by what the binary digits of a lane's number stand for, lowest first,
-    within 16 bytes: digits of k, of the row (r), of the token (t), or of the instruction's immediate (n). Its meaning
-    follows: lanes are multiplied where their digits agree, and a digit that the sums lack is summed over.
+    Each of its three registers has an element type, and digits that say what the bits of an element's number stand
+    for, lowest first, within a 128-bit lane: digits of k, of the row (r), of the token (t), or of the instruction's
+    immediate (n). Its meaning follows: elements are multiplied where their digits agree, and a digit that the sums
+    lack is summed over.
     """
 
     mnemonic: str
@@ -42,9 +45,23 @@ class Dot:
     weights: str = "k0 k1 r0 r1"
     activations: str = "k0 k1 r0 r1"
     sums: str = "r0 r1"
-    unsigned_weights: bool = False
+    weight_type: ElementType = ElementType.I8
+    activation_type: ElementType = ElementType.I8
+    sum_type: ElementType = ElementType.I32
     cost: float = 1
     first: str | None = None  # spells it without sums to add to, if that is cheaper than clearing them
+
+    def __post_init__(self) -> None:
+        registers = (
+            (self.weights, self.weight_type),
+            (self.activations, self.activation_type),
+            (self.sums, self.sum_type),
+        )
+        for digits, element in registers:
+            if element.bits << len(digits.split()) != 128:
+                raise ValueError(f"{self.mnemonic}: {element} [{digits}] is not one 128-bit lane")
+            if element.is_float != self.sum_type.is_float:
+                raise ValueError(f"{self.mnemonic}: {element} cannot be summed as {self.sum_type}")
 
     @cached_property
     def tokens(self) -> int:
@@ -56,9 +73,18 @@ class Dot:
         return 1 << self.weights.count("k")
 
     @cached_property
+    def products_per_sum(self) -> int:
+        """That one instruction adds to each sum."""
+        return self.depth >> self.sums.count("k")
+
+    @cached_property
+    def unsigned_weights(self) -> bool:
+        return self.weight_type.kind == "unsigned"
+
+    @cached_property
     def narrow(self) -> bool:
         """Its sums have 16 bits, and must be widened before they overflow."""
-        return len(self.sums.split()) == 3
+        return self.sum_type is ElementType.I16
 
     @cached_property
     def by_lane(self) -> bool:
@@ -99,19 +125,23 @@ class VectorIsa:
         possible = {option: needs for option, needs in options.items() if needs.keys() <= self.spellings.keys()}
         return min(possible, key=lambda option: sum(costs.get(name, 1) * n for name, n in possible[option].items()))
 
-    def cheapest_dot(self, most_tokens: int, most_depth: int) -> Dot:
-        fitting = (dot for dot in self.dots if dot.tokens <= most_tokens and dot.depth <= most_depth)
+    def dots_for(self, activations: ElementType) -> tuple[Dot, ...]:
+        return tuple(dot for dot in self.dots if dot.activation_type is activations)
+
+    def cheapest_dot(self, most_tokens: int, most_depth: int, activations: ElementType = ElementType.I8) -> Dot:
+        fitting = (dot for dot in self.dots_for(activations) if dot.tokens <= most_tokens and dot.depth <= most_depth)
         return min((dot for dot in fitting if not dot.by_lane), key=lambda dot: dot.cost / dot.tokens)
 
     def by_lane(self, plain: Dot) -> Dot | None:
         """The same instruction in a form that saves repeating the activations."""
-        alike = (dot for dot in self.dots if (dot.weights, dot.sums) == (plain.weights, plain.sums))
+        shape = attrgetter("weights", "weight_type", "sums", "sum_type")
+        alike = (dot for dot in self.dots_for(plain.activation_type) if shape(dot) == shape(plain))
         return next((dot for dot in alike if dot.by_lane), None)
 
     @property
     def chunk(self) -> int:
-        """How many weights of a row should lie side by side."""
-        return max(dot.depth for dot in self.dots)
+        """How many quantised weights of a row should lie side by side."""
+        return max(dot.depth for dot in self.dots_for(ElementType.I8))
 
 
 def butterfly_spelling(lanes: int) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from layoutc.compiler.schedule import Schedule
+from layoutc.compiler.targets.element_types import ElementType
 from layoutc.compiler.targets.target import (
     AttentionTarget,
     Dot,
@@ -238,7 +239,8 @@ _VPMADDUBSW = Dot(
     "in_order(_mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x)))",
     first="_mm256_maddubs_epi16(w, x)",
     sums="k1 r0 r1",
-    unsigned_weights=True,
+    weight_type=ElementType.U8,
+    sum_type=ElementType.I16,
     cost=2,
 )
 _AVX2_ISA = VectorIsa(
@@ -255,14 +257,14 @@ _AVX2_ISA = VectorIsa(
 )
 _AVX_VNNI_ISA = replace(
     _AVX2_ISA,
-    dots=(Dot("VPDPBUSD", "dot", "_mm256_dpbusd_avx_epi32(sum, w, x)", unsigned_weights=True),),
+    dots=(Dot("VPDPBUSD", "dot", "_mm256_dpbusd_avx_epi32(sum, w, x)", weight_type=ElementType.U8),),
     integer_scales=False,
     others=_spell(256, _SPELLINGS_256 | _VNNI | {"short_dot_add": "$dpwssd_avx_epi32(sum, a, b)"}),
 )
 _AVX512_ISA = VectorIsa(
     vector_bytes=64,
     registers=32,
-    dots=(Dot("VPDPBUSD", "dot", "_mm512_dpbusd_epi32(sum, w, x)", unsigned_weights=True),),
+    dots=(Dot("VPDPBUSD", "dot", "_mm512_dpbusd_epi32(sum, w, x)", weight_type=ElementType.U8),),
     accumulators=8,
     gemv_tokens=(1, 2, 4, 8),
     integer_scales=False,

@@ -63,9 +63,9 @@ def _term_text(kernel: Microkernel, term: DotTerm | SumTerm) -> Iterator[str]:
     if isinstance(term, SumTerm):
         yield f"sum over {describe(factoring.inner)}: from the quantiser"
     else:
-        width = (
-            f"16 bits, widened after at most {_counted(term.narrow_steps, 'step')}" if kernel.dot.narrow else "32 bits"
-        )
+        width = f"{kernel.dot.sum_type.bits} bits"
+        if kernel.dot.narrow:
+            width += f", widened after at most {_counted(term.narrow_steps, 'step')}"
         operand = _operand_text(term.operand, term.bias)
         bias = (
             f", {'plus' if term.bias > 0 else 'minus'} {abs(term.bias)} times the activations' sum"

@@ -395,12 +395,12 @@ class _TermPlanner:
         magnitude = max(abs(bound - bias) for bound in operand.bounds)
         true_magnitude = max(map(abs, operand.bounds))
         factoring = self._factoring(term, max(magnitude, true_magnitude), self.isa.integer_scales)
-        narrow_steps = _narrow_steps(magnitude)
+        narrow_steps = self._narrow_steps(magnitude)
         steps = (1 << len(factoring.inner)) // 4
         term_for = partial(DotTerm, factoring, operand, bias, sign_trick=sign_trick, narrow_steps=narrow_steps)
         start = Sums("words", factoring.outer, factoring.middle, bias)
         widened = self._scales_while_widening() and self.chunk == self.dot.depth
-        if widened and not sign_trick and narrow_steps < steps <= _narrow_steps(true_magnitude):
+        if widened and not sign_trick and narrow_steps < steps <= self._narrow_steps(true_magnitude):
             # With the bias back in them from the start, the 16-bit sums may wrap on the way, but end in range.
             yield term_for(replace(start, encoding="pairs"), narrow_steps=steps, summing=Summing.WIDENED)
         elif factoring.scale is None:
@@ -433,12 +433,13 @@ class _TermPlanner:
                 options[SumTerm(exact, Sums("shorts", exact.outer, exact.middle), 0)] = {"short_dot_add": 1 / 2}
             fits_planes = largest_sum <= (127 << PLANE_SHIFT) and scale.bounds[1] <= 127
             if fits_planes and not self.dot.unsigned_weights and (1 << len(exact.middle)) >= 4 * self.group:
-                steps = _narrow_steps(max(map(abs, scale.bounds)))
+                steps = self._narrow_steps(max(map(abs, scale.bounds)))
                 options[SumTerm(exact, Sums("planes", exact.outer, exact.middle), steps)] = {self.dot.adding: 2 / 4}
         in_floats = self._factoring(term, 1, False)
         options[SumTerm(in_floats, Sums("floats", in_floats.outer, ()), 0)] = {"to_floats": 1, "float_multiply_add": 1}
         return self.isa.cheapest(options)
 
-
-def _narrow_steps(magnitude: int) -> int:
-    return INT16_MAX // (2 * max(magnitude, 1) * ACTIVATION_MAX)
+    def _narrow_steps(self, magnitude: int) -> int:
+        """How many instructions a sum survives, with weights of this size."""
+        largest_step = self.dot.products_per_sum * max(magnitude, 1) * ACTIVATION_MAX
+        return self.dot.sum_type.greatest // largest_step

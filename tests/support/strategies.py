@@ -195,12 +195,12 @@ class _CodebookFormatMaker(_FormatMaker):
 def random_layout(rng, format, rows, name):
     """Cuts each array along bits and digits, then shuffles the pieces and nests those that share digits."""
     row_digits = [f"r{digit}" for digit in range(rows.bit_length() - 1)]
-    pieces = [
-        piece
+    pairs = [
+        pair
         for array in format.arrays
-        for piece in _cut(rng, array, row_digits + [f"k{digit}" for digit in array.digits])
+        for pair in _cut(rng, array, row_digits + [f"k{digit}" for digit in array.digits])
     ]
-    sections = "".join(f"  part{number}: {item};\n" for number, item in enumerate(_arrange(rng, pieces)))
+    sections = "".join(f"  part{number}: {item};\n" for number, item in enumerate(_arrange(rng, pairs)))
     return f"layout {name} of {format.name} rows {rows} {{\n{sections}}}\n"
 
 
@@ -214,11 +214,11 @@ def _cut(rng, array, digits):
             yield f"{array.name}{pin}.{high - 1}:{low}{xor}", [digit for digit in digits if digit != pinned]
 
 
-def _arrange(rng, pieces):
-    pieces = rng.sample(pieces, len(pieces))
-    while pieces:
+def _arrange(rng, pairs):
+    pairs = rng.sample(pairs, len(pairs))
+    while pairs:
         count = rng.choice([1, 1, 2, 3])
-        group, pieces = pieces[:count], pieces[count:]
+        group, pairs = pairs[:count], pairs[count:]
         shared = [digit for digit in group[0][1] if all(digit in digits for _, digits in group) and rng.random() < 0.7]
         inner = [_repeated(rng, [d for d in digits if d not in shared], piece) for piece, digits in group]
         yield _repeated(rng, shared, f"{{ {' '.join(inner)} }}")
