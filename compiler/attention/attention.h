@@ -7,7 +7,7 @@
 /* The descriptor of generated attention, for callers that own threads, such as the llama.cpp bridge.
    It may change between releases: check `abi` first. */
 
-/* Rows that each lie in one piece. Strides count bytes. */
+/* Rows that are each contiguous. Strides count bytes. */
 struct layoutc_rows {
     const void *data;
     int64_t stride, head_stride, stream_stride;
@@ -15,7 +15,8 @@ struct layoutc_rows {
 
 /* For each stream, token and head: out = softmax(cap(scale * query . key) + slope * mask) . value, over the cells.
    A cell that a mask of minus infinity hides from a query changes no bit of its result, whatever it holds, and one that
-   is hidden from every query is never read. A query that sees none gives zeros. */
+   is hidden from every query is never read. A query that sees none gives zeros.
+   A stream is llama.cpp's: one of several separate KV caches, with the tokens that attend to it. */
 struct layoutc_attention_problem {
     int64_t streams, tokens, heads, cells;
     int64_t cache_streams, cache_heads; /* they divide `streams` and `heads`, and neighbours share one */

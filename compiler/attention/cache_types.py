@@ -11,7 +11,7 @@ from layoutc.grammars import SUFFIX, builtin_texts
 if TYPE_CHECKING:
     from layoutc.compiler.model import Layout
 
-PIECE = 32  # the values of a cell that a kernel decodes at once
+PIECE = 32  # the values of a cell that a kernel unpacks at once
 
 
 class CacheTypes(NamedTuple):

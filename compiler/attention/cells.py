@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import reduce
 
 from layoutc.compiler.attention.cache_types import PIECE
-from layoutc.compiler.attention.plan import has_blocks
+from layoutc.compiler.attention.plan import has_blocks, piece_start
 from layoutc.compiler.ir.graph import Graph
-from layoutc.compiler.ir.nodes import Address, Index, Node, Value, minimum
+from layoutc.compiler.ir.nodes import Address, Index, Node, Value
 from layoutc.compiler.ir.operations import LANE128
 from layoutc.compiler.model import Array, Factor, Layout, Term
 from layoutc.compiler.targets.target import VectorIsa
@@ -19,10 +19,10 @@ _LOADS = {"f16": "load_halves", "bf16": "load_bfloats", "f32": "load"}
 _BROADCASTS = {"f16": "broadcast_half", "f32": "broadcast_float"}
 
 
-def piece_offset(layout: Layout, slot: Index, size: Index) -> Index:
-    """Where the piece that starts at this slot lies, in a row of `size` values."""
+def piece_offset(layout: Layout, dim: Index, size: Index) -> Index:
+    """Where the piece that starts at this dim lies, in a row of `size` values."""
     piece_bytes = layout.format.block_bytes
-    return slot // PIECE * piece_bytes if has_blocks(layout) else minimum(slot, size - PIECE) * (piece_bytes // PIECE)
+    return dim // PIECE * piece_bytes if has_blocks(layout) else piece_start(dim, size) * (piece_bytes // PIECE)
 
 
 class Cells(Factors):
@@ -45,11 +45,14 @@ class Cells(Factors):
         assert total is not None
         return total
 
-    def integers(self, bias: int, parts: Sequence[tuple[int, int]]) -> Value:
-        """The factor that differs from value to value, plus `bias`. Each part takes 16 from a cell, from some k on."""
+    def integers(self, bias: int, sources: Sequence[tuple[int, int]]) -> Value:
+        """The factor that differs from value to value, plus `bias`.
+
+        Each 128-bit lane takes 16 values from its source: a cell, and the first k.
+        """
         (factor,) = (each for term in self.layout.format.terms for each in term.factors if each.array.per_weight)
         assert fits_byte(factor), "a cache type's integers fit a byte"
-        return self.bytes_of(factor, -bias, [Element(cell, k + each) for cell, k in parts for each in range(LANE128)])
+        return self.bytes_of(factor, -bias, [Element(cell, k + each) for cell, k in sources for each in range(LANE128)])
 
     def block_scales(self, cells: Sequence[int]) -> list[Value]:
         """The rest of each term, first of the one that has `integers`. The cells share the lanes evenly."""
@@ -103,11 +106,11 @@ class Cells(Factors):
         by_bits: dict[int, list[Field]] = defaultdict(list)
         for field in fields:
             by_bits[max(field.masks)].append(field)
-        parts = []
+        registers = []
         for bits, alike in by_bits.items():
             single = bits.bit_count() == 1 and len(alike) > 2 and all({*each.masks} <= {0, bits} for each in alike)
-            parts.append(self._spread(alike, bits.bit_length() - 1) if single else super().combined(alike))
-        return reduce(lambda a, b: self.build("or", a, b), parts)
+            registers.append(self._spread(alike, bits.bit_length() - 1) if single else super().combined(alike))
+        return reduce(lambda a, b: self.build("or", a, b), registers)
 
     def _spread(self, fields: Sequence[Field], bit: int) -> Value:
         """Adding 128 - mask to a masked byte carries its bit to the top, whichever it was."""

@@ -6,7 +6,7 @@ from layoutc.words import plural, table
 
 
 def plan_text(plan: AttentionPlan) -> str:
-    head = ["Kernel", "Rows", "Lanes hold", "Cells are decoded", "Sums for scores", "Cells a tile"]
+    head = ["Kernel", "Rows", "Lanes hold", "Cells are unpacked", "Sums for scores", "Cells a tile"]
     blocked = [name for name, layout in (("keys", plan.key), ("values", plan.value)) if has_blocks(layout)]
     lines = [
         f"A row is one token's query for one head. A register holds {plan.target.isa.lanes} floats.",
@@ -27,11 +27,11 @@ def _arithmetic(plan: AttentionPlan) -> str:
 
 
 def _row(kernel: Kernel) -> list[str]:
-    if kernel.many:
-        lanes, decoded, registers = "rows", "into a panel", kernel.rows // kernel.lanes
+    if kernel.is_prefill:
+        lanes, unpacked, registers = "rows", "into a panel", kernel.rows // kernel.lanes
     else:
-        lanes, decoded, registers = "a cell's values", "in registers", kernel.rows
+        lanes, unpacked, registers = "a cell's values", "in registers", kernel.rows
     sums = f"{plural(kernel.cells, 'cell')} x {plural(registers, 'register')}"
-    if kernel.dots and not kernel.many:
+    if kernel.dots and not kernel.is_prefill:
         sums = f"{plural(kernel.cells, 'cell')} in {plural(kernel.cells * 4 // kernel.lanes, 'register')}"
-    return [kernel.name, str(kernel.rows), lanes, decoded, sums, str(kernel.tile)]
+    return [kernel.name, str(kernel.rows), lanes, unpacked, sums, str(kernel.tile)]

@@ -1,15 +1,15 @@
-/* Division into jobs. A row is one token's query for one head, and a span is a run of tokens that see nearly the same
+/* Division into jobs. A row is one token's query for one head, and a span is adjacent tokens that see nearly the same
    cells. A job takes a block of a span's rows, for one KV head or several, and shows them one split of the cells. */
 
 typedef const struct layoutc_attention_problem problem;
 
-#define LEAST(a, b) ((a) < (b) ? (a) : (b))
-#define MOST(a, b) ((a) > (b) ? (a) : (b))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 static int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
 static int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
 
 enum { LINE = 64, LARGEST_HEAD = 4096, LARGEST_BIAS = 32 };
-enum { MOST_ROWS = 192 };              /* more would save under 1% in decoding cells */
+enum { MOST_ROWS = 192 };              /* more would save under 1% in unpacking cells */
 enum { MOST_STATE = 256 * 1024 };      /* of a job: it stays in L2 */
 enum { LEAST_SPLIT = 256 };            /* cells; fewer do not repay merging */
 enum { JOBS_A_THREAD = 4 };            /* so that a slow core holds up the others only briefly */
@@ -25,27 +25,27 @@ static const char *refusal(problem *p) {
     return p->cap >= 0 ? NULL : "its cap is not positive";
 }
 
-static const struct kernel *const many = kernels + sizeof kernels / sizeof *kernels - 1;
+static const struct kernel *const prefill = kernels + sizeof kernels / sizeof *kernels - 1;
 
 static int64_t all_tokens(problem *p) { return p->streams * p->tokens; }
 static int64_t sharing_of(problem *p) { return p->heads / p->cache_heads; }
-static int64_t slots_of(problem *p) { return round_up(p->key_size, PIECE) + round_up(p->value_size, PIECE); }
-static int64_t most_splits(problem *p) { return MOST(p->cells / LEAST_SPLIT, 1); }
+static int64_t padded_dims(problem *p) { return round_up(p->key_size, PIECE) + round_up(p->value_size, PIECE); }
+static int64_t most_splits(problem *p) { return MAX(p->cells / LEAST_SPLIT, 1); }
 static int64_t wanted_jobs(int threads) { return threads == 1 ? 1 : threads * JOBS_A_THREAD; }
 
 static int64_t group_bytes(problem *p, const struct kernel *kernel) {
-    return kernel->queries_offset + slots_of(p) * kernel->rows * (int64_t)sizeof(float);
+    return kernel->queries_offset + padded_dims(p) * kernel->rows * (int64_t)sizeof(float);
 }
 
 static int64_t most_groups(problem *p, const struct kernel *kernel) {
-    return MOST(MOST_STATE / group_bytes(p, kernel), 1);
+    return MAX(MOST_STATE / group_bytes(p, kernel), 1);
 }
 
 static const struct kernel *kernel_for(int64_t rows) {
-    /* With more than a quarter of its lanes empty, it loses to the others. */
-    if (rows > 2 * many->rows || 4 * rows >= 3 * round_up(rows, many->rows)) return many;
+    /* With more than a quarter of its lanes empty, it loses to the decode kernels. */
+    if (rows > 2 * prefill->rows || 4 * rows >= 3 * round_up(rows, prefill->rows)) return prefill;
     const struct kernel *kernel = kernels;
-    while (kernel + 1 < many && kernel->rows < rows) kernel++;
+    while (kernel + 1 < prefill && kernel->rows < rows) kernel++;
     return kernel;
 }
 
@@ -64,22 +64,22 @@ static struct span span_from(problem *p, const bool *follows, int64_t first, int
     const int64_t its_threads = ceil_div(threads * (s.end - first), all_tokens(p));
     const int64_t its_jobs = ceil_div(wanted_jobs(threads) * (s.end - first), all_tokens(p));
 
-    /* Rows in different jobs each read the cache, so they are parted only where a thread would otherwise idle. */
+    /* Rows in different jobs each read the cache, so they are separated only where a thread would otherwise idle. */
     const int64_t together = ceil_div(s.rows, ceil_div(its_threads, p->cache_heads * most_splits(p)));
     s.kernel = kernel_for(together);
     int64_t groups = ceil_div(together, s.kernel->rows);
-    if (s.kernel == many) {
+    if (s.kernel == prefill) {
         /* Under a causal mask, a block's first token is shown the cells that only its last can see. */
         const int64_t unwasteful = sharing_of(p) * p->cells / 8, even = s.rows / ceil_div(its_jobs, p->cache_heads);
-        groups = MOST(LEAST(MOST_ROWS, LEAST(unwasteful, even)) / many->rows, 1);
+        groups = MAX(MIN(MOST_ROWS, MIN(unwasteful, even)) / prefill->rows, 1);
     }
-    groups = LEAST(groups, most_groups(p, s.kernel));
+    groups = MIN(groups, most_groups(p, s.kernel));
     s.block_rows = groups * s.kernel->rows;
     s.blocks = ceil_div(s.rows, s.block_rows);
 
-    /* With few queries memory is the limit, and the heads of a cell are neighbours there: a job takes several. */
-    const int64_t fitting = s.kernel == many ? 1 : most_groups(p, s.kernel) / groups;
-    const int64_t ranges = MOST(ceil_div(p->cache_heads, fitting), ceil_div(its_threads, s.blocks * most_splits(p)));
+    /* Memory bounds decode, and the heads of a cell are neighbours there: a job takes several. */
+    const int64_t fitting = s.kernel == prefill ? 1 : most_groups(p, s.kernel) / groups;
+    const int64_t ranges = MAX(ceil_div(p->cache_heads, fitting), ceil_div(its_threads, s.blocks * most_splits(p)));
     s.range_heads = ceil_div(p->cache_heads, ranges);
     s.ranges = ceil_div(p->cache_heads, s.range_heads);
     return s;
@@ -90,7 +90,7 @@ struct division {
 };
 
 static int64_t wanted_splits(problem *p, int64_t unsplit_jobs, int threads) {
-    return LEAST(most_splits(p), ceil_div(wanted_jobs(threads), unsplit_jobs));
+    return MIN(most_splits(p), ceil_div(wanted_jobs(threads), unsplit_jobs));
 }
 
 static struct division divide(problem *p, const bool *follows, int threads) {
@@ -99,7 +99,7 @@ static struct division divide(problem *p, const bool *follows, int threads) {
         s = span_from(p, follows, s.end, threads);
     int64_t splits = wanted_splits(p, unsplit, threads);
     /* Fewer splits, so that the jobs fill whole rounds of threads. */
-    if (unsplit * splits > threads) splits = MOST(unsplit * splits / threads * threads / unsplit, 1);
+    if (unsplit * splits > threads) splits = MAX(unsplit * splits / threads * threads / unsplit, 1);
     return (struct division){splits, unsplit * splits};
 }
 
@@ -108,29 +108,29 @@ struct memory {
     int64_t scores, cells, summary, row, own, follows, partials, all;
 };
 
-static int64_t partial_floats(problem *p) { return 2 + p->value_size; } /* top, sum, outputs */
+static int64_t partial_floats(problem *p) { return 2 + p->value_size; } /* running max, running sum, outputs */
 
 static struct memory lay_out(problem *p, int threads) {
     const int64_t rows = p->tokens * sharing_of(p), row_bytes = partial_floats(p) * (int64_t)sizeof(float);
     struct memory m = {0};
     int64_t state_bytes = 0, tile_bytes = 0;
     /* kernel_for gives no kernel that is half empty. */
-    for (const struct kernel *kernel = kernels; kernel <= many && kernel->rows < 2 * rows; kernel++) {
-        const int64_t groups = LEAST(p->cache_heads * ceil_div(rows, kernel->rows), most_groups(p, kernel));
-        const int64_t panels = (kernel == many) * slots_of(p) * kernel->tile * (int64_t)sizeof(float);
-        state_bytes = MOST(state_bytes, groups * group_bytes(p, kernel));
-        tile_bytes = MOST(tile_bytes, kernel->scores_bytes + panels);
+    for (const struct kernel *kernel = kernels; kernel <= prefill && kernel->rows < 2 * rows; kernel++) {
+        const int64_t groups = MIN(p->cache_heads * ceil_div(rows, kernel->rows), most_groups(p, kernel));
+        const int64_t panels = (kernel == prefill) * padded_dims(p) * kernel->tile * (int64_t)sizeof(float);
+        state_bytes = MAX(state_bytes, groups * group_bytes(p, kernel));
+        tile_bytes = MAX(tile_bytes, kernel->scores_bytes + panels);
     }
     m.scores = state_bytes;
     m.cells = m.scores + tile_bytes;
-    m.summary = m.cells + round_up((p->cells + 2 * many->tile) * (int64_t)sizeof(struct cell), LINE);
+    m.summary = m.cells + round_up((p->cells + 2 * prefill->tile) * (int64_t)sizeof(struct cell), LINE);
     m.row = m.summary + round_up(2 * p->cells * (int64_t)sizeof(uint16_t), LINE);
     m.own = m.row + round_up(row_bytes, LINE);
     m.follows = threads * m.own;
     m.partials = m.follows + round_up(all_tokens(p), LINE);
     /* No job has more state than that, and the fewer the jobs, the more splits `divide` may choose. */
     const int64_t results = all_tokens(p) * p->heads;
-    const int64_t fewest_jobs = ceil_div(results * slots_of(p) * (int64_t)sizeof(float), state_bytes);
+    const int64_t fewest_jobs = ceil_div(results * padded_dims(p) * (int64_t)sizeof(float), state_bytes);
     const int64_t splits = wanted_splits(p, fewest_jobs, threads);
     m.all = m.partials + (splits > 1) * results * splits * row_bytes;
     return m;
@@ -149,7 +149,7 @@ static struct job job_of(problem *p, const struct span *s, int64_t splits, int64
     const int64_t first_head = number % s->ranges * s->range_heads;
     return (struct job){
         .kernel = s->kernel, .stream = s->first / p->tokens, .split = number / s->ranges % splits,
-        .first_row = s->first % p->tokens * sharing_of(p) + start, .rows = LEAST(s->block_rows, s->rows - start),
-        .first_head = first_head, .heads = LEAST(s->range_heads, p->cache_heads - first_head),
+        .first_row = s->first % p->tokens * sharing_of(p) + start, .rows = MIN(s->block_rows, s->rows - start),
+        .first_head = first_head, .heads = MIN(s->range_heads, p->cache_heads - first_head),
     };
 }

@@ -33,8 +33,6 @@ def generate_attention(types: CacheTypes, target_name: str, symbol: str) -> Gene
         abi=_text("attention.h"),
         code="\n".join([target.isa.prelude, scalar.HELPERS, c_text(program)]),
         piece=PIECE,
-        dots=int(plan.dot is not None),
-        key_bias=plan.key_bias,
         cell_bytes=CELL_BYTES,
         row_bytes=ROW_BYTES,
         key_bytes=plan.key.format.block_bytes,
@@ -48,9 +46,9 @@ def generate_attention(types: CacheTypes, target_name: str, symbol: str) -> Gene
 
 
 def _kernel_text(kernel: Kernel) -> str:
-    offsets = kernel.rows_offset, kernel.queries_offset, kernel.scores_bytes
-    numbers = kernel.rows, kernel.query_run, kernel.tile, kernel.width // 4, *offsets
-    return f"    {{attend_{kernel.name}, {', '.join(map(str, numbers))}}},"
+    functions = (f"{step}_{kernel.name}" for step in ("stage", "attend", "partial"))
+    numbers = kernel.rows, kernel.tile, kernel.rows_offset, kernel.queries_offset, kernel.scores_bytes
+    return f"    {{{', '.join([*functions, *map(str, numbers)])}}},"
 
 
 def _text(name: str) -> str:

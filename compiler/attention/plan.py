@@ -1,36 +1,42 @@
 """The kernels of one program, and where their data lies. work.c is given the same numbers."""
 
+import math
 from dataclasses import dataclass
 
 from layoutc.compiler.attention.cache_types import PIECE, CacheTypes, cache_layout
-from layoutc.compiler.ir.nodes import Address, Index, Value, Variable, apply
+from layoutc.compiler.ir.nodes import Address, Index, Value, Variable, apply, minimum
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import ATTENTION_TARGETS, AttentionTarget
 from layoutc.compiler.targets.target import Dot
 
 LINE = 64
 HIDDEN = -3e38  # the score of a cell that a query cannot see
+NO_SCORE = -1e30  # a running max starts here, so that a hidden cell has no weight even if no other is seen
+LOG2_E = math.log2(math.e)  # scores count in powers of two
 
 # A tile lists its cells, each as the offsets of its key, of its value and of its column in the mask.
 KEY, VALUE, COLUMN, CELL_BYTES = 0, 8, 16, 24
 # A group lists its rows, each as the offset of its row of the mask, and the float by which that is multiplied.
 MASK_ROW, SLOPE, ROW_BYTES = 0, 8, 16
 
-FEW_POINTERS = 4  # to cells whose keys are read together
-_FEW_ROWS = (1, 2, 4)
-_FEW_SUMS = 8  # enough to hide a multiply-add's latency, and few enough to leave registers for decoding blocks
-_FEW_CHAINS = 4
+DECODE_POINTERS = 4  # to cells whose keys are read together
+_DECODE_ROWS = (1, 2, 4)
+_DECODE_SUMS = 8  # enough to hide a multiply-add's latency, and few enough to leave registers for unpacking blocks
+_DECODE_CHAINS = 4
 
 
 @dataclass(frozen=True)
 class Kernel:
     """It takes a group of `rows` queries of one KV head at a time. A group's state is the following, in order.
 
-    tops, sums  the greatest score so far and the sum of the powers; lane i belongs to row i % rows
-    keeps       likewise, what the latest tile's greater top leaves of earlier outputs
-    rows        see ROW_BYTES
-    queries     [piece][word // query_run][row][word % query_run]; a word is a float, or see dots.py
-    outputs     [slot // run][row][slot % run], in floats
+    running max  the greatest score so far; lane i belongs to row i % rows
+    running sum  likewise, the sum of 2 ** (score - running max)
+    rescale      likewise, the factor by which the latest tile's greater max shrinks the earlier outputs
+    rows         see ROW_BYTES
+    queries      [piece][word // query_chunk][row][word % query_chunk]; a word is a float, or see dots.py
+    outputs      [dim // chunk][row][dim % chunk], in floats
+
+    A dim is a position within a head. Heads are padded to whole pieces.
     """
 
     rows: int
@@ -40,21 +46,22 @@ class Kernel:
     dots: bool  # scores come from the dot instruction
 
     @property
-    def many(self) -> bool:
-        """Its lanes hold queries. The others' lanes hold neighbouring values of one cell."""
-        return self.rows not in _FEW_ROWS
+    def is_prefill(self) -> bool:
+        """Its lanes hold queries. A decode kernel's lanes hold neighbouring values of one cell."""
+        return self.rows not in _DECODE_ROWS
 
     @property
     def name(self) -> str:
-        return "many" if self.many else f"few{self.rows}"
+        return "prefill" if self.is_prefill else f"decode{self.rows}"
 
     @property
-    def run(self) -> int:
-        return 1 if self.many else PIECE
+    def chunk(self) -> int:
+        """How many floats of one row lie side by side."""
+        return 1 if self.is_prefill else PIECE
 
     @property
-    def query_run(self) -> int:
-        return max(1, 4 // self.rows) if self.dots else self.run
+    def query_chunk(self) -> int:
+        return max(1, 4 // self.rows) if self.dots else self.chunk
 
     @property
     def width(self) -> int:
@@ -64,7 +71,7 @@ class Kernel:
     @property
     def chains(self) -> int:
         """How many registers of scores the softmax takes at once."""
-        return self.rows // self.lanes if self.many else min(_FEW_CHAINS, self.tile * self.rows // self.lanes)
+        return self.rows // self.lanes if self.is_prefill else min(_DECODE_CHAINS, self.tile * self.rows // self.lanes)
 
     @property
     def step(self) -> int:
@@ -76,13 +83,13 @@ class Kernel:
         """With room for sums that are not yet folded into one lane."""
         return 4 * self.tile * max(self.rows, self.lanes // self.cells)
 
-    def tops(self, group: Variable) -> Address:
+    def running_max(self, group: Variable) -> Address:
         return Address(group, 0)
 
-    def sums(self, group: Variable) -> Address:
+    def running_sum(self, group: Variable) -> Address:
         return Address(group, self.width)
 
-    def keeps(self, group: Variable) -> Address:
+    def rescale(self, group: Variable) -> Address:
         return Address(group, 2 * self.width)
 
     @property
@@ -92,6 +99,9 @@ class Kernel:
     @property
     def queries_offset(self) -> int:
         return round_up(self.rows_offset + self.rows * ROW_BYTES, LINE)
+
+    def outputs(self, group: Variable, key_size: Index) -> Address:
+        return Address(group, padded(key_size, PIECE) * (4 * self.rows) + self.queries_offset)
 
 
 @dataclass(frozen=True)
@@ -115,11 +125,11 @@ class AttentionPlan:
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         target, lanes, dots = self.target, self.target.isa.lanes, self.dot is not None
-        sums = _FEW_SUMS if has_blocks(self.key) else target.isa.registers // 2
-        cells = {n: max(FEW_POINTERS, lanes // n) if dots else min(FEW_POINTERS, sums // n) for n in _FEW_ROWS}
-        few = (Kernel(rows, lanes, cells[rows], 32, dots) for rows in _FEW_ROWS)
+        sums = _DECODE_SUMS if has_blocks(self.key) else target.isa.registers // 2
+        cells = {n: max(DECODE_POINTERS, lanes // n) if dots else min(DECODE_POINTERS, sums // n) for n in _DECODE_ROWS}
+        decode = (Kernel(rows, lanes, cells[rows], 32, dots) for rows in _DECODE_ROWS)
         # With dots, each sum takes one register of integers and one of floats.
-        return *few, Kernel(target.vectors * lanes, lanes, target.scalars // (1 + dots), 64, dots)
+        return *decode, Kernel(target.vectors * lanes, lanes, target.scalars // (1 + dots), 64, dots)
 
 
 def plan_for(types: CacheTypes, target: str) -> AttentionPlan:
@@ -132,6 +142,11 @@ def round_up(count: int, step: int) -> int:
 
 def padded(count: Index, step: int) -> Index:
     return (count + (step - 1)) // step * step
+
+
+def piece_start(dim: Index, size: Index) -> Index:
+    """Where the piece from `dim` on starts in a head of `size` values. The last may overlap the one before."""
+    return minimum(dim, size - PIECE)
 
 
 def listed(cells: Variable, cell: Index, field: int) -> Value:

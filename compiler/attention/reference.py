@@ -40,7 +40,7 @@ def random_rows(cache_type: str, rows: int, size: int, rng: "np.random.Generator
     return reference.random_blocks(layout, rows, size + PIECE, rng)[:, : size * layout.tile_bytes // PIECE]
 
 
-def decoded(cache_type: str, rows: Bytes) -> NDArray[np.float64]:
+def dequantized(cache_type: str, rows: Bytes) -> NDArray[np.float64]:
     layout = cache_layout(cache_type)
     whole = np.pad(rows, ((0, 0), (0, -rows.shape[1] % layout.tile_bytes)))
     return reference.dequantize(layout, whole)[:, : rows.shape[1] * PIECE // layout.tile_bytes].astype(np.float64)
@@ -49,9 +49,9 @@ def decoded(cache_type: str, rows: Bytes) -> NDArray[np.float64]:
 def rounded_to_bytes(queries: NDArray[np.float32]) -> NDArray[np.float32]:
     """What becomes of queries where the keys are multiplied by the dot instruction."""
     pieces = queries.reshape(*queries.shape[:-1], -1, PIECE)
-    tops = abs(pieces).max(axis=-1, keepdims=True)
-    inverses = np.divide(127, tops, out=np.zeros_like(tops), where=tops > 2.0**-120)
-    return np.asarray(np.rint(pieces * inverses) * (tops / 127), np.float32).reshape(queries.shape)
+    largest = abs(pieces).max(axis=-1, keepdims=True)
+    inverses = np.divide(127, largest, out=np.zeros_like(largest), where=largest >= 2.0**-120)
+    return np.asarray(np.rint(pieces * inverses) * (largest / 127), np.float32).reshape(queries.shape)
 
 
 def alibi_slopes(heads: int, max_bias: float) -> NDArray[np.float64]:
@@ -69,7 +69,7 @@ def attend(problem: Problem) -> NDArray[np.float64]:
     for stream, cache_head in np.ndindex(streams, cache_heads):
         rows = np.arange(problem.cells) if problem.cell_rows is None else problem.cell_rows[stream]
         keys, values = (
-            decoded(name, cache[stream // (streams // cache_streams), cache_head, rows])
+            dequantized(name, cache[stream // (streams // cache_streams), cache_head, rows])
             for name, cache in zip(problem.types, (problem.keys, problem.values), strict=True)
         )
         for head in np.arange(heads).reshape(cache_heads, -1)[cache_head]:
@@ -81,8 +81,8 @@ def attend(problem: Problem) -> NDArray[np.float64]:
                 scores = problem.cap * np.tanh(scores / problem.cap)
             scores = np.where(visible[:, seen], scores + slopes[head] * bias[:, seen], -np.inf)
             sink = -np.inf if problem.sinks is None else float(problem.sinks[head])
-            top = scores.max(axis=1, keepdims=True, initial=max(sink, -1e300))
-            powers = np.exp(scores - top)
-            total = powers.sum(axis=1, keepdims=True) + np.exp(sink - top)
+            row_max = scores.max(axis=1, keepdims=True, initial=max(sink, -1e300))
+            powers = np.exp(scores - row_max)
+            total = powers.sum(axis=1, keepdims=True) + np.exp(sink - row_max)
             out[stream, :, head] = powers @ values[seen] / np.where(total == 0, 1, total)
     return out

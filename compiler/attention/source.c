@@ -7,7 +7,7 @@ $pragmas
 
 $abi
 $code
-enum { PIECE = $piece, KEY_UNIT = $key_unit, VALUE_UNIT = $value_unit, DOTS = $dots, KEY_BIAS = $key_bias };
+enum { PIECE = $piece, KEY_UNIT = $key_unit, VALUE_UNIT = $value_unit };
 
 struct cell {
     int64_t key, value, column; /* offsets in bytes */
@@ -18,10 +18,12 @@ struct row {
 };
 _Static_assert(sizeof(struct cell) == $cell_bytes && sizeof(struct row) == $row_bytes, "the kernels read these");
 
-/* The last is the one for many queries. */
+/* The last is the prefill kernel, and the others are decode kernels. */
 static const struct kernel {
-    __typeof__(attend_many) *attend;
-    int64_t rows, query_run, tile, width, rows_offset, queries_offset, scores_bytes; /* `width` counts floats */
+    __typeof__(stage_prefill) *stage;
+    __typeof__(attend_prefill) *attend;
+    __typeof__(partial_prefill) *write_partial;
+    int64_t rows, tile, rows_offset, queries_offset, scores_bytes;
 } kernels[] = {
 $kernels
 };

@@ -1,4 +1,4 @@
-"""The inner loop of a product: sums that stay in registers from turn to turn."""
+"""The inner loop of a product: sums that stay in registers from iteration to iteration."""
 
 from collections.abc import Mapping
 
@@ -30,15 +30,15 @@ def scalars_at_once(isa: VectorIsa) -> int:
     return isa.cheapest({isa.lanes: by_lane, 1: {"float_multiply": 1, "broadcast_float": 1}})
 
 
-class Turn:
-    """Collects one turn's additions to the accumulators."""
+class Iteration:
+    """Collects one iteration's additions to the accumulators."""
 
     def __init__(self, isa: VectorIsa, sums: int, comment: str) -> None:
         self.isa, self.build = isa, Graph(isa)
         self.build.phase = comment
         self._crowded = isa.registers - sums <= _SPARE
         self._latest: dict[Variable, Value] = {}
-        self._settled: list[Value] = []
+        self._barriers: list[Value] = []
 
     def add(self, total: Variable, a: Node, b: Node) -> None:
         self._note(total, multiply_add(self.build, self.isa, self._latest.get(total, total), a, b))
@@ -55,11 +55,11 @@ class Turn:
 
     def keep_order(self, value: Value) -> None:
         if self._crowded:
-            self._settled.append(self.build("compiler_barrier", value))
+            self._barriers.append(self.build("compiler_barrier", value))
 
     def end(self, body: Body, loop: OpenLoop, initial: Mapping[Variable, Expression] | None = None) -> None:
         """Writes the rest of the loop's body. Without `initial`, the sums start from zero."""
-        sequencer = Sequencer(self.build.needed_for([*self._latest.values(), *self._settled]))
+        sequencer = Sequencer(self.build.needed_for([*self._latest.values(), *self._barriers]))
         body.add(sequencer.statements)
         for total, value in self._latest.items():
             loop.reduce(total, initial[total] if initial else apply("zero_floats"), sequencer.expression(value))

@@ -20,12 +20,12 @@ static bool follows_on(problem *p, int64_t token, int64_t stream) {
     const uint16_t *a = mask_row(p, token - 1, 0, stream), *b = mask_row(p, token, 0, stream);
     int64_t surplus = 0; /* of the cells that both see, over those that only one does */
     for (int64_t first = 0; first < p->cells; first += INT16_MAX) {
-        int16_t part = 0; /* as narrow as the mask, so that it vectorises well */
-        for (int64_t column = first, end = LEAST(p->cells, first + INT16_MAX); column < end; column++) {
+        int16_t subtotal = 0; /* as narrow as the mask, so that it vectorises well */
+        for (int64_t column = first, end = MIN(p->cells, first + INT16_MAX); column < end; column++) {
             const bool one = a[column] != MINUS_INFINITY, other = b[column] != MINUS_INFINITY;
-            part += (one & other) - (one ^ other);
+            subtotal += (one & other) - (one ^ other);
         }
-        surplus += part;
+        surplus += subtotal;
     }
     return surplus >= 0;
 }
@@ -63,7 +63,7 @@ static struct listing list_cells(problem *p, const struct job *job, int64_t spli
     while (first < end && !seen[end - 1]) end--;
     const int64_t share = round_up(ceil_div(end - first, splits), job->kernel->tile);
     first += job->split * share;
-    end = LEAST(end, first + share);
+    end = MIN(end, first + share);
 
     const char *rows = p->cell_rows.data;
     const int32_t *row_of = rows ? (const int32_t *)(rows + job->stream * p->cell_rows.stream_stride) : NULL;

@@ -22,10 +22,10 @@ def jobs_of(threads, **shape):
         return [Job(*map(int, line.split())) for line in attender.printed().splitlines()]
 
 
-def side_by_side(runs, depths):
-    """The mask of sequences that share a cache, each with a run of tokens in the batch."""
-    mask = np.full((sum(runs), sum(depths)), -np.inf, np.float16)
-    for tokens, depth, row, column in zip(runs, depths, np.cumsum(runs), np.cumsum(depths), strict=True):
+def side_by_side(lengths, depths):
+    """The mask of sequences that share a cache, each with consecutive tokens in the batch."""
+    mask = np.full((sum(lengths), sum(depths)), -np.inf, np.float16)
+    for tokens, depth, row, column in zip(lengths, depths, np.cumsum(lengths), np.cumsum(depths), strict=True):
         mask[row - tokens : row, column - depth : column] = causal(tokens, depth)
     return mask
 
@@ -43,14 +43,14 @@ def test_decode_reads_each_cell_once():
     assert sum(job.heads * job.cells for job in jobs_of(16, cells=4096, sharing=8, cache_heads=2)) == 2 * 4096
 
 
-@pytest.mark.parametrize("runs", [(4, 5, 3, 4), (9, 1, 1, 1), (1, 1, 1, 1), (1, 100, 1, 30)])
-def test_no_sequence_is_shown_the_cells_of_another(runs):
-    mask = side_by_side(runs, [1000] * 4)
-    jobs = jobs_of(4, tokens=sum(runs), cells=4000, sharing=4, cache_heads=2, mask=mask)
+@pytest.mark.parametrize("lengths", [(4, 5, 3, 4), (9, 1, 1, 1), (1, 1, 1, 1), (1, 100, 1, 30)])
+def test_no_sequence_is_shown_the_cells_of_another(lengths):
+    mask = side_by_side(lengths, [1000] * 4)
+    jobs = jobs_of(4, tokens=sum(lengths), cells=4000, sharing=4, cache_heads=2, mask=mask)
     assert sum(job.rows * job.heads * job.cells for job in jobs) <= 1.05 * 8 * (mask == 0).sum()
 
 
-def test_a_new_prompt_beside_deep_conversations_gets_the_kernel_for_many():
+def test_a_new_prompt_beside_deep_conversations_gets_the_prefill_kernel():
     mask = side_by_side((1, 1, 510), (8192, 8192, 510))
     jobs = jobs_of(4, tokens=512, cells=mask.shape[1], sharing=4, cache_heads=1, mask=mask)
     assert sum(job.rows for job in jobs if job.kernel_rows > 4) == 4 * 510

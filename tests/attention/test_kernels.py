@@ -78,14 +78,16 @@ def test_queries_that_are_hard_to_round(target, tokens, sharing):
     full[...], empty[..., :32], outlier[..., 3], tiny[...] = -0.01, 0, 5, 1e-38
     with Attender("q8_0/f32", target) as attender:
         attender.check(problem)
-        broken[..., 40] = np.nan
-        assert (np.isnan(attender(problem)[0, 0]).all(axis=1) == (np.arange(5 * sharing) >= 4 * sharing)).all()
+        for value, cap in product((np.nan, np.inf), (0, 30)):
+            broken[..., 40] = value
+            found = attender(replace(problem, cap=cap))[0, 0]
+            assert (np.isnan(found).all(axis=1) == (np.arange(5 * sharing) >= 4 * sharing)).all()
 
 
 MUTATIONS = {
-    "sinks": ("float sum = p->sinks ?", "float sum = 0 ?"),
-    "cap": ("p->cap * LOG2_E", "0"),
-    "ALiBi": ("if (p->max_bias == 0) return 1;", "if (p->max_bias >= 0) return 1;"),
+    "sinks": ("sink = p->sinks ?", "sink = 0 ?"),
+    "cap": ("p->mask.data, p->cap,", "p->mask.data, 0,"),
+    "ALiBi": ("p->max_bias, head,", "0, head,"),
 }
 
 

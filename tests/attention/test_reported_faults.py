@@ -58,11 +58,11 @@ def test_sequences_whose_cells_do_not_overlap(attender, tokens, order):
         assert attender(problem)[:, token] == pytest.approx(alone[:, 0], abs=1e-4)
 
 
-@pytest.mark.parametrize("runs", [(5, 1), (1, 1, 60), (4, 5, 3, 4)])
-def test_an_overflow_stays_in_its_own_sequence(attender, runs):
-    sequence = np.repeat(range(len(runs)), runs)
-    mask = np.where(sequence[:, None] == np.arange(600) % len(runs), 0, -np.inf).astype(np.float16)
-    problem = make_problem("f16", rng, sum(runs), 600, mask=mask)
+@pytest.mark.parametrize("lengths", [(5, 1), (1, 1, 60), (4, 5, 3, 4)])
+def test_an_overflow_stays_in_its_own_sequence(attender, lengths):
+    sequence = np.repeat(range(len(lengths)), lengths)
+    mask = np.where(sequence[:, None] == np.arange(600) % len(lengths), 0, -np.inf).astype(np.float16)
+    problem = make_problem("f16", rng, sum(lengths), 600, mask=mask)
     problem.values.view(np.float16)[:, :, 1, 0] = np.inf
     assert (np.isfinite(attender(problem, threads=2)[0]).all(axis=(1, 2)) == (sequence != 1)).all()
 

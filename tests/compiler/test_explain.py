@@ -73,9 +73,9 @@ def test_attention_is_explained(cli):
     arguments = ("explain", "--attention", "Q8_0/f16", "--target", "neon-i8mm")
     shown = cli(*arguments).stdout
     assert shown.startswith("neon-dotprod attention for q8_0 keys and f16 values\n")
-    assert re.search(r"many +16 +rows .* 2 cells x 4 registers", shown) and "Heads of keys must be" in shown
+    assert re.search(r"prefill +16 +rows .* 2 cells x 4 registers", shown) and "Heads of keys must be" in shown
     assert "SDOT" in shown and "SDOT" not in cli(*arguments[:-1], "neon").stdout
-    assert "function attend_many(" in cli(*arguments, "--ir").stdout
+    assert "function attend_prefill(" in cli(*arguments, "--ir").stdout
 
 
 @pytest.mark.parametrize(

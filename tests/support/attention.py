@@ -13,7 +13,7 @@ import numpy as np
 from layoutc.compiler.attention import reference
 from layoutc.compiler.attention.cache_types import parse_cache_types
 from layoutc.compiler.attention.plan import plan_for
-from layoutc.compiler.attention.reference import Problem, decoded, random_rows
+from layoutc.compiler.attention.reference import Problem, dequantized, random_rows
 from layoutc.compiler.targets import ATTENTION_TARGETS
 from layoutc.runtime.attending import attention_ffi, c_problem
 from layoutc.runtime.attention import AttentionObject
@@ -123,7 +123,7 @@ def make_problem(types, rng, tokens=1, cells=70, sharing=4, cache_heads=2, sizes
         np.ascontiguousarray(random_rows(name, streams[1] * cells * cache_heads, size, rng))
         for name, size in zip(types, sizes, strict=True)
     )
-    scale = 2 / np.sqrt(sizes[0] * np.mean(decoded(types.key, keys[:50]) ** 2))
+    scale = 2 / np.sqrt(sizes[0] * np.mean(dequantized(types.key, keys[:50]) ** 2))
     queries = rng.standard_normal((streams[0], tokens, cache_heads * sharing, sizes[0]), np.float32).swapaxes(1, 2)
     keys, values = (rows.reshape(streams[1], cells, cache_heads, -1).swapaxes(1, 2) for rows in (keys, values))
     if (mask := rest.get("mask")) is not None:
