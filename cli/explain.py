@@ -83,7 +83,7 @@ def _explain_layouts(file: str, name: str | None, target: str, ir: bool) -> None
         generated = generate(layout, target, schedule_for(layout, target))
         console.print(("\n" if number else "") + comment + _summary(layout), style="bold")
         if ir:
-            click.echo("\n" + _ir_text(generated, target), nl=False)
+            click.echo("\n" + _ir_text(generated), nl=False)
         else:
             sections: dict[str, list[str] | list[Text]] = {
                 "Long form": [indent(layout_text(layout).rstrip(), "  ")],
@@ -98,12 +98,10 @@ def _explain_layouts(file: str, name: str | None, target: str, ir: bool) -> None
             click.echo(f"warning: {warning}", err=True)
 
 
-def _ir_text(generated: "Generated", target: str) -> str:
+def _ir_text(generated: "Generated") -> str:
     from layoutc.compiler.ir.checker import check
     from layoutc.compiler.ir.printer import Printer
 
-    if generated.program is None:
-        return f"# On {target} it is plain C, which has no IR; `layoutc compile` writes that.\n"
     check(generated.program)
     return Printer().program(generated.program)
 

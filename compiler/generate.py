@@ -12,6 +12,7 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.ir.c import c_text
 from layoutc.compiler.ir.nodes import Program
 from layoutc.compiler.model import Layout
+from layoutc.compiler.scalar.portable import portable_activations, portable_kernel
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets import Target, target_named
 from layoutc.compiler.vector import advice, describe
@@ -29,7 +30,7 @@ class Generated:
     warnings: tuple[str, ...]
     plan: str
     operations: Mapping[str, Mapping[str, float]]  # for "gemv" and "gemm", per 256 multiply-adds
-    program: Program | None  # None where the kernel is plain C
+    program: Program
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class _TargetCode:
     plan: str
     operations: Mapping[str, Mapping[str, float]]
     warning: str | None
-    program: Program | None = None
+    program: Program
     rounding_descriptor: _Descriptor | None = None
 
 
@@ -84,7 +85,6 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None,
         "tile_rows": layout.rows,
         "block_size": layout.format.block_size,
         "block_bytes": layout.format.block_bytes,
-        "act_scale_span": layout.format.act_scale_span,
     }
     rounding = specific.rounding_descriptor
     descriptors = [f"static const struct layoutc_kernel rounding = {rounding.text(fields)}"] if rounding else []
@@ -152,12 +152,13 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
 def _scalar_code(layout: Layout, warning: str | None) -> _TargetCode:
     multiply_adds = {"scalar_multiply_add": float(describe.MULTIPLY_ADDS)}
     decoding = {"scalar_decode": float(describe.MULTIPLY_ADDS)}
-    act_format = f"scalar {layout.format.act_scale_span}"
+    program, act_format = portable_kernel(layout), repr(portable_activations(layout.format))
     return _TargetCode(
-        prelude="",
-        code=scalar.emit_portable(layout),
+        prelude=program.isa.prelude,
+        code=c_text(program),
         descriptor=_Descriptor(token_group=1, row_step=layout.rows, token_step=1, act_format=act_format),
         plan="plain C: each tile is decoded once, then multiplied with exact integer sums",
         operations={"gemv": multiply_adds | decoding, "gemm": multiply_adds},
         warning=warning,
+        program=program,
     )

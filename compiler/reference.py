@@ -76,16 +76,22 @@ def matmul(layout: Layout, blocks: Bytes, x: NDArray[np.float32]) -> NDArray[np.
     return y
 
 
+def factor_values(layout: Layout, factor: Factor, blocks: Bytes) -> NDArray[Any]:
+    """What one factor of the formula is for each weight: [rows, blocks, block size]."""
+    size = layout.format.block_bytes
+    by_block = blocks.reshape(len(blocks), blocks.shape[1] // size, size)
+    return _pattern_values(factor, _read(layout.source or layout, factor.array, by_block))
+
+
 def _weights(layout: Layout, blocks: Bytes) -> NDArray[np.float64]:
     """[rows, blocks, block size]."""
     _check_shape(layout, blocks, 1)
     format = layout.format
-    by_block = blocks.reshape(len(blocks), blocks.shape[1] // format.block_bytes, format.block_bytes)
-    weights = np.zeros((*by_block.shape[:2], format.block_size))
+    weights = np.zeros((len(blocks), blocks.shape[1] // format.block_bytes, format.block_size))
     for term in format.terms:
         product = np.full(weights.shape, term.coefficient)
         for factor in term.factors:
-            product *= _factor_values(factor, _read(layout.source or layout, factor.array, by_block))
+            product *= factor_values(layout, factor, blocks)
         weights += product
     return weights
 
@@ -107,7 +113,7 @@ def _read(source: Layout, array: Array, by_block: Bytes) -> NDArray[np.uint32]:
     return patterns.take(element, axis=-1)
 
 
-def _factor_values(factor: Factor, patterns: NDArray[np.uint32]) -> NDArray[Any]:
+def _pattern_values(factor: Factor, patterns: NDArray[np.uint32]) -> NDArray[Any]:
     array = factor.array
     if array.kind == "e8m0":
         return np.exp2(patterns.astype(np.float64) - _EXPONENT_BIAS)

@@ -7,17 +7,6 @@ $pragmas
 $abi
 $prelude
 $code
-static void round_scales(void *act, int64_t tokens, int64_t k) {
-    for (int64_t token = 0; token < tokens; token++)
-        for (int64_t number = 0; number < k / $act_scale_span; number++) {
-            uint8_t *scale = (uint8_t *)act + scale_offset(token, number, k);
-            uint32_t bits;
-            memcpy(&bits, scale, sizeof bits);
-            if (bits < 0x7f800000) bits = (bits + 0xfff + (bits >> 13 & 1)) >> 13 << 13;
-            memcpy(scale, &bits, sizeof bits);
-        }
-}
-
 $symbols
 $descriptors
 static const struct layoutc_kernel *for_batch(int64_t tokens) {

@@ -9,6 +9,7 @@ from layoutc.compiler.ir.nodes import (
     Call,
     Do,
     Expression,
+    External,
     Function,
     If,
     Index,
@@ -53,7 +54,7 @@ class Body:
     def do(self, operation: str, *arguments: Expression) -> None:
         self._open.append(Do(apply(operation, *arguments)))
 
-    def call(self, function: Function, *arguments: Expression) -> None:
+    def call(self, function: Function | External, *arguments: Expression) -> None:
         self._open.append(Call(function, arguments))
 
     def buffer(self, name: str, size: int) -> Variable:

@@ -8,6 +8,7 @@ from layoutc.compiler.ir.nodes import (
     Call,
     Do,
     Expression,
+    External,
     Function,
     If,
     Let,
@@ -56,7 +57,8 @@ class _Checker:
                 case Buffer(variable):
                     self._define(variable, scope)
                 case Call(function, arguments):
-                    self._require(function in self._callable, f"{function.name} does not come before it")
+                    defined = isinstance(function, External) or function in self._callable
+                    self._require(defined, f"{function.name} does not come before it")
                     self._expect([each.type for each in function.parameters], arguments, scope, function.name)
                 case If(condition, then, otherwise):
                     self._expect([Type.FLAG], [condition], scope, "a condition")

@@ -11,6 +11,7 @@ from layoutc.compiler.ir.nodes import (
     Call,
     Do,
     Expression,
+    External,
     Function,
     If,
     Let,
@@ -47,7 +48,9 @@ class _Frame:
                     self._value(effect)
                 case Buffer(variable, size):
                     self._variables[variable.name] = Pointer(np.full(size, 0xFF, np.uint8))  # NaN, if read unwritten
-                case Call(function, arguments):
+                case Call(External() as external, arguments):
+                    external.meaning(*map(self._value, arguments))
+                case Call(Function() as function, arguments):
                     _Frame(self._vector_bytes, function, *map(self._value, arguments)).run()
                 case If(condition, then, otherwise):
                     self._block(then if self._value(condition) else otherwise)

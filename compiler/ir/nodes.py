@@ -1,5 +1,6 @@
 """What a program is made of: expressions, statements and functions. Only a loop changes a variable."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -175,9 +176,18 @@ class If:
     otherwise: "Statements" = ()
 
 
+@dataclass(frozen=True, eq=False)
+class External:
+    """A C function that the file defines before the program. The interpreter calls its meaning instead."""
+
+    name: str
+    parameters: tuple[Variable, ...]
+    meaning: Callable[..., None]
+
+
 @dataclass(frozen=True)
 class Call:
-    function: "Function"
+    function: "Function | External"
     arguments: tuple[Expression, ...]
 
 

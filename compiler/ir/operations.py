@@ -118,6 +118,14 @@ def _narrowed(*registers: Any) -> Any:
     return np.concatenate(registers).astype("i1")
 
 
+def _widened(dtype: str, size: int, pointer: Pointer) -> Bytes:
+    return _bytes(pointer.read(size // 4 * np.dtype(dtype).itemsize).view(dtype).astype("i4"))
+
+
+def _store_low(dtype: str, pointer: Pointer, register: Bytes) -> None:
+    pointer.write(register.view("i4").astype(dtype))
+
+
 def _wrapped(dtype: str, pointer: Pointer, value: int) -> None:
     pointer.write(np.array(value).astype(dtype))
 
@@ -158,6 +166,8 @@ _SOURCES = (
         "one bf16 a lane",
         lambda size, p: (p.read(size // 2).view("u2").astype("u4") << 16).view("f4"),
     ),
+    _declare("load_int8(p: input) ints", "one int8 a lane", partial(_widened, "i1")),
+    _declare("load_int16(p: input) ints", "one int16 a lane", partial(_widened, "i2")),
     _declare("broadcast4(p: input) ints", "four bytes, repeated", lambda size, p: _repeated(size, p.read(4))),
     _declare("broadcast8(p: input) ints", "eight bytes, repeated", lambda size, p: _repeated(size, p.read(8))),
     _declare("broadcast16(p: input) ints", "sixteen bytes, repeated", lambda size, p: _repeated(size, p.read(LANE128))),
@@ -172,6 +182,8 @@ _SOURCES = (
         for count in (2, 4, 8, 16)
     ),
     _declare("store(p: output, a: ints)", "a register of bytes", _plain(Pointer.write)),
+    _declare("store_int8(p: output, a: ints)", "the low byte of each lane", _plain(partial(_store_low, "i1"))),
+    _declare("store_int16(p: output, a: ints)", "the low 16 bits of each lane", _plain(partial(_store_low, "i2"))),
 )
 _BITS = (
     _declare("as_floats(a: ints) floats", "the same bits", lambda _, a: a.view("f4")),
@@ -248,6 +260,7 @@ _INTEGERS = (
         "a0+a1 a2+a3 b0+b1 b2+b3 in each 128-bit lane",
         _lanes("i4", lambda a, b: _pair_sums(_words(tuple(range(8)), a, b))),
     ),
+    _declare("first_int(a: ints) index", "its first lane", lambda _, a: int(a.view("i4")[0])),
     _declare("widen(a: narrow) ints", "the two sums of each lane, added", _lanes("i2", _pair_sums)),
     _declare(
         "widen_add(sum: ints, a: narrow) ints",
@@ -327,6 +340,8 @@ _SCALARS = (
     _declare("scalar_multiply(a b: float) float", "a * b", _plain(operator.mul), "*", 7),
     _declare("scalar_divide(a b: float) float", "a / b", _plain(operator.truediv), "/", 7),
     _declare("scalar_add(a b: float) float", "a + b", _plain(operator.add), "+", 6),
+    _declare("double_multiply(a b: double) double", "a * b", _plain(operator.mul), "*", 7),
+    _declare("double_add(a b: double) double", "a + b", _plain(operator.add), "+", 6),
     _declare("scalar_less(a b: float) flag", "a < b", _plain(operator.lt), "<", 4),
     _declare("index_min(a b: index) index", "the lesser", _plain(min), "(a) < (b) ? (a) : (b)"),
     # In 32 bits, a C compiler does several of these at once.
@@ -347,6 +362,9 @@ _SCALARS = (
     ),
     _declare("index_xor(a: index, n: immediate) index", "a ^ n", _plain(operator.xor), "(a) ^ n"),
     _declare("to_float(a: index) float", "converted", _plain(np.float32), "(float)(a)"),
+    _declare("to_double(a: index) double", "converted", _plain(np.float64), "(double)(a)"),
+    _declare("float_to_double(a: float) double", "converted", _plain(np.float64), "(double)(a)"),
+    _declare("double_to_float(a: double) float", "rounded", _plain(np.float32), "(float)(a)"),
     _declare("to_size(a: index) size", "converted", _plain(int), "(size_t)(a)"),
     *(
         _declare(
@@ -369,9 +387,11 @@ _MEMORY = (
     ),
     _declare("read8(p: input) index", "unsigned", lambda _, p: int(_number("u1", p)), "(int64_t)get8(p)"),
     _declare("read16(p: input) index", "unsigned", lambda _, p: int(_number("u2", p)), "(int64_t)get16(p)"),
+    _declare("read32(p: input) index", "unsigned", lambda _, p: int(_number("u4", p)), "(int64_t)get32(p)"),
     _declare("read64(p: input) index", "signed", lambda _, p: int(_number("i8", p)), "(int64_t)get64(p)"),
     _declare("read_half(p: input) float", "an f16", lambda _, p: _number("f2", p).astype("f4"), "f16_value(get16(p))"),
     _declare("read_float(p: input) float", "an f32", lambda _, p: _number("f4", p), "f32_value(get32(p))"),
+    _declare("read_double(p: input) double", "an f64", lambda _, p: _number("f8", p), "f64_value(get64(p))"),
     *(
         _declare(
             f"write{bits}(p: output, a: index)",
@@ -382,6 +402,7 @@ _MEMORY = (
         for bits in (8, 16, 32)
     ),
     _declare("write_float(p: output, a: float)", "an f32", _plain(Pointer.write), "memcpy(p, &(float){a}, 4)"),
+    _declare("write_double(p: output, a: double)", "an f64", _plain(Pointer.write), "memcpy(p, &(double){a}, 8)"),
     _declare(
         "copy(p: output, q: input, n: index)",
         "n bytes from q to p",

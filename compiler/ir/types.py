@@ -9,6 +9,7 @@ class Type(Enum):
     INDEX = "int64_t"
     SIZE = "size_t"
     FLOAT = "float"
+    DOUBLE = "double"
 
     INTS = "ints"  # a register of bytes or integers; lanes have 32 bits unless an operation's name ends in 8 or 16
     FLOATS = "floats"

@@ -1,92 +1,43 @@
-"""Evaluates the formula for one row of a tile, as far as it can be without activations, and dequantize_row.
+"""Evaluates the formula for one row of a tile, as far as it can be without activations, and dequantize_row."""
 
-Each term becomes `scale[k] * whole[k]`: the product of its floats and the exact product of its integers, each
-stored only as often as it changes.
-"""
-
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from math import isnan, prod
+from math import isnan
 
-from layoutc.compiler.model import Codebook, Factor, Format, Layout, Term
+from layoutc.compiler.model import Codebook, Factor, Format, Layout
 from layoutc.compiler.scalar.fields import emit_fields, field_name
+from layoutc.compiler.scalar.terms import ALIGNMENT, Product, integer_bytes, products_of
 from layoutc.compiler.scalar.text import braces, linear, loop, number_rows, paragraphs
-
-SUM_DIGITS = 4  # activations come with a sum for every 2 ** SUM_DIGITS of them
 
 _Table = tuple[float, ...] | Codebook
 _Index = Callable[[Sequence[int]], str]  # from an array's digits to the C index of the element in hand
+_FLOAT_TYPES = {4: "float", 8: "double"}
 
 
-@dataclass(frozen=True)
-class Product:
-    """One term, as it is held in `struct terms`."""
-
-    number: int
-    term: Term
-    whole_digits: range  # the digits of k that select an element of `whole`
-    scale_digits: range
-
-    @property
-    def integers(self) -> list[Factor]:
-        return [factor for factor in self.term.factors if not factor.is_float]
-
-    @property
-    def floats(self) -> list[Factor]:
-        return [factor for factor in self.term.factors if factor.is_float]
-
-    @property
-    def scale_type(self) -> str:
-        """The greatest power-of-two scale is no float."""
-        return "double" if any(factor.array.kind == "e8m0" for factor in self.floats) else "float"
-
-    @property
-    def magnitude(self) -> int:
-        return prod(max(1, *map(abs, factor.bounds)) for factor in self.integers)
-
-
-def products_of(format: Format) -> list[Product]:
-    top = format.k_digits
-    summed = min(SUM_DIGITS, top)
-
-    def lowest_digit(factors: Iterable[Factor]) -> int:
-        return min((digit for factor in factors for digit in factor.digits), default=top)
-
-    return [
-        Product(
-            number,
-            term,
-            range(summed if lowest_digit(term.factors) >= summed else 0, top),
-            range(lowest_digit(factor for factor in term.factors if factor.is_float), top),
-        )
-        for number, term in enumerate(format.terms)
-    ]
-
-
-def integer_type(magnitude: int, least: int = 16) -> str:
-    """The language limits products, so that even a block's sum fits 64 bits."""
-    return next(f"int{bits}_t" for bits in (8, 16, 32, 64) if bits >= least and magnitude < 1 << bits - 1)
+def _integer_type(magnitude: int, fewest_bytes: int = 2) -> str:
+    return f"int{8 * max(integer_bytes(magnitude), fewest_bytes)}_t"
 
 
 def emit_dequantize(layout: Layout) -> str:
     format = layout.format
     products = products_of(format)
     tables = list(dict.fromkeys(filter(None, map(_table_of, format.factors))))
-    members = [
-        f"{integer_type(each.magnitude)} whole{each.number}[{1 << len(each.whole_digits)}]; "
-        f"{each.scale_type} scale{each.number}[{1 << len(each.scale_digits)}];"
-        for each in products
-    ]
-    body = ["struct fields f;", "read_fields(&f, tile, row);"]
+    members = [f"_Alignas({ALIGNMENT}) {member};" for each in products for member in _members(each)]
+    body = ["struct terms *const t = terms;", "struct fields f;", "read_fields(&f, tile, row);"]
     body += [line for each in products for line in _evaluate(format, each, tables)]
     return paragraphs(
         emit_fields(layout),
         [line for number, table in enumerate(tables) for line in _table(number, table)],
         ["/* A weight is the sum of scale * whole over the terms. */", *braces("struct terms", members, ";")],
-        braces("static void read_terms(struct terms *restrict t, const uint8_t *restrict tile, int row)", body),
+        braces("static void read_terms(void *restrict terms, const uint8_t *restrict tile, int row)", body),
         _dequantize_row(layout, products),
     )
+
+
+def _members(product: Product) -> tuple[str, str]:
+    whole = f"int{8 * product.whole_bytes}_t whole{product.number}[{1 << len(product.whole_digits)}]"
+    scale = f"{_FLOAT_TYPES[product.scale_bytes]} scale{product.number}[{1 << len(product.scale_digits)}]"
+    return whole, scale
 
 
 def _table_of(factor: Factor) -> _Table | None:
@@ -96,16 +47,16 @@ def _table_of(factor: Factor) -> _Table | None:
 def _table(number: int, table: _Table) -> list[str]:
     entries: Sequence[object]
     if isinstance(table, Codebook):
-        kind, entries = integer_type(max(map(abs, table.levels)), least=8), table.rows.ravel().tolist()
+        kind, entries = _integer_type(max(map(abs, table.levels)), fewest_bytes=1), table.rows.ravel().tolist()
     elif isinstance(table[0], float):
         kind, entries = "float", ['__builtin_nanf("")' if isnan(entry) else f"{entry}f" for entry in table]
     else:
-        kind, entries = integer_type(int(max(map(abs, table)))), list(table)
+        kind, entries = _integer_type(int(max(map(abs, table)))), list(table)
     return braces(f"static const {kind} codebook{number}[] =", number_rows(entries), ";")
 
 
 def _evaluate(format: Format, product: Product, tables: list[_Table]) -> list[str]:
-    kind = integer_type(product.magnitude)
+    kind, scale_type = f"int{8 * product.whole_bytes}_t", _FLOAT_TYPES[product.scale_bytes]
 
     def value(factor: Factor, index: _Index) -> str:
         array = factor.array
@@ -131,7 +82,7 @@ def _evaluate(format: Format, product: Product, tables: list[_Table]) -> list[st
 
     def scale(index: _Index) -> str:
         values = " * ".join([repr(float(product.term.coefficient)), *(value(each, index) for each in product.floats)])
-        return f"t->scale{product.number}[{index(product.scale_digits)}] = ({product.scale_type})({values});"
+        return f"t->scale{product.number}[{index(product.scale_digits)}] = ({scale_type})({values});"
 
     columns = [factor.reading.digits for factor in product.integers if factor.reading]
     return [

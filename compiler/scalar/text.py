@@ -25,12 +25,9 @@ SCALAR_INLINE float f32_value(uint32_t bits) {{ float v; memcpy(&v, &bits, sizeo
 
 SCALAR_INLINE float bf16_value(uint16_t bits) {{ return f32_value((uint32_t)bits << 16); }}
 
-SCALAR_INLINE double e8m0_value(uint8_t bits) {{
-    uint64_t wide = (uint64_t)(bits + 1023 - 127) << 52;
-    double v;
-    memcpy(&v, &wide, sizeof v);
-    return v;
-}}
+SCALAR_INLINE double f64_value(uint64_t bits) {{ double v; memcpy(&v, &bits, sizeof v); return v; }}
+
+SCALAR_INLINE double e8m0_value(uint8_t bits) {{ return f64_value((uint64_t)(bits + 1023 - 127) << 52); }}
 
 SCALAR_INLINE float f16_value(uint16_t bits) {{
     uint32_t sign = (uint32_t)(bits >> 15) << 31, size = bits & 0x7fffu;

@@ -1,5 +1,7 @@
 """Any other CPU. Its matmul is plain C, and its attention uses the vectors that gcc and clang offer everywhere."""
 
+from dataclasses import replace
+
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets.target import AttentionTarget, Target, VectorIsa, butterfly_spelling, fold_spelling
 
@@ -87,6 +89,54 @@ _ISA = VectorIsa(
     others=_SPELLINGS,
     costs={},
 )
+
+_PLAIN_PRELUDE = """\
+#include <stdint.h>
+#include <string.h>
+
+/* Floats are held as their bits: magnitudes order as those do, and a C compiler vectorises a maximum of integers. */
+typedef int32_t ints, floats;
+#define FLOAT(a) f32_value((uint32_t)(a))
+
+static inline floats bits_of(float number) {
+    floats bits;
+    memcpy(&bits, &number, sizeof bits);
+    return bits;
+}
+static inline ints greater(ints a, ints b) { return a > b ? a : b; }
+/* Ties to even in fixed point, which needs no libm and which no fused multiply-add can change. |number| < 127.5. */
+static inline ints nearest(float number) {
+    const int32_t fixed = (int32_t)(number * 0x1p24f);
+    return (fixed + 0x7fffff + (fixed >> 24 & 1)) >> 24;
+}
+"""
+
+# Sums must not overflow. A C compiler finds its dot instructions most surely in signed arithmetic.
+_PLAIN_SPELLINGS = {
+    "zero": "0",
+    "zero_floats": "0",
+    "splat_float": "bits_of(number)",
+    "load": "(int32_t)get32(p)",
+    "load_int8": "(int8_t)get8(p)",
+    "load_int16": "(int16_t)get16(p)",
+    "store": "put32(p, (uint32_t)(a))",
+    "store_int8": "put8(p, (uint8_t)(a))",
+    "store_int16": "put16(p, (uint16_t)(a))",
+    "as_floats": "a",
+    "as_ints": "a",
+    "add": "(a) + (b)",
+    "multiply_add": "(sum) + (a) * (b)",
+    "first_int": "(int64_t)(a)",
+    "round": "nearest(FLOAT(a))",
+    "float_multiply": "bits_of(FLOAT(a) * FLOAT(b))",
+    "float_abs": "(a) & 0x7fffffff",
+    "max_magnitude": "greater(a, b)",
+    "reduce_max_magnitude": "FLOAT(a)",
+    "compiler_barrier": "(void)(a)",
+}
+
+# Registers of one lane, for the matmul of this target and of any layout that gets no vector kernel on another.
+PLAIN_C = replace(_ISA, vector_bytes=4, prelude=_PLAIN_PRELUDE, others=_PLAIN_SPELLINGS)
 
 PORTABLE = Target(
     name="portable",

@@ -102,11 +102,10 @@ def scratch_bytes(lowered: Lowered) -> int:
 
 
 def whole_kernel(lowered: Lowered) -> Program:
-    """Its entry points are `act_size`, `scale_offset`, `swiglu`, `quantize`, `matmul` and `matmul_as`.
+    """Its entry points are `act_size`, `round_scales`, `swiglu`, `quantize`, `matmul` and `matmul_as`.
 
     If it can round weights, they are also `quantize_in_runs`, `matmul_rounded` and `matmul_rounded_as`."""
     plan = lowered.plan
-    sizes = quantiser.act_size(plan.activations), quantiser.scale_offset(plan.activations)
     gemvs = {
         kernel: [microkernels.gemv_microkernel(plan, kernel, block, level) for level in levels_for(plan, kernel)]
         for kernel, block in zip((*plan.gemvs, *plan.other_gemvs), lowered.gemvs, strict=True)
@@ -122,7 +121,8 @@ def whole_kernel(lowered: Lowered) -> Program:
         fewest_tokens=FEWEST_GEMM_TOKENS,
     )
     functions = [
-        *sizes,
+        quantiser.act_size(plan.activations),
+        quantiser.round_scales(plan.activations),
         swiglu(plan.isa),
         quantiser.quantize(plan),
         *chain(*gemvs.values()),

@@ -1,6 +1,7 @@
-"""The functions that write quantised activations, and say where they lie."""
+"""The functions that write quantised activations, and the one way in which floats are rounded to int8."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple
 
@@ -26,6 +27,13 @@ from layoutc.compiler.vector.plan import ACTIVATION_MAX, KernelPlan
 
 NEGLIGIBLE = 2.0**-120  # a block of smaller magnitudes counts as zero, since 127 over its largest could overflow
 
+_X_STRIDE, TOKENS, K = indices("x_stride tokens k")
+_ACT, _X = Variable("act", Type.ANY_OUTPUT), Variable("x", Type.FLOAT_INPUT)
+_X_INDEX = Variable("x_index", Type.INDICES)
+PARAMETERS = _ACT, _X, _X_STRIDE, _X_INDEX, TOKENS, K  # of `quantize`
+
+_BITS_BEYOND_F16 = 13  # of an f32's fraction
+_INFINITY_BITS = 0x7F800000
 _NARROWING = {4: "bytes_of_four", 8: "bytes_of_two", 16: "bytes_of_one"}  # by the floats in a register
 _Pieces = dict[int, Variable]  # sixteen int8 values each, by the first one's k
 
@@ -44,49 +52,59 @@ class Scaling(NamedTuple):
 
 
 def act_size(activations: Activations) -> Function:
-    tokens, k = parameters = indices("tokens k")
-    size = (tokens + (activations.group - 1)) // activations.group * activations.group_bytes(k)
-    return Function("act_size", "The bytes of quantised activations.", parameters, (), apply("to_size", size))
+    size = (TOKENS + (activations.group - 1)) // activations.group * activations.group_bytes(K)
+    return Function("act_size", "The bytes of quantised activations.", (TOKENS, K), (), apply("to_size", size))
 
 
-def scale_offset(activations: Activations) -> Function:
-    token, number, k = parameters = indices("token number k")
-    group = token // activations.group * activations.group_bytes(k)
-    block = group + number // activations.scales * activations.block_bytes
-    word = number % activations.scales * activations.group + token % activations.group
-    offset = apply("to_size", block + activations.scale(0) + word * 4)
-    return Function("scale_offset", "Where one of a token's scales lies in them.", parameters, (), offset)
+def round_scales(activations: Activations) -> Function:
+    """It works on their bits: a carry out of the fraction moves on into the exponent, as rounding up should."""
+    body, dropped = Body(), 1 << _BITS_BEYOND_F16
+    with body.each("token", 0, TOKENS) as token, body.each("number", 0, K // activations.scale_span) as number:
+        group = token // activations.group * activations.group_bytes(K)
+        block = group + number // activations.scales * activations.block_bytes
+        word = number % activations.scales * activations.group + token % activations.group
+        scale = body.let("scale", Address(apply("for_writing", _ACT), block + activations.scale(0) + word * 4))
+        bits = body.let("bits", apply("read32", scale))
+        with body.when(less(bits, _INFINITY_BITS)):
+            odd = bits // dropped % 2  # so that a tie goes to the even neighbour
+            body.do("write32", scale, (bits + (dropped // 2 - 1) + odd) // dropped * dropped)
+    comment = "Rounds each finite scale to f16's 11 significant bits, keeping f32's range."
+    return Function("round_scales", comment, (_ACT, TOKENS, K), body.statements)
+
+
+@contextmanager
+def each_token(body: Body, activations: Activations) -> Iterator[tuple[Variable, Variable, Variable]]:
+    """In a function with PARAMETERS, gives the token, its floats, and where its group of tokens starts."""
+    with body.each("token", 0, TOKENS) as token:
+        row = body.let("row", Address(apply("for_reading", _X), apply("indexed", _X_INDEX, token) * _X_STRIDE * 4))
+        offset = token // activations.group * activations.group_bytes(K)
+        yield token, row, body.let("group", Address(apply("for_writing", _ACT), offset))
 
 
 def quantize(plan: KernelPlan, in_runs: bool = False) -> Function:
     """`in_runs` gives all the blocks of a run one scale, as a rounded panel needs. Any kernel can multiply those."""
-    act, x = Variable("act", Type.ANY_OUTPUT), Variable("x", Type.FLOAT_INPUT)
-    x_index, (x_stride, tokens, k) = Variable("x_index", Type.INDICES), indices("x_stride tokens k")
     body, activations = Body(), plan.activations
-    with body.each("token", 0, tokens) as token:
-        row = body.let("row", Address(apply("for_reading", x), apply("indexed", x_index, token) * x_stride * 4))
-        offset = token // activations.group * activations.group_bytes(k)
-        group = body.let("group", Address(apply("for_writing", act), offset))
+    with each_token(body, activations) as (token, row, group):
         if activations.group == 1:
-            _quantise_row(body, plan, group, [0], row, k, in_runs)
+            _quantise_row(body, plan, group, [0], row, in_runs)
         else:
             place = body.let("place", token % activations.group)
-            with body.when(apply("flag_and", apply("index_equal", place, 0), apply("index_equal", token, tokens - 1))):
+            with body.when(apply("flag_and", apply("index_equal", place, 0), apply("index_equal", token, TOKENS - 1))):
                 # A lone token fills its group.
-                _quantise_row(body, plan, group, range(activations.group), row, k, in_runs)
+                _quantise_row(body, plan, group, range(activations.group), row, in_runs)
             with body.otherwise():
-                _quantise_row(body, plan, group, [place], row, k, in_runs)
+                _quantise_row(body, plan, group, [place], row, in_runs)
     name, unit = ("quantize_in_runs", "run") if in_runs else ("quantize", activations.scale_span)
     comment = f"Rounds each token to int8, with a scale for each {unit}, and adds the sums that the kernels need."
-    return Function(name, comment, (act, x, x_stride, x_index, tokens, k), body.statements)
+    return Function(name, comment, PARAMETERS, body.statements)
 
 
 def _quantise_row(
-    body: Body, plan: KernelPlan, group: Variable, places: Sequence[Index], row: Variable, k: Index, in_runs: bool
+    body: Body, plan: KernelPlan, group: Variable, places: Sequence[Index], row: Variable, in_runs: bool
 ) -> None:
     activations, first = plan.activations, Variable("first_block", Type.OUTPUT)
     size, blocks = activations.block_size, plan.run_blocks if in_runs else 1
-    with body.loop("done", 0, k, blocks * size) as loop:
+    with body.loop("done", 0, K, blocks * size) as loop:
         loop.reduce(first, group, Address(first, blocks * activations.block_bytes))
         floats = body.let("floats_in", Address(row, loop.counter * 4))
         if blocks == 1:
@@ -94,7 +112,7 @@ def _quantise_row(
             scalings = [scaling_of(body, plan.isa, floats, start, span) for start in range(0, size, span)]
             total: Index = _quantise_block(body, plan, first, places, floats, scalings)
         else:
-            length = body.let("length", minimum(blocks * size, k - loop.counter))
+            length = body.let("length", minimum(blocks * size, K - loop.counter))
             shared = [scaling_of(body, plan.isa, floats, 0, length)] * activations.scales
             block, so_far = Variable("block", Type.OUTPUT), Variable("total", Type.INDEX)
             total = so_far
@@ -118,10 +136,14 @@ def scaling_of(body: Body, isa: VectorIsa, floats: Variable, start: int, length:
     return Scaling(body.let(f"factor{start}", apply("splat_float", inverse)), body.let(f"scale{start}", scale))
 
 
+def rounded(x: Value, factor: Variable) -> Value:
+    """A register of activations, as integers that each fit a byte."""
+    return apply("round", apply("float_multiply", x, factor))
+
+
 def rounded_to_int8(isa: VectorIsa, floats: Variable, k: int, factor: Variable) -> Value:
     """The sixteen activations from k on. Attention's queries are rounded by this too."""
-    rounded = (apply("round", apply("float_multiply", x, factor)) for x in _registers(isa, floats, k))
-    return apply(_NARROWING[isa.lanes], *rounded)
+    return apply(_NARROWING[isa.lanes], *(rounded(x, factor) for x in _registers(isa, floats, k)))
 
 
 def _quantise_block(
@@ -164,6 +186,11 @@ def _magnitudes(body: Body, isa: VectorIsa, floats: Variable, start: int, length
         return apply("max_magnitude", *(greatest(registers[half::2]) for half in (0, 1)))
 
     most = Variable(f"most{start}", Type.FLOATS)
+    if isa.lanes == 1:  # the C compiler vectorises this loop, best when it is plain and whole
+        with body.loop("at", start, start + length) as loop:
+            x = apply("as_floats", apply("load", Address(floats, loop.counter * 4)))
+            loop.reduce(most, apply("zero_floats"), apply("max_magnitude", most, greatest([x])))
+        return most
     with body.loop("at", start + LANE128, start + length, LANE128) as loop:
         next = apply("max_magnitude", most, greatest(_registers(isa, floats, loop.counter)))
         loop.reduce(most, greatest(_registers(isa, floats, start)), next)

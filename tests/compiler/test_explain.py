@@ -52,7 +52,7 @@ def test_the_ir_is_the_whole_kernel(cli):
         re.findall(r"^function (\w+)\(", shown, re.M)
     )
     assert re.search(r"reduce y_r0_t0: floats from zero_floats.*= matrix_dot\(.*next y_r0_t0 = ", shown, re.DOTALL)
-    assert "plain C" in cli("explain", "q4k_x4.layout", "--target", "portable", "--ir").stdout
+    assert "call read_terms(" in cli("explain", "q4k_x4.layout", "--target", "portable", "--ir").stdout
 
 
 def test_a_poor_layout_is_drawn_and_warned_about(cli, tmp_path):

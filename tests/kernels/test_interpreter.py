@@ -8,8 +8,10 @@ from layoutc.compiler.generate import generate
 from layoutc.compiler.ir.checker import check
 from layoutc.compiler.ir.interpreter import run
 from layoutc.compiler.language.builtin import source_layouts
+from layoutc.compiler.scalar.portable import portable_activations
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets import target_named
+from layoutc.compiler.targets import TARGET_NAMES, target_named
+from layoutc.compiler.targets.portable import PLAIN_C
 from tests.support.harness import Machine
 from tests.support.kernel_checks import MANY, VECTOR_TARGETS, Case, layout_named
 from tests.support.strategies import SEEDS, last_layout, random_shorthand, random_wild_layout
@@ -25,7 +27,7 @@ def interpreted(program, case, tokens):
 
 def check_all_three(layout, target, **options):
     program = generate(layout, target, options.get("schedule")).program
-    if program is None:  # a random layout may be fit only for plain C
+    if program.isa is PLAIN_C:  # a random layout may be fit only for that, which is too slow to interpret at this size
         reject()
     check(program)
     with Machine(layout, target, "gcc", flags=["-O1"], **options) as machine:
@@ -44,8 +46,40 @@ def test_any_host_can_interpret_any_target(target):
     case.expect(interpreted(generate(layout, target).program, case, MANY)[1], target)
 
 
+PORTABLE_FORMATS = {
+    "sums of activations": "[64] { f16 d, m; u2 s [k5:4]; u4 q [k]; value = d*s*q - m; } ALL d m [k5:4] s [k] q",
+    "64-bit sums": "[16] { i16 s; i16 q [k]; u1 t; u7 pad; value = s*q*(t + 1); } ALL s [k] q t pad",
+    "scales in doubles": "[8] { e8m0 e [k2:1]; i4 q [k]; value = e*q; } ALL [k2:1] e [k] q",
+}
+
+
+@pytest.mark.toolchains
+@pytest.mark.parametrize("format", PORTABLE_FORMATS.values(), ids=PORTABLE_FORMATS)
+def test_the_portable_kernel(format):
+    text = f"format F{format.replace('ALL', 'layout f of F { all:')}; }} layout g = interleave F rows 2 chunk 4;"
+    layout = last_layout(text)
+    check(program := generate(layout, "portable").program)
+    case = Case(layout, 2 * layout.rows, 2 * layout.format.block_size, 3)
+    act, y = interpreted(program, case, 3)
+    case.expect(y, "interpreted")
+    with Machine(layout, "portable", "gcc") as machine:
+        assert np.array_equal(act, machine.quantize(case.x))
+        assert np.array_equal(y, machine.matmul(case.packed, case.x))
+
+
+def test_scales_round_to_even_and_keep_their_range():
+    program = generate(layout_named("Q8_0", "portable"), "portable").program
+    step = 2.0**-10  # of an f16, from 1 up
+    before = [1 + step / 2, 1 + 3 * step / 2, 1 + step / 2 + 2.0**-23, 2 - step / 4, 2.0**100, np.inf]
+    act = np.zeros((len(before), run(program, "act_size", 1, 32)), np.uint8)
+    scales = act.view(np.float32)[:, portable_activations(layout_named("Q8_0", "portable").format).scale(0) // 4]
+    scales[:] = before
+    run(program, "round_scales", act, len(before), 32)
+    assert scales.tolist() == [1, 1 + 2 * step, 1 + step, 2, 2.0**100, np.inf]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("target", VECTOR_TARGETS)
+@pytest.mark.parametrize("target", TARGET_NAMES)
 def test_every_default_kernel_is_well_formed(target):
     for source in source_layouts().values():
         check(generate(layout_named(source.format.name, target), target).program)

@@ -11,16 +11,22 @@ from layoutc.compiler.ir.body import Body
 from layoutc.compiler.ir.c import c_text
 from layoutc.compiler.ir.checker import check
 from layoutc.compiler.ir.interpreter import run
-from layoutc.compiler.ir.nodes import Address, Function, Program, Value, Variable, apply
+from layoutc.compiler.ir.nodes import Address, Do, Function, Program, Value, Variable, apply
 from layoutc.compiler.ir.operations import OPERATIONS, operations_of
 from layoutc.compiler.ir.types import Type
-from layoutc.compiler.targets import TARGET_NAMES, target_named
+from layoutc.compiler.targets import target_named
+from layoutc.compiler.targets.portable import PLAIN_C
 from tests.support.harness import Way, compile_c
 from tests.support.kernel_checks import VECTOR_TARGETS
 from tests.support.strategies import SEEDS
 
 pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
 
+ISAS = {
+    **{name: (name, target_named(name).isa) for name in VECTOR_TARGETS},
+    "portable-attention": ("portable", target_named("portable").attentions[0].isa),
+    "plain-c": ("portable", PLAIN_C),
+}
 ROOM = 64  # for any argument or result
 OUT, IN = Variable("out", Type.OUTPUT), Variable("in", Type.INPUT)
 MAIN = """
@@ -69,6 +75,11 @@ CONDITIONS = {
     "reduce_max_magnitude": magnitudes,
     **dict.fromkeys(["bytes_of_one", "bytes_of_two", "bytes_of_four"], lambda rng: rng.integers(-127, 128, 16, "i4")),
 }
+# Plain C neither wraps nor rounds more than the quantiser needs.
+PLAIN_CONDITIONS = {
+    **dict.fromkeys(["add", "multiply_add"], lambda rng: rng.integers(-30_000, 30_000, 16, "i4")),
+    "round": lambda rng: floats(rng).clip(-127, 127),
+}
 
 
 def immediates(name):
@@ -81,6 +92,7 @@ class Trial:
     """One function that applies each spelt operation to inputs of its own, and stores each result."""
 
     def __init__(self, isa):
+        self.conditions = CONDITIONS | PLAIN_CONDITIONS if isa is PLAIN_C else CONDITIONS
         self.operations, self.makers, self.names, self.body = operations_of(isa), [], [], Body()
         for name in sorted(isa.spellings.keys() - {"store", "compiler_barrier"}):  # every result passes through both
             operation = self.operations[name]
@@ -92,6 +104,8 @@ class Trial:
     def argument(self, name, parameter, type, immediate):
         if type in (Type.IMMEDIATE, Type.FLOAT):
             return immediate if type is Type.IMMEDIATE else -0.3
+        if type is Type.OUTPUT:
+            return Address(OUT, ROOM * len(self.names))
         if type is Type.INDEX:  # of a table's entry
             self.makers.append(lambda rng: rng.integers(0, ROOM // 8, ROOM).astype("u1"))
             return apply("read8", Address(IN, ROOM * (len(self.makers) - 1)))
@@ -101,12 +115,15 @@ class Trial:
                 tuple(self.argument("narrow_dot", each, Type.INTS, None) for each in "wx"),
             )
         usual = floats if type is Type.FLOATS else any_bytes
-        self.makers.append(CONDITIONS.get((name, parameter)) or CONDITIONS.get(name, usual))
+        self.makers.append(self.conditions.get((name, parameter)) or self.conditions.get(name, usual))
         place = Address(IN, ROOM * (len(self.makers) - 1))
         loaded = {Type.INPUT: place, Type.INTS: apply("load", place), Type.BYTES16: apply("load16", place)}
         return loaded.get(type) or apply("as_floats", loaded[Type.INTS])
 
     def store(self, name, value):
+        if value.operation.result is Type.VOID:  # it is a store itself
+            self.body.add([Do(value)])
+            return self.names.append(name)
         as_ints = {Type.FLOATS: "as_ints", Type.NARROW: "widen"}.get(value.operation.result)
         result = self.body.let(f"result{len(self.names)}", apply(as_ints, value) if as_ints else value)
         if result.type is Type.INTS:
@@ -134,10 +151,9 @@ class Trial:
 
 
 @pytest.mark.parametrize("compiler", ["clang", "gcc"])
-@pytest.mark.parametrize("target", TARGET_NAMES)
-def test_every_spelling_has_its_operations_meaning(target, compiler):
-    record = target_named(target)
-    trial, way = Trial(record.isa or record.attentions[0].isa), Way(target, compiler)
+@pytest.mark.parametrize(("target", "isa"), ISAS.values(), ids=ISAS)
+def test_every_spelling_has_its_operations_meaning(target, isa, compiler):
+    trial, way = Trial(isa), Way(target, compiler)
     check(trial.program)
     source = trial.source
 
@@ -156,4 +172,4 @@ def test_a_wrong_spelling_is_found():
 
 
 def test_every_operation_has_a_spelling_somewhere():
-    assert {name for target in VECTOR_TARGETS for name in operations_of(target_named(target).isa)} >= OPERATIONS.keys()
+    assert {name for _, isa in ISAS.values() for name in operations_of(isa)} >= OPERATIONS.keys()
