@@ -18,7 +18,7 @@ from benchmarks.timing import Sample, machine, main, progress, rounds_option, ta
 from layoutc.measure.bench_llama import Contender
 from layoutc.report import Scenario, forecast
 from layoutc.report.constants import FITTED_FILE, Fitted, fitted
-from layoutc.report.gain import Run
+from layoutc.report.gain import Setup
 from layoutc.report.host import host_machine
 from layoutc.report.machine import CASES, Case
 from layoutc.report.scenario import PHASES
@@ -80,15 +80,15 @@ def compare_deepseek() -> None:
     """With the 128-token prompts of the other N2 runs under llama-batched-bench."""
     rows = [["Published: Q4_K interleaved", *(f"{DEEPSEEK_GAINS[phase]:+.1%}" for phase in PHASES)]]
     for batch in (1, 8):
-        run = forecast("deepseek-v3", "neoverse-n2", scenario=Scenario(context=192, prompt=128, batch=batch)).run
-        then = replace(run, workload=published.repacking_only(run.workload, ["Q4_K"]))
+        setup = forecast("deepseek-v3", "neoverse-n2", scenario=Scenario(context=192, prompt=128, batch=batch)).setup
+        then = replace(setup, workload=published.repacking_only(setup.workload, ["Q4_K"]))
         rows.append([f"Forecast: Q4_K repacked, batch {batch}", *_gains(then, "runtime_repack")])
-        rows.append([f"Forecast: layoutc, batch {batch}", *_gains(run, "layoutc")])
+        rows.append([f"Forecast: layoutc, batch {batch}", *_gains(setup, "layoutc")])
     table(["DeepSeek-V3 Q4_K_M on `neoverse-n2`, against `plain`", "Prefill", "Decode"], rows)
 
 
-def _gains(run: Run, case: Case) -> list[str]:
-    return [f"{timing(case).tps / timing('plain').tps - 1:+.1%}" for timing in (run.prefill, run.decode)]
+def _gains(setup: Setup, case: Case) -> list[str]:
+    return [f"{timing(case).tps / timing('plain').tps - 1:+.1%}" for timing in (setup.prefill, setup.decode)]
 
 
 def check_host(names: Sequence[str], rounds: int, smoke: bool) -> bool:

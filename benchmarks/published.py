@@ -13,7 +13,7 @@ from statistics import NormalDist, fmean
 from typing import Any
 
 from layoutc.report.constants import Fitted
-from layoutc.report.gain import Run
+from layoutc.report.gain import Setup
 from layoutc.report.machine import Machine
 from layoutc.report.presets import Preset, presets
 from layoutc.report.scenario import PHASES, Phase, Scenario
@@ -41,24 +41,24 @@ class Point:
     line: int
     phase: Phase
     measured: float
-    run: Run
-    baseline: Run | None = None  # if given, the point is a ratio to this
+    setup: Setup
+    baseline: Setup | None = None  # if given, the point is a ratio to this
 
     @property
     def device(self) -> str:
-        return self.run.machine.device.name
+        return self.setup.machine.device.name
 
 
 @functools.cache
 def forecast(point: Point, constants: Fitted) -> Speed:
-    def speed(run: Run) -> Speed:
+    def speed(setup: Setup) -> Speed:
         return speed_of(
-            replace(run, machine=_machine(run.machine.device, constants, run.machine.tiles_plain_rows)),
+            replace(setup, machine=_machine(setup.machine.device, constants, setup.machine.tiles_plain_rows)),
             point.phase,
             "runtime_repack",
         )
 
-    own, base = speed(point.run), speed(point.baseline).tps if point.baseline else 1
+    own, base = speed(point.setup), speed(point.baseline).tps if point.baseline else 1
     return Speed(own.tps / base, own.low / base, own.high / base)
 
 
@@ -117,17 +117,17 @@ def _points(line: int, row: Mapping[str, str], reading: Mapping[str, Any]) -> It
     machine = replace(machine, tiles_plain_rows=not reading.get("early"))
     phase: Phase = "prefill" if row["test"].startswith("pp") else "decode"
     workload = _workload(row["model"], _ALIASES.get(row["quant"], row["quant"]))
-    runs = {
-        column: Run(repacking_only(workload, reading[column]), machine, _scenario(row), flash=False)
+    setups = {
+        column: Setup(repacking_only(workload, reading[column]), machine, _scenario(row), flash=False)
         for column in ("before", "after")
         if column in reading and row[f"{column}_tps"]
     }
     if reading.get("ratio"):
         ratio = float(row["after_tps"]) / float(row["before_tps"])
-        yield Point(row["source_url"], line, phase, ratio, runs["after"], runs["before"])
+        yield Point(row["source_url"], line, phase, ratio, setups["after"], setups["before"])
     else:
-        for column, run in runs.items():
-            yield Point(row["source_url"], line, phase, float(row[f"{column}_tps"]), run)
+        for column, setup in setups.items():
+            yield Point(row["source_url"], line, phase, float(row[f"{column}_tps"]), setup)
 
 
 def _scenario(row: Mapping[str, str]) -> Scenario:

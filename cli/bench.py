@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from layoutc.cli.measuring import core_option, rounds_option, target_option
-from layoutc.cli.streaming import say
+from layoutc.cli.messages import say
 
 if TYPE_CHECKING:
     from layoutc.compiler.attention.cache_types import CacheTypes

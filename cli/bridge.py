@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from layoutc.cli.instructions import preloading_command
-from layoutc.cli.streaming import say
+from layoutc.cli.messages import say
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
 

@@ -10,7 +10,8 @@ import click
 
 from layoutc.cli import hub
 from layoutc.cli.measuring import rounds_option
-from layoutc.cli.streaming import cleaning_up, say, streaming
+from layoutc.cli.messages import say
+from layoutc.cli.progress import cleaning_up, showing_progress
 from layoutc.errors import LayoutcError
 
 _FILE, _TOKENS = click.Path(path_type=Path, readable=False), click.IntRange(1, 1 << 20)
@@ -74,12 +75,12 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
     settings = Settings(threads, cache, prompt, given["generate"], contexts, given["rounds"], given["chunks"])
     say(f"Comparing with {programs.bench}", err=True)
     with cleaning_up(), ExitStack() as stack:
-        with streaming("Copying") as progress:
+        with showing_progress("Copying") as progress:
             forms = stack.enter_context(both_forms(opened, progress))
         result = compare(opened, forms, programs, settings, text, lambda step: say(step, err=True))
-    views = markdown(result), json.dumps(result.as_json(), indent=2)
-    click.echo(views[as_json])
-    for path, view in zip(outputs, views, strict=False):
+    table, record = markdown(result), json.dumps(result.as_json(), indent=2)
+    click.echo(record if as_json else table)
+    for path, view in zip(outputs, (table, record), strict=False):
         path.write_text(view + "\n", "utf-8")
 
 

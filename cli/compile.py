@@ -67,13 +67,13 @@ def command(file: str, targets: tuple[str, ...], folder: Path, no_check: bool, f
     if any(not outcome.unchecked for outcomes in results for outcome in outcomes):
         from layoutc.runtime.check import ALSO_WITH_FAST, WHAT_IS_CHECKED
 
-        click.echo(f"The check: {WHAT_IS_CHECKED}{ALSO_WITH_FAST * fast}.")
+        click.echo(f"The check: {WHAT_IS_CHECKED}{ALSO_WITH_FAST if fast else ''}.")
 
 
 def _verdict(outcome: "Outcome") -> str:
     if outcome.unchecked:
         return f"not checked: {outcome.unchecked}"
-    return "checked against the reference" + ", under qemu" * outcome.emulated
+    return "checked against the reference" + (", under qemu" if outcome.emulated else "")
 
 
 def _say_what_it_suits(outcomes: Sequence["Outcome"], asked: bool) -> None:

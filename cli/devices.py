@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from layoutc.cli.streaming import announcing_measurement
+from layoutc.cli.messages import announcing_measurement
 from layoutc.errors import printable
 from layoutc.words import table
 

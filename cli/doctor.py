@@ -45,8 +45,8 @@ def command(program: str | None) -> None:
 
 def _show(line: _Line) -> None:
     fine, topic, text = line
-    mark = click.style("ok", fg="green") if fine else click.style("no", fg="yellow")
-    click.echo(f"{mark}  {topic:14}  " + f"\n{'':20}".join(map(printable, text.split("\n"))))
+    verdict = click.style("ok", fg="green") if fine else click.style("no", fg="yellow")
+    click.echo(f"{verdict}  {topic:14}  " + f"\n{'':20}".join(map(printable, text.split("\n"))))
 
 
 def _machine() -> Iterator[_Line]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from layoutc.cli.streaming import note
+from layoutc.cli.messages import note
 from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:

@@ -1,5 +1,7 @@
-"""How far a streaming command has come: a bar on a terminal, lines in a log."""
+"""How far a long command has come: a bar on a terminal, lines in a log. It cleans up if it is stopped."""
 
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -10,6 +12,26 @@ import click
 Progress = Callable[[int, int], None]
 _LOG_SECONDS = 5
 _FRAME_SECONDS = 0.1
+
+
+@contextmanager
+def cleaning_up() -> Iterator[None]:
+    """Lets a scheduler's SIGTERM or a closed terminal remove temporary files, as Ctrl-C does."""
+    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def showing_progress(verb: str) -> Iterator[Progress]:
+    shown = progress_bar(verb) if sys.stderr and sys.stderr.isatty() else progress_lines(verb)
+    with cleaning_up(), shown as progress:
+        yield progress
 
 
 class _Forecast:

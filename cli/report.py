@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from layoutc.cli import hub
-from layoutc.cli.streaming import announcing_measurement
+from layoutc.cli.messages import announcing_measurement
 from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:
@@ -90,8 +90,8 @@ def command(perf_stat: Path | None, as_json: bool, html: Path | None, **options:
         results = [report.as_json() | extra for report in reports] or [extra]
         click.echo(json.dumps(results if len(results) > 1 else results[0], indent=2))
         return
-    parts = [each.text() for each in overviews(by_device) or reports]
-    click.echo("\n\n".join([*parts, *([counters.text()] if counters else [])]))
+    sections = [each.text() for each in overviews(by_device) or reports]
+    click.echo("\n\n".join([*sections, *([counters.text()] if counters else [])]))
 
 
 def _reports(**given: Any) -> "list[list[Report]]":

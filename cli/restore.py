@@ -4,7 +4,9 @@ from typing import Any
 
 import click
 
-from layoutc.cli.streaming import check_output_options, model_argument, name_set, output_options, say, streaming
+from layoutc.cli.file_options import check_output_options, model_argument, output_options
+from layoutc.cli.messages import name_set, say
+from layoutc.cli.progress import showing_progress
 
 
 @click.command("restore")
@@ -25,7 +27,7 @@ def command(model: tuple[str, ...], **options: Any) -> None:
     from layoutc.rewriter import restore
 
     check_output_options(options)
-    with streaming("Restoring") as progress:
+    with showing_progress("Restoring") as progress:
         result = restore(model, progress=progress, **options)
     for warning in result.warnings:
         say(f"warning: {warning}", err=True)

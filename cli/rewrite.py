@@ -9,15 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from layoutc.cli import hub, tensors
+from layoutc.cli.file_options import check_output_options, output_options
 from layoutc.cli.instructions import library_name, preloading_command
-from layoutc.cli.streaming import (
-    announcing_measurement,
-    check_output_options,
-    name_set,
-    output_options,
-    say,
-    streaming,
-)
+from layoutc.cli.messages import announcing_measurement, name_set, say
+from layoutc.cli.progress import showing_progress
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError, printable
 
@@ -80,7 +75,7 @@ def command(
     source = model if hub_name is None else (hub.header if options["dry_run"] else hub.fetched)(hub_name)
     if hub_name is not None and options["output"] is None:
         options["output"] = "."
-    with streaming("Rewriting") as progress:
+    with showing_progress("Rewriting") as progress:
         result = rewrite(
             source, target=target or device_target, for_ik_llama=bool(program), progress=progress, **options
         )
@@ -94,10 +89,10 @@ def command(
         foreseen = {"would_write": _would_write(result)} if options["dry_run"] else {}
         click.echo(json.dumps(_as_json(result, commands) | foreseen | {"report": report}, indent=2))
         return
-    parts = [_outcome(result, options), tensors.summary(result.plan.choices), report]
+    sections = [_outcome(result, options), tensors.summary(result.plan.choices), report]
     if result.plan.layouts:
-        parts.append(_how_to_run(commands, elsewhere, bool(program)))
-    say("\n\n".join(str(part) for part in parts if part))
+        sections.append(_how_to_run(commands, elsewhere, bool(program)))
+    say("\n\n".join(str(section) for section in sections if section))
 
 
 def _report(result: "Rewritten", device: str | None, bandwidth: float | None, as_json: bool) -> object:
@@ -125,10 +120,8 @@ def _outcome(result: "Rewritten", options: dict[str, Any]) -> str:
         return f"Would not write {name_set(paths)}, for {purpose}: see the warning."
     if result.would_write:
         skipped = len(paths) - len(result.would_write)
-        return (
-            f"Would write {name_set(result.would_write)}, for {purpose}."
-            + f" Would skip {skipped} already finished." * bool(skipped)
-        )
+        skipping = f" Would skip {skipped} already finished." if skipped else ""
+        return f"Would write {name_set(result.would_write)}, for {purpose}.{skipping}"
     if options["dry_run"] and (options["output"] is not None or not result.unchanged):
         return f"Would write nothing: {name_set(paths)} already exists, and looks finished."
     if not result.written:
@@ -136,14 +129,16 @@ def _outcome(result: "Rewritten", options: dict[str, Any]) -> str:
     if result.unchanged:
         return f"Wrote {name_set(result.written)}, a copy: the input already has these layouts, so nothing to do."
     skipped = len(paths) - len(result.written)
-    return f"Wrote {name_set(result.written)}, for {purpose}." + f" Skipped {skipped} already finished." * bool(skipped)
+    skipping = f" Skipped {skipped} already finished." if skipped else ""
+    return f"Wrote {name_set(result.written)}, for {purpose}.{skipping}"
 
 
 def _commands(result: "Rewritten", device: str | None) -> dict[str, str]:
     from layoutc.rewriter.identify import is_projector
 
     projector = is_projector(result.plan.model.metadata.get)
-    before, path = ["-m", *["MODEL", "--mmproj"] * projector], str(result.paths[0])
+    before = ["-m", "MODEL", "--mmproj"] if projector else ["-m"]
+    path = str(result.paths[0])
     path = f"./{path}" if path.startswith("-") else path
     server = shlex.join(["llama-server", *before, path])
     if result.plan.options.for_ik_llama:
@@ -154,9 +149,8 @@ def _commands(result: "Rewritten", device: str | None) -> dict[str, str]:
 
         system = device_named(device).system
         library = library_name(system)
-        commands["bridge"] = shlex.join(
-            ["layoutc", "bridge", *["MODEL"] * projector, path, "--device", device, "-o", library]
-        )
+        models = ["MODEL", path] if projector else [path]
+        commands["bridge"] = shlex.join(["layoutc", "bridge", *models, "--device", device, "-o", library])
         commands["run_on_device"] = preloading_command(system, library, [*before, result.paths[0].name])
     return commands
 

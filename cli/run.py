@@ -47,7 +47,8 @@ def command(words: tuple[str, ...], auto: bool, fast: bool) -> None:
 
 def _automatic(words: Sequence[str], environment: dict[str, str]) -> tuple[Sequence[str], dict[str, str]]:
     from layoutc.bridge.launch import bridged_environment, require_program
-    from layoutc.cli.streaming import note, streaming
+    from layoutc.cli.messages import note
+    from layoutc.cli.progress import showing_progress
     from layoutc.rewriter.auto.command import Command
     from layoutc.rewriter.auto.substitution import substitute
     from layoutc.runtime.hardware.cpu import host_target
@@ -56,7 +57,9 @@ def _automatic(words: Sequence[str], environment: dict[str, str]) -> tuple[Seque
     try:
         environment = bridged_environment(environment)  # as typed, too: the model may be a rewritten one
         changed = Command(words, environment)
-        substitute(changed, environment.get("LAYOUTC_TARGET") or host_target(), note, lambda: streaming("Rewriting"))
+        substitute(
+            changed, environment.get("LAYOUTC_TARGET") or host_target(), note, lambda: showing_progress("Rewriting")
+        )
     except (LayoutcError, OSError) as error:
         note(f"--auto runs the command as typed: {error}")
         return words, environment

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from layoutc.cli.streaming import say
+from layoutc.cli.messages import say
 from layoutc.errors import LayoutcError
 from layoutc.words import plural, size_text, table
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from layoutc.cli.measuring import core_option, rounds_option, target_option
-from layoutc.cli.streaming import say
+from layoutc.cli.messages import say
 from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:

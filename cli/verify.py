@@ -2,7 +2,9 @@
 
 import click
 
-from layoutc.cli.streaming import jobs_option, model_argument, name_set, say, streaming
+from layoutc.cli.file_options import jobs_option, model_argument
+from layoutc.cli.messages import name_set, say
+from layoutc.cli.progress import showing_progress
 
 
 @click.command("verify")
@@ -19,7 +21,7 @@ def command(model: tuple[str, ...], against: str | None, jobs: int) -> None:
     """
     from layoutc.rewriter import verify
 
-    with streaming("Verifying") as progress:
+    with showing_progress("Verifying") as progress:
         result = verify(model, against, jobs=jobs, progress=progress)
     if result.unchecked:
         say(f"warning: not checked, because not rewritten: {name_set(result.unchecked)}", err=True)

@@ -130,9 +130,10 @@ def timed_costs(makers: Mapping[Name, Callable[[Shape], Call]], ghz: float, roun
     shapes = (_IN_CACHE, _NEARLY_EMPTY, PREFILL)
     calls = {(name, shape): make(shape) for name, make in makers.items() for shape in shapes}
     times = alternate({key: functools.partial(_best_time, call) for key, call in calls.items()}, rounds)
+    rank = 1 if rounds > 3 else 0
 
     def cost(name: Name) -> Cost:
-        full, empty, prefill = (sorted(times[name, shape].values)[rounds > 3] * ghz * 1e9 for shape in shapes)
+        full, empty, prefill = (sorted(times[name, shape].values)[rank] * ghz * 1e9 for shape in shapes)
         gemv = (full - empty) / (_IN_CACHE.multiply_adds - _NEARLY_EMPTY.multiply_adds)
         return Cost(gemv, prefill / PREFILL.multiply_adds, 0.0)
 

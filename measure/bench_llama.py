@@ -48,7 +48,8 @@ class Contender:
     def speeds(self, llama_bench: Path, prompt: int, generate: int, depth: int = 0) -> dict[str, float]:
         """Tokens a second in prefill and in decode, and the peak memory."""
         self._build_kernels(llama_bench)
-        run = self._llama_bench(llama_bench, "-p", str(prompt), "-n", str(generate), *["-d", str(depth)] * bool(depth))
+        at_depth = ["-d", str(depth)] if depth else []
+        run = self._llama_bench(llama_bench, "-p", str(prompt), "-n", str(generate), *at_depth)
         try:
             prefill, decode = (float(record["avg_ts"]) for record in run.records)
         except (KeyError, ValueError, TypeError):

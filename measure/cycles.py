@@ -49,13 +49,14 @@ def model(binary: Path, args: Sequence[str], cores: Sequence[str], piecewise: bo
     `piecewise` is for a long trace that repeats its calls: equal stretches are scheduled once. Each starts on an idle
     core, which adds about 1%.
     """
-    run = ("trace", _METHOD, hashlib.sha256(binary.read_bytes()).hexdigest(), *args)
+    trace_key = ("trace", _METHOD, hashlib.sha256(binary.read_bytes()).hexdigest(), *args)
     trace = functools.cache(lambda: _trace(binary, args))
-    summary = cached_json(run, lambda: _summarise(trace()))
+    summary = cached_json(trace_key, lambda: _summarise(trace()))
 
     def cycles(core: str) -> int:
         # Keyed by the trace, so that a change elsewhere in the program schedules nothing again.
-        key: tuple[object, ...] = ("cycles", _METHOD, modeller(), summary["digest"], core, *["piecewise"] * piecewise)
+        key: tuple[object, ...] = ("cycles", _METHOD, modeller(), summary["digest"], core)
+        key += ("piecewise",) if piecewise else ()
         key += (*_MENDED_FLAGS.get(core, ()), *map(str, _READ_AS.get(core, ())))
         return int(cached_json(key, lambda: (_schedule_pieces if piecewise else _schedule)(trace(), core)))
 

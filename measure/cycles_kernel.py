@@ -59,8 +59,8 @@ class KernelModel:
         return {core: total / self.fitted(work).size for core, total in self.run(work, cores).cycles.items()}
 
     def costs(self, cores: Sequence[str]) -> dict[str, Cost]:
-        parts = [self.unit_cycles(work, cores) for work in (GEMV, GEMM, QUANTIZE)]
-        return {core: Cost(parts[0][core], parts[1][core], parts[2][core]) for core in cores}
+        gemv, gemm, quantize = (self.unit_cycles(work, cores) for work in (GEMV, GEMM, QUANTIZE))
+        return {core: Cost(gemv[core], gemm[core], quantize[core]) for core in cores}
 
     @functools.cached_property
     def _program(self) -> Path:

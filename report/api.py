@@ -9,7 +9,7 @@ from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
 from layoutc.measure.peaks import streaming_at_most
 from layoutc.report.attention import require_usable_cache
-from layoutc.report.gain import Run
+from layoutc.report.gain import Setup
 from layoutc.report.headers import header_named, header_of, planned, require_tensors, with_choices
 from layoutc.report.machine import Machine
 from layoutc.report.remedies import Draft
@@ -101,7 +101,7 @@ def _report(workload: Workload, machine: Machine, scenario: Scenario, draft: Dra
     require_usable_cache(workload, scenario)
     if draft.model:  # remedies are worked out only when they are shown
         require_tensors(header_named(draft.model))
-    return Report(Run(workload, machine, scenario), draft)
+    return Report(Setup(workload, machine, scenario), draft)
 
 
 def _without_cores(machine: Machine, why: str) -> Machine:

@@ -96,11 +96,11 @@ def _caches(settings: Settings, layer: Layer) -> Iterator[Cache]:
         pooled = settings.count("attention.indexer.kpool") or settings.count("attention.compress_ratios", place)
         rows = traits.pooled_index_rows if pooled else 1
         # One cache has room for values that nothing reads.
-        yield replace(index, key=index.key * rows, value=own.value * (traits.indexers == "after_dense"))
+        yield replace(index, key=index.key * rows, value=own.value if traits.indexers == "after_dense" else 0)
 
 
 def _is_latent(settings: Settings, layer: Layer) -> bool:
-    expanded = "attn_kv_b.weight" in layer.parts and "attn_k_b.weight" not in layer.parts
+    expanded = "attn_kv_b.weight" in layer.suffixes and "attn_k_b.weight" not in layer.suffixes
     return bool(
         settings.count("attention.kv_lora_rank") and (settings.count("attention.key_length_mla") or not expanded)
     )
@@ -129,8 +129,8 @@ def _compressed(settings: Settings, place: int, keys: Cache) -> Iterator[Cache]:
     if ratio := settings.count("attention.compress_ratios", place):
         sources = settings.raw("attention.kv_source_layers") is not None
         shared = sources and not settings.lists("attention.kv_source_layers", place)
-        indexed = sources or ratio == _OVERLAPPING
-        yield from (replace(cache, ratio=ratio, shared=shared) for cache in (keys, *[_index(settings)] * indexed))
+        caches = (keys, _index(settings)) if sources or ratio == _OVERLAPPING else (keys,)
+        yield from (replace(cache, ratio=ratio, shared=shared) for cache in caches)
 
 
 def _compressor_state(settings: Settings, layer: Layer) -> int:
@@ -139,5 +139,5 @@ def _compressor_state(settings: Settings, layer: Layer) -> int:
     if not settings.traits.compressed:
         return 0
     if settings.raw("attention.kv_source_layers") is not None:
-        return 2 * ratio * key * settings.lists("attention.kv_source_layers", layer.place)
+        return 2 * ratio * key if settings.lists("attention.kv_source_layers", layer.place) else 0
     return 8 * ratio * (key + _index(settings).key) if ratio == _OVERLAPPING else 2 * ratio * key

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, floor, log10
 
-from layoutc.report.gain import Run
+from layoutc.report.gain import Setup
 from layoutc.report.machine import CASES
 from layoutc.report.scenario import Phase, Step
 from layoutc.report.settings import Settings
@@ -46,29 +46,29 @@ class Chart:
     series: Sequence[Series]
 
 
-def charts(run: Run) -> list[Chart]:
-    by_context = [_against_context(run)] if run.workload.described and run.workload.replies else []
-    if not run.detailed:
+def charts(setup: Setup) -> list[Chart]:
+    by_context = [_against_context(setup)] if setup.workload.described and setup.workload.replies else []
+    if not setup.detailed:
         return by_context
-    return [_roofline(run), *by_context, *(_against_threads(run, phase) for phase in reversed(run.phases))]
+    return [_roofline(setup), *by_context, *(_against_threads(setup, phase) for phase in reversed(setup.phases))]
 
 
-def _roofline(run: Run) -> Chart:
-    steps = {phase: Step.of(phase, run.scenario) for phase in reversed(run.phases)}
+def _roofline(setup: Setup) -> Chart:
+    steps = {phase: Step.of(phase, setup.scenario) for phase in reversed(setup.phases)}
 
     def point(step: Step, seconds: float) -> Point:
-        work = run.multiply_adds(step)
-        return work / run.bytes_read(step), work / seconds / 1e9
+        work = setup.multiply_adds(step)
+        return work / setup.bytes_read(step), work / seconds / 1e9
 
     dots = [
-        Series(case, [point(step, run.time(step, case).seconds) for step in steps.values()], list(steps))
+        Series(case, [point(step, setup.time(step, case).seconds) for step in steps.values()], list(steps))
         for case in CASES
     ]
-    rate, peak = run.machine.bandwidth / 1e9, run.peak_multiply_adds() / 1e9
+    rate, peak = setup.machine.bandwidth / 1e9, setup.peak_multiply_adds() / 1e9
     across = _decades([peak / rate, *(x for dot in dots for x, _ in dot.points)])
     roof = Series("limit", [(x, min(x * rate, peak)) for x in (across[0], peak / rate, across[-1])])
     up = _decades([y for series in (roof, *dots) for _, y in series.points])
-    marks = "Circles are decode and squares prefill" if run.workload.replies else "Squares are prefill"
+    marks = "Circles are decode and squares prefill" if setup.workload.replies else "Squares are prefill"
     return Chart(
         "Roofline",
         f"{marks}. The slope is the memory bus; the flat is the fastest kernel here.",
@@ -78,26 +78,26 @@ def _roofline(run: Run) -> Chart:
     )
 
 
-def _against_threads(run: Run, phase: Phase) -> Chart:
-    runs = {threads: with_threads(run, threads) for threads in thread_counts(run)}
-    step = Step.of(phase, run.scenario)
-    series = [Series(case, [(n, each.time(step, case).tps) for n, each in runs.items()]) for case in CASES]
+def _against_threads(setup: Setup, phase: Phase) -> Chart:
+    setups = {threads: with_threads(setup, threads) for threads in thread_counts(setup)}
+    step = Step.of(phase, setup.scenario)
+    series = [Series(case, [(n, each.time(step, case).tps) for n, each in setups.items()]) for case in CASES]
     if phase == "decode":
-        series.insert(0, Series("limit", [(n, run.ceiling(step).tps) for n in runs]))
-    little = f"Threads past {run.machine.cores} land on little cores." if run.machine.device.little_cores else ""
-    across = Axis("threads", _steps(max(runs), whole=True), False, LEFT, RIGHT)
+        series.insert(0, Series("limit", [(n, setup.ceiling(step).tps) for n in setups]))
+    little = f"Threads past {setup.machine.cores} land on little cores." if setup.machine.device.little_cores else ""
+    across = Axis("threads", _steps(max(setups), whole=True), False, LEFT, RIGHT)
     return Chart(f"{phase.capitalize()} against threads", little, across, _speed_axis(series), series)
 
 
-def _against_context(run: Run) -> Chart:
-    trained = Settings(run.workload.header.metadata).count("context_length") or _LONGEST_CONTEXT
-    longest = max(min(trained, _LONGEST_CONTEXT), run.scenario.context)
+def _against_context(setup: Setup) -> Chart:
+    trained = Settings(setup.workload.header.metadata).count("context_length") or _LONGEST_CONTEXT
+    longest = max(min(trained, _LONGEST_CONTEXT), setup.scenario.context)
     steps = {
-        n: replace(Step.decode(run.scenario), first=n, last=n) for n in (longest * i * i // 1600 for i in range(41))
+        n: replace(Step.decode(setup.scenario), first=n, last=n) for n in (longest * i * i // 1600 for i in range(41))
     }
-    series = [Series("limit", [(n, run.ceiling(step).tps) for n, step in steps.items()])]
-    if run.detailed:
-        series += [Series(case, [(n, run.time(step, case).tps) for n, step in steps.items()]) for case in CASES]
+    series = [Series("limit", [(n, setup.ceiling(step).tps) for n, step in steps.items()])]
+    if setup.detailed:
+        series += [Series(case, [(n, setup.time(step, case).tps) for n, step in steps.items()]) for case in CASES]
     across = Axis("tokens of context", _steps(longest, whole=True), False, LEFT, RIGHT)
     caption = "Every token reads the whole conversation's cache. llama.cpp is shown with flash attention, its default."
     return Chart("Decode against context", caption, across, _speed_axis(series), series)

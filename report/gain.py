@@ -30,11 +30,11 @@ class Limit(Enum):
 @dataclass(frozen=True)
 class Timing:
     tokens: int
-    parts: dict[Limit, float]  # seconds, each put down to the limit that bound it
+    by_limit: dict[Limit, float]  # seconds, each put down to the limit that bound it
 
     @property
     def seconds(self) -> float:
-        return sum(self.parts.values())
+        return sum(self.by_limit.values())
 
     @property
     def tps(self) -> float:
@@ -42,11 +42,11 @@ class Timing:
 
     @property
     def limit(self) -> Limit:
-        return max(self.parts, key=self.parts.__getitem__)
+        return max(self.by_limit, key=self.by_limit.__getitem__)
 
 
 @dataclass(frozen=True)
-class Run:
+class Setup:
     """A model on a machine, in a scenario."""
 
     workload: Workload
@@ -105,14 +105,14 @@ class Run:
         """The forecast, or the ceiling where there is too little to go on."""
         if not self.detailed:
             return self.ceiling(step)
-        parts: defaultdict[Limit, float] = defaultdict(float)
+        by_limit: defaultdict[Limit, float] = defaultdict(float)
         for kind in self.workload.groups:
             limit, seconds = self._weights(kind, step, case)
-            parts[limit] += seconds
+            by_limit[limit] += seconds
         limit, seconds = self._attention(step, case)
-        parts[limit if limit is Limit.BUS else Limit.ATTENTION] += seconds
-        parts[Limit.OVERHEAD] += self._overhead(step)
-        return Timing(step.tokens, dict(parts))
+        by_limit[limit if limit is Limit.BUS else Limit.ATTENTION] += seconds
+        by_limit[Limit.OVERHEAD] += self._overhead(step)
+        return Timing(step.tokens, dict(by_limit))
 
     def decode(self, case: Case = "layoutc") -> Timing:
         return self.time(Step.decode(self.scenario), case)
@@ -187,7 +187,7 @@ class Run:
         return elementwise + barrier * sum(totals.tensors for _, totals in groups)
 
     def _evenly(self, cycles: float) -> float:
-        """The slowest thread's part of some float work."""
+        """The slowest thread's share of some float work."""
         return cycles * self.machine.float_slowness / (self.threads * self.machine.slowest_core(self.threads))
 
     def _stream(self, size: float, cycles_per_core: float, stall: float) -> tuple[Limit, float]:

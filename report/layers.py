@@ -12,23 +12,23 @@ from layoutc.rewriter.tensors import Tensor
 class Layer(NamedTuple):
     place: int  # in the metadata's lists
     block: int
-    parts: frozenset[str]  # the names of that block's tensors
+    suffixes: frozenset[str]  # the names of that block's tensors, after blk.N.
     idle: bool  # it has a cache, but a token does not pass through it
 
 
 def layers_of(settings: Settings, tensors: Sequence[Tensor]) -> list[Layer]:
-    parts: defaultdict[int, set[str]] = defaultdict(set)
+    suffixes: defaultdict[int, set[str]] = defaultdict(set)
     for tensor in tensors:
-        block, part = split_name(tensor.name)
+        block, suffix = split_name(tensor.name)
         if block is not None:
-            parts[block].add(part)
-    if parts and min(parts) >= settings.layers:  # prediction layers alone are a draft, and each token takes one
+            suffixes[block].add(suffix)
+    if suffixes and min(suffixes) >= settings.layers:  # prediction layers alone are a draft, and each token takes one
         order = [(block, block) for block in range(settings.layers, settings.blocks)]
         busy = MAX_LAYERS if settings.traits.borrows_caches else 1
     else:
         order = list(islice(_trunk(settings), MAX_LAYERS))
         busy = settings.count("decoder_block_count") or MAX_LAYERS
-    names = {block: frozenset(parts[block]) for block in {block for _, block in order}}
+    names = {block: frozenset(suffixes[block]) for block in {block for _, block in order}}
     return [Layer(place, block, names[block], number >= busy) for number, (place, block) in enumerate(order)]
 
 
@@ -36,8 +36,11 @@ def _trunk(settings: Settings) -> Iterator[tuple[int, int]]:
     count = settings.layers
     if stack := settings.count("hrm.layers_per_stack"):
         # The low stack runs for its cycles, then the high one once.
-        turns = settings.count("hrm.l_cycles") + 1
-        yield from ((place, place % stack + stack * (place // stack % turns == turns - 1)) for place in range(count))
+        period = settings.count("hrm.l_cycles") + 1
+        for place in range(count):
+            iteration, block = divmod(place, stack)
+            is_high = iteration % period == period - 1
+            yield place, stack + block if is_high else block
         return
     stored = max(count // max(settings.count("metis.pass_count"), 1), 1)
     yield from ((place, place % stored) for place in range(count))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from layoutc.report.gain import Run
+from layoutc.report.gain import Setup
 from layoutc.report.remedies import NO_GAIN
 from layoutc.report.scenario import Phase
 from layoutc.report.summary import Summary
@@ -23,13 +23,13 @@ class Overview:
     notes: list[str]
 
     def text(self) -> str:
-        parts = [
+        sections = [
             wrapped(self.lead),
             wrapped([self.title]),
             table(self.rows, "".join("<" if heading in _WORDS else ">" for heading in self.rows[0])),
             wrapped([" ".join(self.notes)]),
         ]
-        return joined(parts)
+        return joined(sections)
 
 
 def overviews(by_device: Sequence[Sequence[Summary]]) -> list[Overview]:
@@ -40,11 +40,11 @@ def overviews(by_device: Sequence[Sequence[Summary]]) -> list[Overview]:
 
 
 def _of_models(reports: Sequence[Summary]) -> Overview:
-    reports = sorted(reports, key=lambda report: report.run.workload.size)
-    run, names = reports[0].run, _short_names(reports)
+    reports = sorted(reports, key=lambda report: report.setup.workload.size)
+    setup, names = reports[0].setup, _short_names(reports)
     rows: Rows = [("model", "size", "fits", "prefill (gain)", "decode (gain)", "reply")]
     for name, report in zip(names, reports, strict=True):
-        each = report.run
+        each = report.setup
         if each.fits is False:
             speeds = ["-"] * 3
         elif not each.workload.replies:
@@ -54,15 +54,16 @@ def _of_models(reports: Sequence[Summary]) -> Overview:
         else:
             speeds = ["-", f"at most {rate_text(report.ceiling_tps)}", "-"]
         rows.append((name, size_text(each.workload.size), _FITS[each.fits], *speeds))
-    machine = [run.machine.device.title, *[f"{run.machine.device.ram or 0:.4g} GB"] * bool(run.machine.device.ram)]
-    title = ", ".join([*machine, *[plural(run.threads, "thread")] * run.detailed, *settings(run)]) + _unit(run)
-    workloads = [report.run.workload for report in reports]
+    device = setup.machine.device
+    ram = [f"{device.ram:.4g} GB"] if device.ram else []
+    threads = [plural(setup.threads, "thread")] if setup.detailed else []
+    title = ", ".join([device.title, *ram, *threads, *settings(setup)]) + _unit(setup)
+    workloads = [report.setup.workload for report in reports]
     rows = without_decode(rows, workloads, "decode (gain)", "reply")
-    phases = f"Prefill reads the prompt ({run.scenario.prompt:,} tokens)"
+    phases = f"Prefill reads the prompt ({setup.scenario.prompt:,} tokens)"
     if any(workload.replies for workload in workloads):
-        phases += (
-            f", and decode writes the answer ({run.scenario.answer:,}). A reply is both, with the prompt as its context"
-        )
+        phases += f", and decode writes the answer ({setup.scenario.answer:,})"
+        phases += ". A reply is both, with the prompt as its context"
     notes = [
         f"{phases}. Gains are over llama.cpp at its best.",
         "Quality is not forecast: of one model's files, a larger one answers better. "
@@ -73,20 +74,20 @@ def _of_models(reports: Sequence[Summary]) -> Overview:
 
 
 def _choice(by_size: Sequence[Summary]) -> str:
-    runs = [report.run for report in by_size if report.run.workload.replies]
-    if not runs:
+    setups = [report.setup for report in by_size if report.setup.workload.replies]
+    if not setups:
         return "None of these writes replies, so compare their prefill."
-    device, fitting = runs[0].machine.device, [run for run in runs if run.fits is not False]
+    device, fitting = setups[0].machine.device, [setup for setup in setups if setup.fits is not False]
     if not fitting:
-        least = min(runs, key=lambda run: run.needed_bytes)
+        least = min(setups, key=lambda setup: setup.needed_bytes)
         needs = f"{least.workload.header.name} needs the least, {size_text(least.needed_bytes)}"
         return f"None of these fits in the {device.ram:.4g} GB of {device.title}: {needs}."
-    timed = all(run.detailed for run in fitting)
-    soonest = min(fitting, key=lambda run: run.reply_seconds() if timed else run.decode().seconds)
+    timed = all(setup.detailed for setup in fitting)
+    soonest = min(fitting, key=lambda setup: setup.reply_seconds() if timed else setup.decode().seconds)
     largest = "the largest that fits" if device.ram else "the largest"
 
-    def wait(words: str, run: Run) -> str:
-        return f", {words} about {duration_text(run.reply_seconds())}" if timed else ""
+    def wait(words: str, setup: Setup) -> str:
+        return f", {words} about {duration_text(setup.reply_seconds())}" if timed else ""
 
     said = f"On {device.title}, {soonest.workload.header.name} replies soonest{wait('in', soonest)}"
     if soonest is fitting[-1]:
@@ -96,7 +97,7 @@ def _choice(by_size: Sequence[Summary]) -> str:
 
 def _short_names(reports: Sequence[Summary]) -> list[str]:
     """The files of one repository go by their tags."""
-    names = [report.run.workload.header.name for report in reports]
+    names = [report.setup.workload.header.name for report in reports]
     repositories, _, tags = zip(*(name.rpartition(":") for name in names), strict=True)
     return list(tags) if len(set(repositories)) == 1 and "/" in repositories[0] else names
 
@@ -104,55 +105,55 @@ def _short_names(reports: Sequence[Summary]) -> list[str]:
 def _warnings(reports: Sequence[Summary], names: Sequence[str]) -> Iterator[str]:
     about: defaultdict[str, list[str]] = defaultdict(list)
     for report, name in zip(reports, names, strict=True):
-        for warning in report.run.workload.warnings:
+        for warning in report.setup.workload.warnings:
             about[warning].append(name)
     return (text if len(some) == len(names) else f"{', '.join(some)}: {text}" for text, some in about.items())
 
 
 def _of_devices(reports: Sequence[Summary]) -> Overview:
-    run = reports[0].run
-    prompt = [f"prompt {run.scenario.prompt:,}"] * run.workload.described
-    title = ", ".join([run.workload.header.name, *prompt, *settings(run)]) + _unit(run)
+    setup = reports[0].setup
+    prompt = [f"prompt {setup.scenario.prompt:,}"] if setup.workload.described else []
+    title = ", ".join([setup.workload.header.name, *prompt, *settings(setup)]) + _unit(setup)
     rows: Rows = [("device", "threads", "GB/s", "ceiling", "decode (gain)", "prefill (gain)", "decode limit", "fits")]
     rows += map(_device_row, reports)
-    rows = without_decode(rows, [run.workload], "ceiling", "decode (gain)", "decode limit")
-    detailed = [report for report in reports if report.run.detailed]
-    notes = list(_decode_notes(detailed)) if run.workload.replies else ["Prefill reads the prompt."]
+    rows = without_decode(rows, [setup.workload], "ceiling", "decode (gain)", "decode limit")
+    detailed = [report for report in reports if report.setup.detailed]
+    notes = list(_decode_notes(detailed)) if setup.workload.replies else ["Prefill reads the prompt."]
     if detailed:
         notes.append("Gains are over llama.cpp at its best. Ask for one device to see its ranges and assumptions.")
-    notes += [*_machine_notes(reports), *run.workload.assumptions]
-    return Overview(title, list(run.workload.warnings), rows, notes)
+    notes += [*_machine_notes(reports), *setup.workload.assumptions]
+    return Overview(title, list(setup.workload.warnings), rows, notes)
 
 
 def _decode_notes(detailed: Sequence[Summary]) -> Iterator[str]:
-    if flat := [report.run.machine.device.name for report in detailed if report.gain("decode") < NO_GAIN]:
+    if flat := [report.setup.machine.device.name for report in detailed if report.gain("decode") < NO_GAIN]:
         yield f"Rewriting will not speed decode on {', '.join(flat)}."
     yield "Prefill reads the prompt, and decode writes the answer. The ceiling is what the memory allows decode."
 
 
 def _device_row(report: Summary) -> tuple[str, ...]:
-    run, device = report.run, report.run.machine.device
+    setup, device = report.setup, report.setup.machine.device
     memory = f"{device.bandwidth:.1f}", rate_text(report.ceiling_tps)
-    if not run.detailed:
-        return device.name, "-", *memory, "-", "-", "-", _FITS[run.fits]
+    if not setup.detailed:
+        return device.name, "-", *memory, "-", "-", "-", _FITS[setup.fits]
     speeds = _with_gain(report, "decode"), _with_gain(report, "prefill")
-    limit = run.decode().limit.name.lower().replace("_", " ")
-    return device.name, str(run.threads), *memory, *speeds, limit, _FITS[run.fits]
+    limit = setup.decode().limit.name.lower().replace("_", " ")
+    return device.name, str(setup.threads), *memory, *speeds, limit, _FITS[setup.fits]
 
 
 def _machine_notes(reports: Sequence[Summary]) -> Iterator[str]:
-    by_device = {report.run.machine.device.name: report for report in reports if report.run.detailed}
-    if modelled := [name for name, report in by_device.items() if report.run.machine.is_modelled]:
+    by_device = {report.setup.machine.device.name: report for report in reports if report.setup.detailed}
+    if modelled := [name for name, report in by_device.items() if report.setup.machine.is_modelled]:
         yield f"Kernel speeds are modelled, not timed, for {', '.join(modelled)}."
     for build in dict.fromkeys(filter(None, (report.unmodelled_build for report in by_device.values()))):
         yield f"llama.cpp's {build} builds are not modelled."
 
 
-def _unit(run: Run) -> str:
-    return ": tokens/s with layoutc" + ", over the whole batch" * (run.scenario.batch > 1)
+def _unit(setup: Setup) -> str:
+    return ": tokens/s with layoutc" + (", over the whole batch" if setup.scenario.batch > 1 else "")
 
 
 def _with_gain(report: Summary, phase: Phase) -> str:
-    if phase not in report.run.phases:
+    if phase not in report.setup.phases:
         return "-"
     return f"{rate_text(report.speeds[phase]['layoutc'].tps)} ({report.gain(phase):.2f}x)"

@@ -45,10 +45,10 @@ def _shown(value: object) -> object:
 
 
 def _type_rows(report: Summary) -> list[tuple[str, ...]]:
-    parts = report.traffic.items()
-    rows: text.Rows = [(name, size_text(part.bytes), count_text(part.multiply_adds)) for name, part in parts]
+    traffic = report.traffic.items()
+    rows: text.Rows = [(name, size_text(each.bytes), count_text(each.multiply_adds)) for name, each in traffic]
     rows.insert(0, ("type", "read per token", "multiply-adds per token"))
-    return text.without_decode(rows, [report.run.workload], "read per token")
+    return text.without_decode(rows, [report.setup.workload], "read per token")
 
 
 def _tensor_rows(workload: Workload) -> list[tuple[str, ...]]:

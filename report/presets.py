@@ -65,14 +65,14 @@ class Preset:
         return self.head_size or self.width // self.heads
 
     def header(self, name: str, mix: str) -> Header:
-        kv_heads = tuple(self.kv_heads * (layer not in self.convolution_layers) for layer in range(self.layers))
+        kv_heads = tuple(0 if layer in self.convolution_layers else self.kv_heads for layer in range(self.layers))
         settings: dict[str, Value] = {
             "block_count": self.layers,
             "embedding_length": self.width,
             "expert_used_count": self.experts_used,
             "attention.head_count": self.heads,
             "attention.head_count_kv": kv_heads,
-            "shortconv.l_cache": _CONVOLUTION * bool(self.convolution_layers),
+            "shortconv.l_cache": _CONVOLUTION if self.convolution_layers else 0,
             "attention.key_length": self.head,
             "attention.value_length": self.head,
             "attention.sliding_window": self.window,
@@ -80,7 +80,7 @@ class Preset:
             "rope.dimension_count": self.rope_size,
         }
         metadata = {f"{self.architecture}.{key}": value for key, value in settings.items()}
-        tensors = tuple(Tensor(f"{part}.weight", shape, TYPES_BY_NAME["F32"]) for part, shape in self._shapes())
+        tensors = tuple(Tensor(f"{suffix}.weight", shape, TYPES_BY_NAME["F32"]) for suffix, shape in self._shapes())
         return quantized(Header(name, {"general.architecture": self.architecture, **metadata}, tensors), mix)
 
     def _shapes(self) -> _Shapes:
@@ -88,8 +88,8 @@ class Preset:
             yield table, (self.width, self.vocabulary)
         yield "output_norm", (self.width,)
         for layer in range(self.layers):
-            for part, shape in (*self._attention(layer), *self._feed_forward(layer)):
-                yield f"blk.{layer}.{part}", shape
+            for suffix, shape in (*self._attention(layer), *self._feed_forward(layer)):
+                yield f"blk.{layer}.{suffix}", shape
 
     def _attention(self, layer: int) -> _Shapes:
         yield "attn_norm", (self.width,)
@@ -104,15 +104,15 @@ class Preset:
             yield "attn_k_b", (self.head, self.latent_rank, self.heads)
             yield "attn_v_b", (self.latent_rank, self.head, self.heads)
         else:
-            for part, heads in (("attn_q", self.heads), ("attn_k", self.kv_heads), ("attn_v", self.kv_heads)):
-                yield part, (self.width, heads * self.head)
+            for suffix, heads in (("attn_q", self.heads), ("attn_k", self.kv_heads), ("attn_v", self.kv_heads)):
+                yield suffix, (self.width, heads * self.head)
         yield "attn_output", (self.heads * self.head, self.width)
 
     def _feed_forward(self, layer: int) -> _Shapes:
-        def gated(suffix: str, hidden: int, *stack: int) -> _Shapes:
-            yield f"ffn_gate{suffix}", (self.width, hidden, *stack)
-            yield f"ffn_up{suffix}", (self.width, hidden, *stack)
-            yield f"ffn_down{suffix}", (hidden, self.width, *stack)
+        def gated(variant: str, hidden: int, *stack: int) -> _Shapes:
+            yield f"ffn_gate{variant}", (self.width, hidden, *stack)
+            yield f"ffn_up{variant}", (self.width, hidden, *stack)
+            yield f"ffn_down{variant}", (hidden, self.width, *stack)
 
         yield "ffn_norm", (self.width,)
         if not self.experts or layer < self.dense_layers:
@@ -149,7 +149,8 @@ def quantized(header: Header, mix: str) -> Header:
     def retyped(tensor: Tensor) -> Tensor:
         if tensor.rows == 1 or not tensor.name.endswith(".weight") or "ffn_gate_inp" in tensor.name:
             return replace(tensor, layout=None)
-        name = MIXES[mix][_is_sensitive(tensor.name, mix, layers)]
+        usual, finer = MIXES[mix]
+        name = finer if _is_sensitive(tensor.name, mix, layers) else usual
         if tensor.name == head and name not in ("Q8_0", "F16"):
             name = "Q5_K" if mix.startswith(("IQ1", "IQ2")) else "Q6_K"
         choices = (TYPES_BY_NAME[name], TYPES_BY_NAME[_SMALL_BLOCKS.get(name, name)], tensor.type)
@@ -159,14 +160,14 @@ def quantized(header: Header, mix: str) -> Header:
 
 
 def _is_sensitive(name: str, mix: str, layers: int) -> bool:
-    layer, part = split_name(name)
+    layer, suffix = split_name(name)
     if layer is None:
         return False
     if mix in ("Q2_K", "Q3_K_M"):
-        return part.startswith(("attn_v.", "ffn_down", "attn_output"))
+        return suffix.startswith(("attn_v.", "ffn_down", "attn_output"))
     eighth = layers // 8
     if mix.startswith("IQ"):
         always = ("attn_v.", "attn_output") if mix in ("IQ2_M", "IQ3_M") else ("attn_v.",)
-        return part.startswith(always) or (layer < eighth and part.startswith("ffn_down"))
+        return suffix.startswith(always) or (layer < eighth and suffix.startswith("ffn_down"))
     chosen = layer < eighth or (mix.endswith("_M") and (layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2))
-    return chosen and part.startswith(("attn_v.", "ffn_down"))
+    return chosen and suffix.startswith(("attn_v.", "ffn_down"))

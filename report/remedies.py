@@ -6,7 +6,7 @@ from itertools import islice
 from math import inf
 
 from layoutc.errors import LayoutcError
-from layoutc.report.gain import Run
+from layoutc.report.gain import Setup
 from layoutc.report.headers import header_named, planned
 from layoutc.report.presets import quantized
 from layoutc.report.scenario import MAX_BATCH, Step
@@ -52,64 +52,64 @@ class Remedy:
         return self.faster and self.fits
 
 
-def remedies(run: Run, draft: Draft) -> tuple[Remedy, ...]:
+def remedies(setup: Setup, draft: Draft) -> tuple[Remedy, ...]:
     """Those that were tried, whether they help or not."""
     return (
-        *islice((each for each in _fewer_bits(run) if each.helps), 1),
-        _wider_bus(run),
-        *_batching(run),
-        *_speculation(run, draft),
+        *islice((each for each in _fewer_bits(setup) if each.helps), 1),
+        _wider_bus(setup),
+        *_batching(setup),
+        *_speculation(setup, draft),
     )
 
 
-def _remedy(name: str, change: str, run: Run, changed: Run) -> Remedy:
+def _remedy(name: str, change: str, setup: Setup, changed: Setup) -> Remedy:
     tps = changed.decode().tps
-    return Remedy(name, change, tps, tps >= NO_GAIN * run.decode().tps, changed.fits is not False)
+    return Remedy(name, change, tps, tps >= NO_GAIN * setup.decode().tps, changed.fits is not False)
 
 
-def _fewer_bits(run: Run) -> Iterator[Remedy]:
-    if not run.workload.described:
-        smaller = workload_of_size(run.workload.size * _SMALLER_SIZE)
-        yield _remedy("fewer_bits", f"a {size_text(smaller.size)} file", run, replace(run, workload=smaller))
+def _fewer_bits(setup: Setup) -> Iterator[Remedy]:
+    if not setup.workload.described:
+        smaller = workload_of_size(setup.workload.size * _SMALLER_SIZE)
+        yield _remedy("fewer_bits", f"a {size_text(smaller.size)} file", setup, replace(setup, workload=smaller))
         return
     for mix in _SMALLER_MIXES:
-        header = quantized(run.workload.header, mix)
-        if sum(tensor.size for tensor in header.tensors) <= _WORTH_REQUANTISING * run.workload.size:
-            smaller = _on(run, header)
+        header = quantized(setup.workload.header, mix)
+        if sum(tensor.size for tensor in header.tensors) <= _WORTH_REQUANTISING * setup.workload.size:
+            smaller = _on(setup, header)
             change = f"{mix}, {size_text(smaller.size)}, at lower quality"
-            yield _remedy("fewer_bits", change, run, replace(run, workload=smaller))
+            yield _remedy("fewer_bits", change, setup, replace(setup, workload=smaller))
 
 
-def _wider_bus(run: Run) -> Remedy:
-    device = run.machine.device
-    doubled = 2 * run.machine.bandwidth / 1e9
+def _wider_bus(setup: Setup) -> Remedy:
+    device = setup.machine.device
+    doubled = 2 * setup.machine.bandwidth / 1e9
     width = f"{2 * device.memory.bus_bits} bits" if device.memory else "twice as wide"
-    machine = replace(run.machine, device=device.with_bandwidth(doubled))
-    return _remedy("wider_bus", f"{width}, {doubled:.1f} GB/s", run, replace(run, machine=machine))
+    machine = replace(setup.machine, device=device.with_bandwidth(doubled))
+    return _remedy("wider_bus", f"{width}, {doubled:.1f} GB/s", setup, replace(setup, machine=machine))
 
 
-def _batching(run: Run) -> Iterator[Remedy]:
-    batch = max(4, 2 * run.scenario.batch)
+def _batching(setup: Setup) -> Iterator[Remedy]:
+    batch = max(4, 2 * setup.scenario.batch)
     if batch <= MAX_BATCH:
-        batched = replace(run, scenario=replace(run.scenario, batch=batch))
-        yield _remedy("batch", f"{batch} conversations at once, in total", run, batched)
+        batched = replace(setup, scenario=replace(setup.scenario, batch=batch))
+        yield _remedy("batch", f"{batch} conversations at once, in total", setup, batched)
 
 
-def _speculation(run: Run, draft: Draft) -> Iterator[Remedy]:
-    small = _on(run, header_named(draft.model or _USUAL_DRAFT))
-    if not draft.model and small.weight_bytes() > _LARGEST_DRAFT * run.workload.weight_bytes():
+def _speculation(setup: Setup, draft: Draft) -> Iterator[Remedy]:
+    small = _on(setup, header_named(draft.model or _USUAL_DRAFT))
+    if not draft.model and small.weight_bytes() > _LARGEST_DRAFT * setup.workload.weight_bytes():
         return
-    drafting = replace(run, workload=small)
-    step = Step.decode(run.scenario)
-    proposing = drafting.time(step, "layoutc") if run.detailed else drafting.ceiling(step)
-    checking = run.time(Step.decode(run.scenario, draft.length + 1), "layoutc")
-    tps = run.scenario.batch * draft.tokens_per_round / (draft.length * proposing.seconds + checking.seconds)
+    drafting = replace(setup, workload=small)
+    step = Step.decode(setup.scenario)
+    proposing = drafting.time(step, "layoutc") if setup.detailed else drafting.ceiling(step)
+    checking = setup.time(Step.decode(setup.scenario, draft.length + 1), "layoutc")
+    tps = setup.scenario.batch * draft.tokens_per_round / (draft.length * proposing.seconds + checking.seconds)
     name = small.header.name if draft.model else f"a {small.parameters / 1e6:.0f}M model"
-    fits = run.needed_bytes + drafting.needed_bytes <= (run.machine.device.ram or inf) * 1e9
+    fits = setup.needed_bytes + drafting.needed_bytes <= (setup.machine.device.ram or inf) * 1e9
     change = f"{name} proposes {draft.length}, {draft.acceptance:.0%} accepted"
-    yield Remedy("draft", change, tps, tps >= NO_GAIN * run.decode().tps, fits)
+    yield Remedy("draft", change, tps, tps >= NO_GAIN * setup.decode().tps, fits)
 
 
-def _on(run: Run, header: Header) -> Workload:
+def _on(setup: Setup, header: Header) -> Workload:
     """Another model, rewritten for the same machine."""
-    return workload_of(planned(header, run.machine.device.target) if run.detailed else header)
+    return workload_of(planned(header, setup.machine.device.target) if setup.detailed else header)

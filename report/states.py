@@ -4,7 +4,7 @@ from layoutc.report.heads import head_length, kv_heads
 from layoutc.report.layers import Layer
 from layoutc.report.settings import Settings
 
-_RECURRENT_PARTS = ("ssm_", "shortconv", "time_mix")
+_RECURRENT_TENSORS = ("ssm_", "shortconv", "time_mix")
 
 
 def is_recurrent(settings: Settings, layer: Layer) -> bool:
@@ -17,20 +17,21 @@ def is_recurrent(settings: Settings, layer: Layer) -> bool:
             return bool(settings.count("attention.recurrent_layers", layer.place))
         if period := settings.count("full_attention_interval", missing=traits.attention_period):
             return layer.place < settings.layers and (layer.place + 1) % period != 0
-    if not traits.known and _has_recurrent_parts(layer) and not layer.parts & {"attn_q.weight", "attn_k.weight"}:
+    if not traits.known and _has_recurrent_tensors(layer) and not layer.suffixes & {"attn_q.weight", "attn_k.weight"}:
         return True
     return not kv_heads(settings, layer.place)
 
 
 def state_of(settings: Settings, layer: Layer) -> int:
-    guessed = not settings.traits.known and _has_recurrent_parts(layer)
+    guessed = not settings.traits.known and _has_recurrent_tensors(layer)
     if not (guessed or settings.traits.state_everywhere or is_recurrent(settings, layer)):
         return 0
-    return _size(settings) + settings.lists("ple.layers", layer.place) * _embedding_history(settings)
+    history = _embedding_history(settings) if settings.lists("ple.layers", layer.place) else 0
+    return _size(settings) + history
 
 
-def _has_recurrent_parts(layer: Layer) -> bool:
-    return any(part.startswith(_RECURRENT_PARTS) for part in layer.parts)
+def _has_recurrent_tensors(layer: Layer) -> bool:
+    return any(suffix.startswith(_RECURRENT_TENSORS) for suffix in layer.suffixes)
 
 
 def _size(settings: Settings) -> int:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from layoutc.errors import printable
-from layoutc.report.gain import Run
+from layoutc.report.gain import Setup
 from layoutc.report.machine import CASES
 from layoutc.report.remedies import NO_GAIN
 from layoutc.report.scenario import Phase, Scenario
@@ -21,67 +21,71 @@ _REMEDY_NAMES = {"fewer_bits": "fewer bits", "wider_bus": "a wider bus", "batch"
 
 
 def screen(report: Summary) -> str:
-    parts = [
+    sections = [
         [title(report), *wrapped(verdict(report))],
-        table(case_rows(report), "<>>" + ">" * len(report.run.phases)) if report.run.detailed else [],
+        table(case_rows(report), "<>>" + ">" * len(report.setup.phases)) if report.setup.detailed else [],
         wrapped([" ".join(facts(report))]),
         table(remedy_rows(report), "<<>>") if report.helpful_remedies else [],
         wrapped([" ".join(report.assumptions)]),
     ]
-    return joined(parts)
+    return joined(sections)
 
 
 def title(report: Summary) -> str:
-    run = report.run
-    threads = [plural(run.threads, "thread")] * run.detailed
-    return ", ".join([f"{run.workload.header.name} on {run.machine.device.title}", *threads, *settings(run)])
+    setup = report.setup
+    threads = [plural(setup.threads, "thread")] if setup.detailed else []
+    return ", ".join([f"{setup.workload.header.name} on {setup.machine.device.title}", *threads, *settings(setup)])
 
 
-def settings(run: Run) -> list[str]:
+def settings(setup: Setup) -> list[str]:
     """The context, and whatever else is not as usual."""
-    scenario, usual = run.scenario, Scenario()
-    return [
-        *[f"context {scenario.context:,}"] * run.workload.described,
-        *[f"{scenario.kv_type} KV cache"] * (scenario.kv_type != usual.kv_type),
-        *[f"batch {scenario.batch}"] * (scenario.batch != usual.batch),
-        *["--fast"] * scenario.fast,
-    ]
+    scenario, usual = setup.scenario, Scenario()
+    shown = []
+    if setup.workload.described:
+        shown.append(f"context {scenario.context:,}")
+    if scenario.kv_type != usual.kv_type:
+        shown.append(f"{scenario.kv_type} KV cache")
+    if scenario.batch != usual.batch:
+        shown.append(f"batch {scenario.batch}")
+    if scenario.fast:
+        shown.append("--fast")
+    return shown
 
 
 def verdict(report: Summary) -> list[str]:
     """What to read if nothing else is read."""
-    run = report.run
-    lines = list(run.workload.warnings)
-    if run.fits is False:
-        needed, ram = size_text(run.needed_bytes), run.machine.device.ram
+    setup = report.setup
+    lines = list(setup.workload.warnings)
+    if setup.fits is False:
+        needed, ram = size_text(setup.needed_bytes), setup.machine.device.ram
         lines.append(f"It does not fit: it needs {needed} of the {ram:.4g} GB. These speeds assume enough memory.")
-    if not run.detailed:
-        unknown = "a device with known cores" if run.workload.described else "a model file or preset and a device"
-        if run.workload.replies:
+    if not setup.detailed:
+        unknown = "a device with known cores" if setup.workload.described else "a model file or preset and a device"
+        if setup.workload.replies:
             lines.append(
                 f"Decode cannot pass {rate_text(report.ceiling_tps)} tokens/s when writing the answer. Rewriting will "
                 "not raise that ceiling, since it moves the same bytes. It speeds prefill (reading the prompt), and "
                 "decode only on cores that are too slow to reach it."
             )
         return [*lines, f"For a forecast, give {unknown}."]
-    phases = run.phases[::-1]
-    if not run.workload.is_interleaved:
+    phases = setup.phases[::-1]
+    if not setup.workload.is_interleaved:
         return [*lines, f"Rewriting will not speed {' or '.join(phases)}: none of its tensors would be interleaved."]
     gains = (_gain(report, phase) for phase in phases)
     return [*lines, *gains, *_saving(report), *_left_plain(report)]
 
 
 def _saving(report: Summary) -> list[str]:
-    run = report.run
-    memory, seconds = (of("runtime_repack") - of("layoutc") for of in (run.memory_bytes, run.load_seconds))
-    if memory < _NOTABLE * run.memory_bytes("layoutc"):
+    setup = report.setup
+    memory, seconds = (of("runtime_repack") - of("layoutc") for of in (setup.memory_bytes, setup.load_seconds))
+    if memory < _NOTABLE * setup.memory_bytes("layoutc"):
         return []
     return [f"It saves {size_text(memory)} of memory and {seconds:.1f} s of loading over llama.cpp's default."]
 
 
 def _left_plain(report: Summary) -> list[str]:
     """A type that stays plain would otherwise look like a limit of the device."""
-    workload = report.run.workload
+    workload = report.setup.workload
     work: Counter[str] = Counter()
     for kind, totals in workload.groups.items():
         if not kind.layout:
@@ -99,58 +103,62 @@ def _gain(report: Summary, phase: Phase) -> str:
         return f"Rewriting will not speed {phase}: it slows it, to {gain:.2f}x llama.cpp at its best."
     if gain < NO_GAIN:
         return f"Rewriting will not speed {phase}, which is bound by {limit.value}."
-    basis = ", as modelled" if report.run.machine.is_modelled else ""
+    basis = ", as modelled" if report.setup.machine.is_modelled else ""
     fast = report.fast_prefill if phase == "prefill" else None
     beside = f" ({gain * fast.tps / report.speeds[phase]['layoutc'].tps:.2f}x with --fast)" if fast else ""
     return f"Rewriting should speed {phase} to {gain:.2f}x llama.cpp at its best{beside}{basis}."
 
 
 def case_rows(report: Summary) -> Rows:
-    run = report.run
-    rows: Rows = [("", *(f"{phase}, tokens/s" for phase in run.phases), "memory", "load")]
+    setup = report.setup
+    rows: Rows = [("", *(f"{phase}, tokens/s" for phase in setup.phases), "memory", "load")]
     for case in CASES:
-        speeds = (_ranged(report.speeds[phase][case]) for phase in run.phases)
-        rows.append((CASE_NAMES[case], *speeds, size_text(run.memory_bytes(case)), f"{run.load_seconds(case):.1f} s"))
+        speeds = (_ranged(report.speeds[phase][case]) for phase in setup.phases)
+        rows.append(
+            (CASE_NAMES[case], *speeds, size_text(setup.memory_bytes(case)), f"{setup.load_seconds(case):.1f} s")
+        )
     if report.flash_is_slower:
-        speeds = (_ranged(report.without_flash[phase]) for phase in run.phases)
+        speeds = (_ranged(report.without_flash[phase]) for phase in setup.phases)
         rows.insert(-1, ("llama.cpp -fa off", *speeds, "", ""))
     return rows
 
 
 def facts(report: Summary) -> list[str]:
-    run = report.run
-    if run.workload.replies:
+    setup = report.setup
+    if setup.workload.replies:
         lines = _facts_of_a_reply(report)
     else:
-        lines = [f"Prefill reads the input, and is bound by {run.prefill().limit.value}."] if run.detailed else []
-    return [*lines, f"It fits in {run.machine.device.ram:.4g} GB."] if run.fits else lines
+        lines = [f"Prefill reads the input, and is bound by {setup.prefill().limit.value}."] if setup.detailed else []
+    return [*lines, f"It fits in {setup.machine.device.ram:.4g} GB."] if setup.fits else lines
 
 
 def _facts_of_a_reply(report: Summary) -> list[str]:
-    run, device = report.run, report.run.machine.device
+    setup, device = report.setup, report.setup.machine.device
     lines = []
-    if run.detailed:
+    if setup.detailed:
         lines.append(
-            f"Prefill reads a prompt, and decode writes the answer: {run.scenario.prompt:,} tokens in and "
-            f"{run.scenario.answer:,} out take {duration_text(run.reply_seconds())}."
+            f"Prefill reads a prompt, and decode writes the answer: {setup.scenario.prompt:,} tokens in and "
+            f"{setup.scenario.answer:,} out take {duration_text(setup.reply_seconds())}."
         )
-    reads = f"A token reads {size_text(run.workload.weight_bytes())} of weights"
-    if run.workload.described:
-        reads += f" and {size_text(report.cache_bytes_per_token)} of conversation (the {run.scenario.kv_type} KV cache)"
-    bus = f" ({device.memory}, peak {device.memory.peak:.1f})" if device.memory and not run.detailed else ""
+    reads = f"A token reads {size_text(setup.workload.weight_bytes())} of weights"
+    if setup.workload.described:
+        reads += (
+            f" and {size_text(report.cache_bytes_per_token)} of conversation (the {setup.scenario.kv_type} KV cache)"
+        )
+    bus = f" ({device.memory}, peak {device.memory.peak:.1f})" if device.memory and not setup.detailed else ""
     lines.append(
         f"{reads}, so at {device.bandwidth:.1f} GB/s{bus} the ceiling is {rate_text(report.ceiling_tps)} tokens/s."
     )
-    if run.detailed:
-        lines.append(f"Decode is bound by {run.decode().limit.value}, prefill by {run.prefill().limit.value}.")
-        if report.useful_threads < run.machine.all_cores:
+    if setup.detailed:
+        lines.append(f"Decode is bound by {setup.decode().limit.value}, prefill by {setup.prefill().limit.value}.")
+        if report.useful_threads < setup.machine.all_cores:
             lines.append(f"Past {plural(report.useful_threads, 'thread')}, decode gains nothing.")
     return lines
 
 
 def remedy_rows(report: Summary) -> Rows:
-    base = report.run.decode().tps
-    heading = "To decode faster" if report.run.detailed else "To raise the ceiling"
+    base = report.setup.decode().tps
+    heading = "To decode faster" if report.setup.detailed else "To raise the ceiling"
     rows: Rows = [(heading, "", "tokens/s", "")]
     for remedy in report.helpful_remedies:
         rows.append(
@@ -174,5 +182,5 @@ def wrapped(paragraphs: Iterable[str]) -> list[str]:
     return [line for text in paragraphs for line in textwrap.wrap(printable(text), WIDTH, break_on_hyphens=False)]
 
 
-def joined(parts: Iterable[list[str]]) -> str:
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines)
+def joined(sections: Iterable[list[str]]) -> str:
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)

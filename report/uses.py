@@ -61,17 +61,17 @@ class Usage:
         busy = [layer.block for layer in layers if not layer.idle]
         self._loaded, self._passes = {layer.block for layer in layers}, Counter(busy)
         self._last = busy[-1] if busy else None
-        tied = ["token_embd.weight"] * is_tied(tensors)
+        tied = ["token_embd.weight"] if is_tied(tensors) else []
         heads = (f"blk.{self._last}.nextn.shared_head_head.weight", "output.weight", *tied) if settings.has_head else ()
         self._head = next(filter(self._names.__contains__, heads), None)
         self.has_decoder_stack = any(name.startswith("dec.") for name in self._names)
         self.is_draft = settings.traits.draft or self._predicts(self._last)
 
     def kind_of(self, tensor: Tensor) -> Kind:
-        block, part = split_name(tensor.name)
-        use = Use.HEAD if tensor.name == self._head else Use.UNUSED if self._is_unused(tensor) else _use(tensor, part)
+        block, suffix = split_name(tensor.name)
+        use = Use.HEAD if tensor.name == self._head else Use.UNUSED if self._is_unused(tensor) else _use(tensor, suffix)
         passes = 1 if block is None else max(self._passes[block], 1)
-        closing = self._head is not None and passes == 1 and block == self._last and part.startswith("ffn_")
+        closing = self._head is not None and passes == 1 and block == self._last and suffix.startswith("ffn_")
         chosen = _chosen(tensor, self._settings) if use is Use.EXPERTS else 1
         final = closing or use is Use.HEAD
         return Kind(tensor.type.name, use, tensor.layout, _is_repackable(tensor, use), final, passes, chosen)
@@ -83,10 +83,11 @@ class Usage:
 
     def _is_unused(self, tensor: Tensor) -> bool:
         """For a tensor that is not the head in use."""
-        block, part = split_name(tensor.name)
-        if part == "attn_kv_b.weight" and f"blk.{block}.attn_k_b.weight" in self._names:
+        block, suffix = split_name(tensor.name)
+        if suffix == "attn_kv_b.weight" and f"blk.{block}.attn_k_b.weight" in self._names:
             return True  # its two halves serve in its place
-        elsewhere = (*_TOWERS, "output.weight", *["enc."] * self.has_decoder_stack)
+        encoder = ["enc."] if self.has_decoder_stack else []
+        elsewhere = (*_TOWERS, "output.weight", *encoder)
         return tensor.name.startswith(elsewhere) or (self._predicts(block) and block not in self._passes)
 
     def _predicts(self, block: int | None) -> bool:
@@ -94,21 +95,21 @@ class Usage:
         return block is not None and block >= settings.layers and bool(settings.count("nextn_predict_layers"))
 
 
-def _use(tensor: Tensor, part: str) -> Use:
+def _use(tensor: Tensor, suffix: str) -> Use:
     role = role_of(tensor.name)
-    if role is Role.LOOKUP or part.endswith((*_TABLES, "_exps.bias")):
+    if role is Role.LOOKUP or suffix.endswith((*_TABLES, "_exps.bias")):
         return Use.LOOKUP
-    if len(tensor.shape) > 2 and (role is Role.EXPERTS or part.endswith(("exps.weight", *_ADAPTERS))):
+    if len(tensor.shape) > 2 and (role is Role.EXPERTS or suffix.endswith(("exps.weight", *_ADAPTERS))):
         return Use.EXPERTS
-    return Use.MATMUL if tensor.rows > 1 and part.endswith(".weight") else Use.ELEMENTWISE
+    return Use.MATMUL if tensor.rows > 1 and suffix.endswith(".weight") else Use.ELEMENTWISE
 
 
 def _chosen(tensor: Tensor, settings: Settings) -> float:
     """Each layer may store, and use, its own number of experts."""
-    block, part = split_name(tensor.name)
-    key = "attention.value_expert_used_count" if part.startswith("attn_") else "expert_used_count"
+    block, suffix = split_name(tensor.name)
+    key = "attention.value_expert_used_count" if suffix.startswith("attn_") else "expert_used_count"
     stored = max(tensor.shape[2], 1)
-    used = 1 if part.endswith(_ADAPTERS) else settings.count(key, block or 0)
+    used = 1 if suffix.endswith(_ADAPTERS) else settings.count(key, block or 0)
     return min(used or stored, stored) / stored
 
 

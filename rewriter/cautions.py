@@ -66,5 +66,5 @@ def _by_kind(names: list[str]) -> str:
     for name in names:
         kinds[re.sub(r"\.[0-9]+\.", ".", name)].append(printable(name))
     return listed(
-        [first + f" (and in {plural(len(rest), 'more layer')})" * bool(rest) for first, *rest in kinds.values()]
+        [f"{first} (and in {plural(len(rest), 'more layer')})" if rest else first for first, *rest in kinds.values()]
     )

@@ -58,7 +58,8 @@ def _compare(subject: Model, ours: list[Checksums], original: Model, theirs: lis
     # Only layoutc promises to keep the metadata, and only a like split has the same headers.
     if not parts and len(ours) == len(theirs):
         pairs = zip(subject.shards, ours, theirs, strict=True)
-        parts = ["the header or padding"] * any(shard.stamp is not None and a.rest != b.rest for shard, a, b in pairs)
+        if any(shard.stamp and a.rest != b.rest for shard, a, b in pairs):
+            parts.append("the header or padding")
     if parts:
         raise LayoutcError(
             f"{subject.path}: it differs from {original.path} in {listed(parts)}. "

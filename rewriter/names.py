@@ -6,17 +6,17 @@ from pathlib import Path
 from layoutc.rewriter.stores import default_folder
 from layoutc.shard_names import ShardName
 
-MARK = ".layoutc"
+SUFFIX = ".layoutc"
 
 
 def rewritten_stem(model: Path, target: str) -> str:
     stem = ShardName.of(model).stem
-    return f"{stem.removesuffix(MARK)}.{target}{MARK}" if stem.endswith(MARK) else stem + MARK
+    return f"{stem.removesuffix(SUFFIX)}.{target}{SUFFIX}" if stem.endswith(SUFFIX) else stem + SUFFIX
 
 
 def restored_stem(model: Path) -> str:
     stem = ShardName.of(model).stem
-    return stem.removesuffix(MARK) if stem.endswith(MARK) else stem + ".restored"
+    return stem.removesuffix(SUFFIX) if stem.endswith(SUFFIX) else stem + ".restored"
 
 
 def output_paths(model: Path, count: int, asked: Path | None, default_stem: str) -> tuple[Path, ...]:

@@ -75,7 +75,7 @@ def rewrite(
     ]
     stem = rewritten_stem(source.path, "ik_llama" if for_ik_llama else plan.target)
     paths = _destinations(source, output, replace, stem)
-    writer = Writer(source, conversions, paths, _part(source, shard), force, replace, jobs)
+    writer = Writer(source, conversions, paths, _selection(source, shard), force, replace, jobs)
     unchanged = all(conversion.changes_nothing for conversion in conversions)
     if not plan.layouts:  # only a dry run gets here
         return Rewritten(plan, paths, (), unchanged, (nothing_to_interleave(plan),))
@@ -118,7 +118,7 @@ def restore(
         raise LayoutcError(f"{source.path}: this is a plain model, not a rewritten one: there is nothing to restore.")
     paths = _destinations(source, output, replace, restored_stem(source.path))
     rescued = any(not (each.stamp or each.is_plain) for each in source.shards)
-    writer = Writer(source, conversions, paths, _part(source, shard), force, replace, jobs, undoing=not rescued)
+    writer = Writer(source, conversions, paths, _selection(source, shard), force, replace, jobs, undoing=not rescued)
     outcome = writer.write(progress)
     warnings = ((mixture,) if mixture else ()) + _moved_out_of_store(source, output, paths) + outcome.warnings
     return Restored(paths, outcome.written, rescued, warnings)
@@ -156,7 +156,7 @@ def _fingerprints(model: Model, dry_run: bool) -> Sequence[Fingerprints | None]:
     return [Fingerprints(BLANK_CHECKSUM, BLANK_CHECKSUM)] * len(model.shards) if dry_run else model.fingerprints
 
 
-def _part(model: Model, shard: int | None) -> slice:
+def _selection(model: Model, shard: int | None) -> slice:
     if shard is None:
         return slice(None)
     if not 1 <= shard <= len(model.shards):

@@ -68,7 +68,9 @@ def find_damage(shard: Shard, found: Checksums) -> list[str]:
     stored = shard.stamp.checksums
     pairs = zip(shard.tensors, stored.tensors, found.tensors, strict=True)
     parts = [f"tensor {printable(tensor.name)}" for tensor, old, new in pairs if old != new]
-    return parts + ["the header or padding"] * (stored.rest != found.rest)
+    if stored.rest != found.rest:
+        parts.append("the header or padding")
+    return parts
 
 
 def damage_error(shard: Shard, parts: list[str]) -> LayoutcError:

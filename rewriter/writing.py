@@ -61,7 +61,7 @@ class Writer:
     model: Model
     conversions: Sequence[Conversion]  # and paths: one for each shard
     paths: Sequence[Path]
-    part: slice  # the shards to do
+    selection: slice  # the shards to do
     force: bool
     replace: bool
     jobs: int
@@ -70,7 +70,7 @@ class Writer:
     def write(self, progress: Progress | None) -> Outcome:
         existing, wanted = self._tasks()
         warnings = self._check_other_shards()
-        for path in self.paths[self.part]:
+        for path in self.paths[self.selection]:
             clear_leftovers(path)
         self._check_room(wanted)
         old = [task.path for task in wanted if len(wanted) > 1 and not self.replace and os.path.lexists(task.path)]
@@ -98,7 +98,7 @@ class Writer:
         warnings = self._check_other_shards()
         if wanted:
             require_writable_folder(wanted[0].path)
-        leftovers = [name for path in self.paths[self.part] for name in leftover_paths(path)]
+        leftovers = [name for path in self.paths[self.selection] for name in leftover_paths(path)]
         self._check_room(wanted, reclaimable=sum(map(size_on_disk, leftovers)))
         for task in existing:
             self._open_finished(task)
@@ -107,7 +107,7 @@ class Writer:
     def _tasks(self) -> tuple[list[_Task], list[_Task]]:
         """Those whose output must already be finished, and those to write."""
         tasks = [_Task(index, *pair) for index, pair in enumerate(zip(self.conversions, self.paths, strict=True))]
-        tasks = [task for task in tasks[self.part] if not (self.replace and task.conversion.changes_nothing)]
+        tasks = [task for task in tasks[self.selection] if not (self.replace and task.conversion.changes_nothing)]
         if self.replace:
             check_replaceable([task.path for task in tasks], self.undoing)
             for task in tasks:
@@ -137,7 +137,7 @@ class Writer:
 
     def _check_other_shards(self) -> tuple[str, ...]:
         """With --shard, the set's other names are not ours to clear: other runs may be writing them."""
-        own = range(len(self.paths))[self.part]
+        own = range(len(self.paths))[self.selection]
         for index, path in enumerate(self.paths):
             if self.replace or index in own or not os.path.lexists(path):
                 continue

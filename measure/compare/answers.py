@@ -46,7 +46,7 @@ class NotScored(Exception):
     def __init__(self, how: str, name: str, output: str = "") -> None:
         last = _FOLDERS.sub("", output.strip().rpartition("\n")[2])
         said = printable(last[:_LONGEST_QUOTE]).replace("`", "'")
-        super().__init__(f"llama-perplexity {how} with `{name}`." + f" It said: `{said}`" * bool(said))
+        super().__init__(f"llama-perplexity {how} with `{name}`." + (f" It said: `{said}`" if said else ""))
 
 
 def text_from(path: Path | None) -> Text:

@@ -27,12 +27,12 @@ def markdown(result: Comparison) -> str:
     heading = ["", "llama.cpp", "with", *(cell for name in ours for cell in (name, "ratio"))]
     rows = [*_speed_rows(result, ours), *_cost_rows(result, ours)]
     rows += _answer_rows(result.answers, ours) if result.answers else ()
-    parts = [
+    sections = [
         _wrapped(_verdict(result)),
         _table(heading, rows),
         "\n".join(_wrapped(note, "- ") for note in _notes(result)),
     ]
-    return "\n\n".join(parts)
+    return "\n\n".join(sections)
 
 
 def _verdict(result: Comparison) -> str:
@@ -65,7 +65,7 @@ def _row(
     label: str, samples: Mapping[str, Sample], stock: str, ours: Sequence[str], text: Callable[[float], str]
 ) -> _Row:
     def cell(sample: Sample) -> str:
-        return text(sample.median) + f" ±{sample.spread:.0%}" * (len(sample.values) > 1)
+        return text(sample.median) + (f" ±{sample.spread:.0%}" if len(sample.values) > 1 else "")
 
     pairs = ((cell(samples[name]), f"{samples[name].median / samples[stock].median:.2f}x") for name in ours)
     return [label, cell(samples[stock]), stock, *(each for pair in pairs for each in pair)]

@@ -30,19 +30,23 @@ class Timer:
 
     def at_context(self, context: int) -> Figures:
         """All run the first round. A stock setting that is then far behind in both phases runs no more."""
-        turns: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
+        readings: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
 
         def run(name: str) -> None:
-            self.say(f"Timing at context {context:,}, round {len(turns[name]) + 1} of {self.settings.rounds}: {name}")
+            self.say(
+                f"Timing at context {context:,}, round {len(readings[name]) + 1} of {self.settings.rounds}: {name}"
+            )
             work = self.settings.prompt, self.settings.generated, context
-            turns[name].append(self.contenders[name].speeds(self.bench, *work))
+            readings[name].append(self.contenders[name].speeds(self.bench, *work))
 
         take_turns({name: functools.partial(run, name) for name in self.contenders}, 1)
-        best = {key: max(runs[0][key] for name, runs in turns.items() if name not in OURS) for key in SPEEDS}
-        left = [name for name in turns if name in OURS or any(turns[name][0][k] > _HOPELESS * best[k] for k in SPEEDS)]
+        best = {key: max(runs[0][key] for name, runs in readings.items() if name not in OURS) for key in SPEEDS}
+        left = [
+            name for name in readings if name in OURS or any(readings[name][0][k] > _HOPELESS * best[k] for k in SPEEDS)
+        ]
         take_turns({name: functools.partial(run, name) for name in reversed(left)}, self.settings.rounds - 1)
         return {
-            key: {name: Sample(tuple(each[key] for each in runs)) for name, runs in turns.items()}
+            key: {name: Sample(tuple(each[key] for each in runs)) for name, runs in readings.items()}
             for key in (*SPEEDS, "peak_mib")
         }
 

@@ -52,7 +52,8 @@ class Command:
     @property
     def invocation(self) -> list[str]:
         """The program, with its subcommand if it holds every tool."""
-        return self.words[self._start :][: 1 + (Path(self.program).name == "llama")]
+        length = 2 if Path(self.program).name == "llama" else 1
+        return self.words[self._start : self._start + length]
 
     @property
     def tool(self) -> str | None:

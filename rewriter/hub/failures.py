@@ -59,4 +59,4 @@ def _check_the_network() -> str:
 
 def _log_in() -> str:
     uses_saved = is_hugging_faces_choice() and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
-    return "set HF_TOKEN" + ", or run `hf auth login`" * uses_saved
+    return "set HF_TOKEN, or run `hf auth login`" if uses_saved else "set HF_TOKEN"

@@ -91,9 +91,9 @@ def test_only_repacking_at_load_costs_memory_and_time():
 
 def test_a_model_that_does_not_fit_is_told_so_first():
     assert "does not fit" in forecast("deepseek-v3", "rpi5").text().splitlines()[1]
-    assert forecast("llama-3.1-8b", "rpi5", ram=6).run.fits and figures("llama-3.1-8b:Q4_0")["fits"]
+    assert forecast("llama-3.1-8b", "rpi5", ram=6).setup.fits and figures("llama-3.1-8b:Q4_0")["fits"]
     for long in ({"context": 16384}, {"prompt": 16384}, {"answer": 16384}):
-        assert not forecast("llama-3.1-8b", "rpi5", ram=6, scenario=Scenario(**long)).run.fits
+        assert not forecast("llama-3.1-8b", "rpi5", ram=6, scenario=Scenario(**long)).setup.fits
 
 
 @pytest.mark.parametrize("device", ["rpi4", "rpi5", "graviton4"])
@@ -101,8 +101,8 @@ def test_a_model_that_does_not_fit_is_told_so_first():
 def test_no_remedy_is_slower_or_too_large(model, device):
     report = forecast(model, device)
     offered = {remedy["name"]: remedy["tps"] for remedy in report.as_json()["remedies"]}
-    assert all(tps > report.run.decode().tps for tps in offered.values())
-    assert report.run.fits or set(offered) <= {"fewer_bits"}
+    assert all(tps > report.setup.decode().tps for tps in offered.values())
+    assert report.setup.fits or set(offered) <= {"fewer_bits"}
     assert ("a draft model" in report.text()) == ("draft" in offered)
 
 
@@ -183,7 +183,7 @@ def test_remedies_equal_the_forecasts_that_they_stand_for():
     remedies = {remedy["name"]: remedy["tps"] for remedy in figures()["remedies"]}
     assert remedies["fewer_bits"] == pytest.approx(tps("decode", model=f"{SMALL}:Q3_K_M"))
     assert remedies["batch"] == pytest.approx(tps("decode", batch=4))
-    assert remedies["wider_bus"] == pytest.approx(forecast(SMALL, "rpi5", bandwidth=23.8).run.decode().tps)
+    assert remedies["wider_bus"] == pytest.approx(forecast(SMALL, "rpi5", bandwidth=23.8).setup.decode().tps)
 
 
 @pytest.mark.parametrize(("acceptance", "tokens"), [(0, 1), (0.5, 1.875), (1, 4)])

@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from layoutc import rewriter
+from layoutc.cli.progress import showing_progress
 from layoutc.cli.rewrite import command
-from layoutc.cli.streaming import streaming
 from layoutc.report import api
 from layoutc.rewriter import jobs, transfer
 from tests.support.gguf_files import write_shards
@@ -37,7 +37,7 @@ def test_threads_that_cannot_start(tmp_path, monkeypatch, allowed):
     expected, before = rewrite(shards).paths, contents(tmp_path)
     allow_threads(monkeypatch, allowed)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    with streaming("Rewriting") as progress:
+    with showing_progress("Rewriting") as progress:
         rewrite(shards, replace=True, jobs=3, progress=progress)
     assert [path.read_bytes() for path in shards] == [before[path] for path in expected]
     assert rewriter.verify(shards, jobs=3).tensors == 5

@@ -80,6 +80,13 @@ def test_a_copy_outlasts_the_release_that_made_it(auto, model):
     assert (again.words[1], again.said) == (str(copy), "")
 
 
+def test_a_stored_copy_is_found_without_the_rewriters_heavy_imports(auto, model):
+    auto("llama-server", "-m", model)
+    timings = auto("llama-server", "-m", model, PYTHONPROFILEIMPORTTIME=1).said
+    imported = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
+    assert "click" in imported and not imported & {"numpy", "gguf", "lark"}
+
+
 def test_it_carries_the_projector_and_the_draft_from_variables(auto, model, tmp_path):
     draft = write_shards(tmp_path)[0]
     floats = write_gguf(tmp_path / "mmproj.gguf", [Tensor("v.blk.0.attn_q.weight", "F16")], architecture="clip")

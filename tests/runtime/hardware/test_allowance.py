@@ -105,7 +105,7 @@ def test_the_report_on_the_host_keeps_to_the_container(confine, monkeypatch):
     for limit, fits in ((10**9, True), (260 * 10**6, False)):
         confine("0::/app", V2, {"unified/app/cpu.max": "100000 100000", "unified/app/memory.max": limit})
         report = forecast(0.28)
-        assert (report.fits(), report.run.machine.all_cores) == (fits, 1)
+        assert (report.fits(), report.setup.machine.all_cores) == (fits, 1)
 
 
 def test_a_small_container_neither_overruns_nor_spoils_the_measurement(confine, monkeypatch, tmp_path):
