@@ -11,7 +11,7 @@ from benchmarks.timing import machine
 # Each is a module of this package, with whether it takes --rounds from here.
 PARTS = {
     **dict.fromkeys(("models", "attention", "few_bits", "formats", "loop_nest"), True),
-    **dict.fromkeys(("arm", "arm_attention", "fast", "rewrite", "forecast"), False),
+    **dict.fromkeys(("arm", "arm_attention", "balance", "fast", "rewrite", "forecast"), False),
 }
 
 

@@ -55,7 +55,7 @@ def command(
     from layoutc.measure.choices import layouts_named, target_to_measure
     from layoutc.runtime.building import kernel_text
     from layoutc.runtime.hardware.allowance import usable_cpus
-    from layoutc.runtime.hardware.cpu import attention_target
+    from layoutc.runtime.hardware.cpu import float_target
 
     if core and threads:
         raise click.UsageError("--core models one core of another machine: leave out --threads.")
@@ -64,7 +64,7 @@ def command(
     layouts = [layout for name in names or COMMON_FORMATS for layout in layouts_named(name, target)]
     say(f"Building {', '.join(layout.name for layout in layouts)} for {target}", err=True)
     result = _modelled(layouts, core, target) if core else _timed(layouts, target, threads, rounds)
-    attends = attention_target(target if core else forced)
+    attends = float_target(target if core else forced)
     result["attention"] = [_attention(types, core, attends, rounds) for types in cache_types]
     for layout in layouts:
         for warning in kernel_text(layout, target).warnings:

@@ -13,9 +13,9 @@ from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
 
 if TYPE_CHECKING:
-    from layoutc.bridge.library import Progress
     from layoutc.compiler.attention.cache_types import CacheTypes
     from layoutc.compiler.model import Layout
+    from layoutc.runtime.bridge.library import Progress
 
 _AS_NEW = {
     "linux": "a C library as new as the compiler's",
@@ -63,8 +63,8 @@ def command(
     """
     if (output is None) == (source is None):
         raise click.UsageError("give either -o LIB or --source DIR.")
-    from layoutc.bridge.core import targets_of
     from layoutc.compiler.attention.cache_types import parse_cache_types
+    from layoutc.runtime.bridge.core import targets_of
     from layoutc.runtime.hardware.cpu import host_architecture
     from layoutc.runtime.hardware.defaults import common_caches
     from layoutc.runtime.hardware.devices import device_named
@@ -109,8 +109,8 @@ def _check_output(output: Path) -> None:
 
 
 def _check_folder(folder: Path) -> None:
-    """Its files have common names, such as bridge.h."""
-    from layoutc.bridge.library import CMAKE_FILE
+    """Its files have common names, such as kernel.h."""
+    from layoutc.runtime.bridge.library import CMAKE_FILE
 
     if folder.exists() and not (folder / CMAKE_FILE).exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise LayoutcError(f"{folder} is not an empty folder, nor one that --source wrote. Give it one of its own.")
@@ -119,8 +119,8 @@ def _check_folder(folder: Path) -> None:
 def _build(
     layouts: list["Layout"], caches: list["CacheTypes"], targets: list[str], output: Path, system: str | None
 ) -> None:
-    from layoutc.bridge.library import build_library
-    from layoutc.bridge.systems import OLD_GLIBC, OLD_MACOS
+    from layoutc.runtime.bridge.library import build_library
+    from layoutc.runtime.bridge.systems import OLD_GLIBC, OLD_MACOS
 
     built = build_library(layouts, targets, output, _progress(), system, caches)
     oldest = {"linux": f"glibc {OLD_GLIBC}", "macos": f"macOS {OLD_MACOS}"}
@@ -133,7 +133,7 @@ def _build(
 
 
 def _write(layouts: list["Layout"], caches: list["CacheTypes"], targets: list[str], folder: Path) -> None:
-    from layoutc.bridge.library import CMAKE_FILE, write_source
+    from layoutc.runtime.bridge.library import CMAKE_FILE, write_source
 
     write_source(layouts, targets, folder, _progress(), caches)
     say(f"Wrote {folder}: {', '.join(targets)} kernels. After add_subdirectory(llama.cpp), add to your CMakeLists.txt:")

@@ -30,7 +30,7 @@ def command(program: str | None) -> None:
       layoutc doctor
       layoutc doctor ~/llama.cpp/build/bin/llama-server
     """
-    from layoutc.bridge import diagnose
+    from layoutc.runtime.bridge.diagnosis import diagnose
 
     click.echo(f"layoutc {__version__}, Python {sys.version.split()[0]}")
     for section in (_machine, _compilers, _model_tools):
@@ -83,13 +83,13 @@ def _cache() -> _Line:
 
 
 def _attention() -> _Line:
-    from layoutc.runtime.hardware.cpu import attention_target
+    from layoutc.runtime.hardware.cpu import float_target
 
     mode = os.environ.get("LAYOUTC_ATTENTION") or "auto"
     if mode not in _ATTENTION_MODES:
         return False, "attention", f"LAYOUTC_ATTENTION is {mode!r}; set it to auto, always or off."
     try:
-        target = attention_target(os.environ.get("LAYOUTC_TARGET"))
+        target = float_target(os.environ.get("LAYOUTC_TARGET"))
     except LayoutcError as error:
         return False, "attention", f"LAYOUTC_TARGET: {error}"
     return mode != "off", "attention", f"{target} kernels{_ATTENTION_MODES[mode]}"

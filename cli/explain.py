@@ -36,12 +36,12 @@ def command(file: str | None, attention: str | None, target: str | None, name: s
       layoutc explain mine.layout --name q6k_x8 --ir
       layoutc explain --attention q8_0/f16 --target neon
     """
-    from layoutc.runtime.hardware.cpu import attention_target, host_target
+    from layoutc.runtime.hardware.cpu import float_target, host_target
 
     if file is not None and attention is None:
         _explain_layouts(file, name, target or host_target(), ir)
     elif attention is not None and file is None and name is None:
-        _explain_attention(attention, attention_target(target), ir)
+        _explain_attention(attention, float_target(target), ir)
     else:
         raise click.UsageError("Give either a FILE, or --attention without FILE and --name.")
 

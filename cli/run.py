@@ -37,7 +37,7 @@ def command(words: tuple[str, ...], auto: bool, fast: bool) -> None:
       layoutc run -- python my_llama_cpp_script.py
       LAYOUTC_TARGET=neon-dotprod layoutc run -- llama-bench -m model.layoutc.gguf
     """
-    from layoutc.bridge.launch import become, bridged_environment
+    from layoutc.runtime.bridge.launch import become, bridged_environment
 
     environment = os.environ | ({"LAYOUTC_FAST": "1"} if fast else {})
     if auto:
@@ -46,11 +46,11 @@ def command(words: tuple[str, ...], auto: bool, fast: bool) -> None:
 
 
 def _automatic(words: Sequence[str], environment: dict[str, str]) -> tuple[Sequence[str], dict[str, str]]:
-    from layoutc.bridge.launch import bridged_environment, require_program
     from layoutc.cli.messages import note
     from layoutc.cli.progress import showing_progress
     from layoutc.rewriter.auto.command import Command
     from layoutc.rewriter.auto.substitution import substitute
+    from layoutc.runtime.bridge.launch import bridged_environment, require_program
     from layoutc.runtime.hardware.cpu import host_target
 
     require_program(words[0])

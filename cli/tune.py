@@ -42,7 +42,7 @@ def command(
     rounds: int,
     forget: bool,
 ) -> None:
-    """Search rows, chunk, register tile, panel size and prefetch distance for a format (default: Q4_K).
+    """Search rows, chunk and register tile for a format (default: Q4_K).
 
     The winning layout is written as a .layout file. Its schedule is remembered, and used from then on wherever this
     machine builds that layout for that target.
@@ -110,8 +110,7 @@ def _outcome(start: "Candidate", best: "Candidate", judge: "Judge") -> str:
     else:
         changes = f"gemv {before.gemv:.1f} -> {after.gemv:.1f}, gemm {before.gemm:.1f} -> {after.gemm:.1f}"
         text = f"Best: {best.layout.name}; {changes}"
-    blind = "\nThe model sees no caches, so panel size and prefetch distance were not searched: tune on the device."
-    return f"{text} ({judge.unit}){'' if judge.sees_memory else blind}"
+    return f"{text} ({judge.unit})"
 
 
 def _as_defaults(best: "Candidate", target: str) -> str:

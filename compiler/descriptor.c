@@ -1,5 +1,5 @@
 {
-    .abi = LAYOUTC_KERNEL_ABI,
+    .descriptor = {LAYOUTC_KERNEL_ABI, "matmul", "$digest", "$target"},
     .tile_rows = $tile_rows,
     .block_size = $block_size,
     .block_bytes = $block_bytes,
@@ -8,8 +8,6 @@
     .token_step = $token_step,
     .act_format = UINT64_C(0x$act_format),
     .layout = "$name",
-    .digest = "$digest",
-    .target = "$target",
     .pack = pack,
     .unpack = unpack,
     .act_size = act_size,

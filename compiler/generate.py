@@ -51,7 +51,7 @@ class _Descriptor:
 
     def text(self, shared: Mapping[str, object], rounds: bool = False) -> str:
         act_format = hashlib.sha256(self.act_format.encode()).hexdigest()[:16]
-        rounding = {"fewest_rounded": FEWEST_ROUNDED * rounds, "rounding": "&rounding" if rounds else "NULL"}
+        rounding = {"fewest_rounded": FEWEST_ROUNDED if rounds else 0, "rounding": "&rounding" if rounds else "NULL"}
         return Template(_text("descriptor.c")).substitute({**shared, **asdict(self), **rounding}, act_format=act_format)
 
 

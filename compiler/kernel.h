@@ -4,6 +4,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Every generated kernel is a structure that starts with this. The rest is for callers that own threads, such as the
+   llama.cpp bridge, and may change between releases: check `abi` first. That stays the same when fields are added at
+   the end, so a caller must not be built with a later release's declaration than the kernel's. */
+struct layoutc_descriptor {
+    int32_t abi;
+    const char *kind; /* says what the rest of the structure is */
+    const char *key;  /* tells the kernels of a kind apart */
+    const char *target;
+};
+
 /* How a kernel goes through memory. The best choice depends on the CPU, and no choice changes a bit of any result. */
 struct layoutc_access {
     int64_t streams;        /* tiles of rows that one token reads side by side; a count that it lacks means its own */
@@ -13,16 +23,17 @@ struct layoutc_access {
     int64_t l2_block_bytes; /* of their activations, which stay in the L2 cache */
 };
 
-/* The descriptor of a generated kernel, for callers that own threads, such as the llama.cpp bridge.
-   It may change between releases: check `abi` first. That stays the same when fields are added at the end, so a
-   caller must not be built with a later release's declaration than the kernel's.
+/* A kernel of the kind "matmul". Its key is its layout's digest.
 
    Activations are independent groups of `token_group` tokens. If `first` is a multiple of that, the tokens from
    `first` on start at `act + act_size(first, k)`, a multiple of 64 bytes, and are an `act` in their own right.
    So any range of whole groups, or one that ends with the last token, is quantised and multiplied alone.
    Any range of whole tiles of rows is multiplied alone too. Strides count floats; an index may be NULL. */
 struct layoutc_kernel {
-    int32_t abi;
+    union {
+        struct layoutc_descriptor descriptor;
+        int32_t abi;
+    };
     int32_t tile_rows;   /* `rows` is a multiple of this */
     int32_t block_size;  /* `k` is a multiple of this */
     int32_t block_bytes; /* of one row */
@@ -31,8 +42,6 @@ struct layoutc_kernel {
     int32_t token_step;  /* likewise for tokens, a multiple of token_group */
     uint64_t act_format; /* kernels with the same value read each other's activations */
     const char *layout;
-    const char *digest;
-    const char *target;
     void (*pack)(void *dst, const void *src, int64_t rows, int64_t k);
     void (*unpack)(void *dst, const void *src, int64_t rows, int64_t k);
     size_t (*act_size)(int64_t tokens, int64_t k);

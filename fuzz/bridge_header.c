@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "header.h"
+#include "model/header.h"
 
 /* What the rest of the bridge takes on trust. */
 static void check(const struct lc_header *header, const uint8_t *data, int64_t size) {

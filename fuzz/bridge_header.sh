@@ -5,10 +5,10 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}/fuzz/bridge_header
-bridge=$root/bridge/c
+bridge=$root/runtime/bridge/c
 mkdir -p "$work/corpus" && cd "$work"
 "${CC:-$(command -v clang-22 || command -v clang)}" -g -O1 -fsanitize=fuzzer,address,undefined \
-  -fno-sanitize-recover=all -I"$bridge" "$bridge/header.c" "$root/fuzz/bridge_header.c" -o fuzzer
+  -fno-sanitize-recover=all -I"$bridge" "$bridge/model/header.c" "$root/fuzz/bridge_header.c" -o fuzzer
 for seed in "$root"/tests/data/*.layoutc.gguf; do
   head -c 20000 "$seed" >"corpus/$(basename "$seed")"
 done

@@ -12,7 +12,7 @@ from layoutc.measure import cycles
 from layoutc.measure.cycles_kernel import link
 from layoutc.measure.timing import Sample, alternate, seconds
 from layoutc.runtime.attending import prepared
-from layoutc.runtime.attention import AttentionObject
+from layoutc.runtime.objects import AttentionObject
 from layoutc.runtime.toolchain import Compiler
 
 _SECONDS = 0.2

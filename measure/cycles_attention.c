@@ -19,7 +19,8 @@ int main(int argc, char **argv) {
         .out = zeros(4 * s.tokens * s.sharing * s.value_size),
     };
     if (CODE.refusal(&problem)) return 1;
-    const struct layoutc_team team = {0, 1, zeros(CODE.memory_size(&problem, 1)), &(int32_t){0}};
+    const struct layoutc_scratch wanted = CODE.scratch(&problem, 1);
+    const struct layoutc_team team = {0, 1, zeros(wanted.shared), zeros(wanted.own), &(int32_t){0}};
     trace_mark();
     CODE.attend(&problem, &team);
     trace_mark();

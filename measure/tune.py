@@ -1,4 +1,7 @@
-"""Searches for the fastest layout and schedule of a format, one choice at a time, since each try needs a build."""
+"""Searches for the fastest layout and schedule of a format, one choice at a time, since each try needs a build.
+
+How a kernel goes through memory needs no build to change, and is for the bridge's autotuner alone.
+"""
 
 import functools
 import itertools
@@ -22,14 +25,9 @@ from layoutc.runtime.toolchain import Compiler
 ROWS = (4, 8, 16)
 CHUNKS = (4, 8)
 # Each group is searched as one choice. The register tile is a pair, since its sides compete for the registers.
-COMPUTE_CHOICES: tuple[list[dict[str, int]], ...] = (
+SCHEDULE_CHOICES: tuple[list[dict[str, int]], ...] = (
     [{"gemm_vectors": v, "gemm_tokens": t} for v in (1, 2, 4) for t in (2, 4, 8) if 4 <= v * t <= 16],
     [{"gemv_vectors": vectors} for vectors in (1, 2, 4)],
-)
-MEMORY_CHOICES: tuple[list[dict[str, int]], ...] = (
-    [{"panel_bytes": kib << 10} for kib in (8, 16, 32, 64)],
-    [{"prefetch": distance} for distance in (0, 512, 1024, 2048, 4096, 8192)],
-    [{"prefetch_level": level} for level in (1, 2)],
 )
 
 
@@ -55,13 +53,12 @@ class Judge(Protocol):
     target: str
     unit: str
     margin: float  # a smaller gain is noise
-    sees_memory: bool
 
     def compare(self, best: Candidate, rival: Candidate) -> tuple[Speed, Speed]: ...
 
 
 class ModelJudge:
-    unit, margin, sees_memory = "multiply-adds a cycle, modelled", 1.002, False
+    unit, margin = "multiply-adds a cycle, modelled", 1.002
 
     def __init__(self, core: str, target: str, compiler: Compiler) -> None:
         self.target, self._core, self._compiler = target, core, compiler
@@ -77,7 +74,7 @@ class ModelJudge:
 class HostJudge:
     """Times the best again beside every rival, so that a machine that drifts favours neither."""
 
-    unit, margin, sees_memory = "G multiply-adds a second, one thread", 1.015, True
+    unit, margin = "G multiply-adds a second, one thread", 1.015
 
     def __init__(self, target: str, rounds: int) -> None:
         self.target, self._rounds = target, rounds
@@ -96,8 +93,6 @@ class HostJudge:
 def search(start: Candidate, judge: Judge, reshape: bool, log: Callable[[str], None]) -> Candidate:
     """Tries the layouts, then the schedules, then the layouts again, since the best of each depends on the other."""
     best, tried = start, {kernel_text(start.layout, judge.target, start.schedule).source}
-    steps = [functools.partial(_rescheduled, choice) for choice in COMPUTE_CHOICES]
-    steps += [functools.partial(_rescheduled, choice) for choice in MEMORY_CHOICES if judge.sees_memory]
 
     def improve(rivals: Iterator[tuple[str, Candidate]]) -> None:
         nonlocal best
@@ -111,8 +106,8 @@ def search(start: Candidate, judge: Judge, reshape: bool, log: Callable[[str], N
 
     if reshape:
         improve(_reshaped(best, judge.target))
-    for step in steps:
-        improve(step(best))
+    for choice in SCHEDULE_CHOICES:
+        improve(_rescheduled(choice, best))
     if reshape and best.schedule != start.schedule:
         improve(_reshaped(best, judge.target))
     if best is start:

@@ -1,4 +1,4 @@
-"""Makes generated C run: compilers, the cache, and `load`, which gives Python a layout's kernels."""
+"""Makes generated C run: compilers, the cache, `load` for Python, and the bridge for llama.cpp."""
 
 import os
 from typing import TYPE_CHECKING
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from layoutc.runtime.kernels import Kernels, LayoutWarning
 
-__all__ = ["Kernels", "LayoutWarning", "load"]
+__all__ = ["Kernels", "LayoutWarning", "load", "preload"]
 
 
 def load(
@@ -28,6 +28,13 @@ def load(
     for message in kernels.warnings:
         warnings.warn(message, LayoutWarning, stacklevel=2)
     return kernels
+
+
+def preload() -> None:
+    """Lets llama-cpp-python load rewritten files. Call it before importing `llama_cpp`."""
+    from layoutc.runtime.bridge.launch import load_into_this_process
+
+    load_into_this_process()
 
 
 def __getattr__(name: str) -> object:

@@ -4,24 +4,25 @@ import os
 import re
 from collections.abc import Callable
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
 from cffi import FFI
 from numpy.typing import NDArray
 
-from layoutc.compiler.attention.plan import LINE
 from layoutc.compiler.attention.reference import Problem
+from layoutc.compiler.headers import header_text
 from layoutc.errors import LayoutcError
-from layoutc.runtime.attention import AttentionObject
+from layoutc.runtime.kernels import aligned_bytes
+from layoutc.runtime.objects import AttentionObject
 from layoutc.runtime.toolchain import find_compiler, loadable
 
 
 @cache
 def attention_ffi() -> FFI:
     ffi = FFI()
-    ffi.cdef(re.sub(r"(?m)^#.*", "", files("layoutc.compiler.attention").joinpath("attention.h").read_text()))
+    declarations = header_text("kernel.h", "team.h", "attention/attention.h")
+    ffi.cdef(re.sub(r"(?ms)^#.*?$|^static inline.*?^}", "", declarations))
     return ffi
 
 
@@ -53,11 +54,13 @@ def prepared(problem: Problem, target: str) -> Callable[[], NDArray[np.float32]]
     given = c_problem(problem, out)
     if refusal := code.refusal(given):
         raise LayoutcError(f"attention cannot take this shape: {os.fsdecode(ffi.string(refusal))}")
-    memory, tickets = np.empty(code.memory_size(given, 1) + LINE, np.uint8), ffi.new("int32_t *")
-    aligned = ffi.cast("void *", memory.ctypes.data + -memory.ctypes.data % LINE)
-    team = ffi.new("struct layoutc_team *", {"threads": 1, "memory": aligned, "tickets": tickets})
+    wanted, counter = code.scratch(given, 1), ffi.new("int32_t *")
+    memory = {"shared": aligned_bytes(wanted.shared), "own": aligned_bytes(wanted.own)}
+    pointers = {name: ffi.cast("char *", array.ctypes.data) for name, array in memory.items()}
+    team = ffi.new("struct layoutc_team *", {"threads": 1, "counter": counter, **pointers})
 
-    def solve(kept_alive: object = (problem, library, memory, tickets)) -> NDArray[np.float32]:
+    def solve(kept_alive: object = (problem, library, memory)) -> NDArray[np.float32]:
+        counter[0] = 0
         code.attend(given, team)
         return out
 

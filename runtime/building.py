@@ -68,8 +68,8 @@ def repack_library(layout: Layout, compiler: Compiler) -> Path:
 def static_program(
     compiler: Compiler, main: Path, objects: Sequence[Path], flags: Sequence[str], headers: Sequence[Path] = ()
 ) -> Path:
-    """For an emulator to run. `main` may include kernel.h and these headers."""
-    headers = [folder_of("compiler") / "kernel.h", *headers]
+    """For an emulator to run. `main` may include kernel.h, team.h and these headers."""
+    headers = [folder_of("compiler") / "kernel.h", folder_of("compiler") / "team.h", *headers]
     contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in (main, *headers, *objects)]
     inputs = [*(f"-I{header.parent}" for header in headers), str(main), *map(str, objects)]
 

@@ -66,9 +66,15 @@ def generator_version() -> str:
 
 
 @cache
+def kernels_version() -> str:
+    """The same, for kernels that are also made from a built-in format."""
+    return _version_of("grammars", "compiler")
+
+
+@cache
 def package_version() -> str:
     """Changes with any source file that a kernel or the bridge may depend on, for a key that cannot list them."""
-    return _version_of("grammars", "compiler", "runtime", "bridge")
+    return _version_of("grammars", "compiler", "runtime")
 
 
 def folder_of(part: str) -> Path:

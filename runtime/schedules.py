@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _COUNT, _BYTES = range(1, 33), range(1 << 24)
 _ALLOWED = {"panel_bytes": _BYTES, "prefetch": _BYTES, "prefetch_level": (1, 2)}  # the other fields are counts
-_CALIBRATION = "[0-9a-f]" * 16  # a name that bridge/c/remembered.c gives
+_CALIBRATION = "[0-9a-f]" * 16  # a name that bridge/c/autotuner/records.c gives
 
 
 def schedule_for(layout: "Layout", target: str) -> Schedule:

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds the llama.cpp copies that the tests and benchmarks use. Finished steps are skipped.
-#   setup_llama_cpp.sh [native] [aarch64] [conda] [bindings] [asserts] [archs] [musl]     (default: all but musl)
+#   setup_llama_cpp.sh [native] [aarch64] [conda] [bindings] [asserts] [archs] [musl] [tsan]
+# By default it builds all but the last two.
 # native    the peer: every tool, built for this CPU          -> $cache/native/bin
 # aarch64   the libraries alone, for Armv8.0, to run in qemu  -> $cache/aarch64/bin
 # conda     conda-forge's older build, if it can be had       -> $cache/conda/bin
@@ -8,6 +9,7 @@
 # asserts   the libraries alone, without NDEBUG               -> $cache/asserts/bin
 # archs     a small random model of each architecture         -> $cache/archs/*.gguf
 # musl      the libraries alone, built by .venv's zig        -> $cache/musl/bin
+# tsan      ggml alone, built by gcc with ThreadSanitizer   -> $cache/tsan/bin
 # It needs cmake, ninja and clang with its OpenMP runtime; on x86-64, also g++-aarch64-linux-gnu.
 set -euo pipefail
 cache=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}
@@ -68,6 +70,14 @@ musl() {
   cmake --build musl -j "$(nproc)" --target llama
 }
 
+tsan() {
+  fetch_source
+  cmake -S llama.cpp -B tsan "${common[@]}" "${libraries_only[@]}" -DGGML_NATIVE=OFF -DGGML_OPENMP=OFF \
+    -DCMAKE_C_COMPILER=gcc -DCMAKE_CXX_COMPILER=g++ -DGGML_SANITIZE_THREAD=ON -DGGML_CPU_REPACK=OFF -DGGML_LLAMAFILE=OFF \
+    -DCMAKE_C_FLAGS_RELEASE=-O1 -DCMAKE_CXX_FLAGS_RELEASE=-O0
+  cmake --build tsan -j "$(nproc)" --target ggml-cpu
+}
+
 archs() {
   setup native
   mkdir -p archs
@@ -102,7 +112,7 @@ setup() {
 mkdir -p "$cache" && cd "$cache"
 builds=(native aarch64 conda bindings asserts archs)
 [ $# -gt 0 ] || set -- "${builds[@]}"
-builds+=(musl)
+builds+=(musl tsan)
 for build in "$@"; do
   [[ " ${builds[*]} " = *" $build "* ]] || { echo "unknown build '$build': choose from ${builds[*]}" >&2 && exit 2; }
   setup "$build"

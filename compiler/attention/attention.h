@@ -1,11 +1,8 @@
-#ifndef LAYOUTC_ATTENTION_ABI
-#define LAYOUTC_ATTENTION_ABI 1
+#ifndef LAYOUTC_ATTENTION_H
+#define LAYOUTC_ATTENTION_H
 
-#include <stddef.h>
-#include <stdint.h>
-
-/* The descriptor of generated attention, for callers that own threads, such as the llama.cpp bridge.
-   It may change between releases: check `abi` first. */
+#include "kernel.h"
+#include "team.h"
 
 /* Rows that are each contiguous. Strides count bytes. */
 struct layoutc_rows {
@@ -33,27 +30,18 @@ struct layoutc_attention_problem {
     float *out;     /* [stream][token][head][value_size]; it overlaps no input */
 };
 
-/* All threads pass the same, but for `thread`. */
-struct layoutc_team {
-    int thread, threads;
-    void *memory;     /* aligned to 64 bytes, with anything in it */
-    int32_t *tickets; /* 0 before and after */
-    void (*meet)(void *meeting, int threads); /* returns once all the threads have called it */
-    void *meeting;
-};
-
 struct layoutc_cache_type {
     const char *name;    /* as ggml spells it */
     int32_t piece_bytes; /* of 32 values */
 };
 
+/* A kernel of the kind "attention". Its key is "KEY_TYPE+VALUE_TYPE". */
 struct layoutc_attention {
-    int32_t abi;
+    struct layoutc_descriptor descriptor;
     struct layoutc_cache_type key, value;
-    const char *target;
     /* The first two read sizes alone, and no data. `refusal` says why it cannot solve the problem, or gives NULL. */
     const char *(*refusal)(const struct layoutc_attention_problem *problem);
-    size_t (*memory_size)(const struct layoutc_attention_problem *problem, int threads);
+    struct layoutc_scratch (*scratch)(const struct layoutc_attention_problem *problem, int threads);
     void (*attend)(const struct layoutc_attention_problem *problem, const struct layoutc_team *team);
 };
 

@@ -1,6 +1,5 @@
-"""The types that a KV cache may have: every built-in format with blocks of 32. Importing this loads no numpy."""
+"""The types that a KV cache may have: every built-in format with blocks of 32. Importing this parses none."""
 
-import re
 from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -27,13 +26,14 @@ def parse_cache_types(text: str) -> CacheTypes:
     key, slash, value = text.lower().partition("/")
     types = CacheTypes(key, value if slash else key)
     for name in types:
-        if name not in _texts():
-            raise LayoutcError(f"there is no cache type {name!r}; choose from {', '.join(_texts())}")
+        if not _is_cache_type(name):
+            raise LayoutcError(f"there is no cache type {name!r}; choose from {', '.join(cache_type_names())}")
     return types
 
 
 def cache_type_names() -> tuple[str, ...]:
-    return tuple(_texts())
+    """This parses every built-in format, so a command that is to start fast must not call it."""
+    return tuple(filter(_is_cache_type, _texts()))
 
 
 @cache
@@ -44,10 +44,15 @@ def cache_layout(name: str) -> "Layout":
     return layout
 
 
+def _is_cache_type(name: str) -> bool:
+    """Power-of-two scales span more than the kernels' floats do."""
+    if name not in _texts():
+        return False
+    format = cache_layout(name).format
+    return format.block_size == PIECE and all(array.kind != "e8m0" for array in format.arrays)
+
+
 @cache
 def _texts() -> Mapping[str, str]:
-    """Power-of-two scales span more than the kernels' floats do."""
     texts = {**builtin_texts("floats"), **builtin_texts("formats")}
-    return {
-        name.lower(): text for name, text in texts.items() if re.search(rf"{name}\[{PIECE}\](?!.*e8m0)", text, re.S)
-    }
+    return {name.lower(): text for name, text in texts.items()}

@@ -58,7 +58,7 @@ class Cells(Factors):
         """The rest of each term, first of the one that has `integers`. The cells share the lanes evenly."""
         lanes, scales = [cell for cell in cells for _ in range(self.isa.lanes // len(cells))], []
         for term in sorted(self.layout.format.terms, key=lambda t: not any(f.array.per_weight for f in t.factors)):
-            registers = [self.build("splat_float", float(term.coefficient))] * (term.coefficient != 1)
+            registers = [self.build("splat_float", float(term.coefficient))] if term.coefficient != 1 else []
             for array in (factor.array for factor in term.factors if not factor.array.per_weight):
                 assert array.kind == "f16" and not array.digits, "a cache type's block has one f16 for each scale"
                 alone = self.build("broadcast_half", self._address(array, cells[0], 0))
@@ -81,7 +81,7 @@ class Cells(Factors):
                 signed = factor.bounds[0] < 0
                 registers.append(self._widened(factor, cell, k, 3 * signed))
                 coefficient /= 2 ** (24 * signed)
-        return [self.build("splat_float", float(coefficient))] * (coefficient != 1) + registers
+        return registers if coefficient == 1 else [self.build("splat_float", float(coefficient)), *registers]
 
     def _address(self, array: Array, cell: int, k: int) -> Address:
         bits = self.layout.address[array.name][0, k : k + self.isa.lanes if array.digits else k + 1].ravel().tolist()

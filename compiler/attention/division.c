@@ -13,6 +13,8 @@ enum { MOST_ROWS = 192 };              /* more would save under 1% in unpacking 
 enum { MOST_STATE = 256 * 1024 };      /* of a job: it stays in L2 */
 enum { LEAST_SPLIT = 256 };            /* cells; fewer do not repay merging */
 enum { JOBS_A_THREAD = 4 };            /* so that a slow core holds up the others only briefly */
+enum { BALANCED = 108 };               /* the busiest thread's share, in hundredths of the mean */
+enum { FURTHEST_SPLITS = 16 };         /* from the count that is wanted: every thread repeats that search */
 
 static const char *refusal(problem *p) {
     if (p->streams < 1 || p->tokens < 1 || p->heads < 1 || p->cells < 1) return "it is empty";
@@ -89,23 +91,42 @@ struct division {
     int64_t splits, jobs;
 };
 
-static int64_t wanted_splits(problem *p, int64_t unsplit_jobs, int threads) {
-    return MIN(most_splits(p), ceil_div(wanted_jobs(threads), unsplit_jobs));
+static int64_t splits_for(problem *p, int64_t unsplit_jobs, int64_t jobs) {
+    return MIN(most_splits(p), ceil_div(jobs, unsplit_jobs));
+}
+
+/* The busiest thread's share over the mean, in hundredths, if no cell is hidden. */
+static int64_t imbalance(problem *p, int64_t unsplit_jobs, int64_t splits, int threads) {
+    const int64_t tiles = ceil_div(p->cells, prefill->tile), rounds = ceil_div(unsplit_jobs * splits, threads);
+    return 100 * ceil_div(rounds * tiles, splits) * threads / (unsplit_jobs * tiles);
+}
+
+/* The count nearest to the one wanted whose jobs fill whole rounds of threads, or else the one that comes closest. */
+static int64_t choose_splits(problem *p, int64_t unsplit_jobs, int threads) {
+    const int64_t jobs = unsplit_jobs * splits_for(p, unsplit_jobs, wanted_jobs(threads));
+    const int64_t wanted = MAX((jobs > threads ? jobs - jobs % threads : jobs) / unsplit_jobs, 1);
+    const int64_t most = splits_for(p, unsplit_jobs, 2 * wanted_jobs(threads));
+    int64_t best = wanted, least = imbalance(p, unsplit_jobs, wanted, threads);
+    for (int64_t distance = 1; distance <= FURTHEST_SPLITS && least > BALANCED; distance++)
+        for (int64_t splits = wanted - distance; splits <= MIN(wanted + distance, most); splits += 2 * distance) {
+            const int64_t found = splits > 0 ? imbalance(p, unsplit_jobs, splits, threads) : least;
+            if (found < least) best = splits, least = found;
+        }
+    return best;
 }
 
 static struct division divide(problem *p, const bool *follows, int threads) {
     int64_t unsplit = 0;
     for (struct span s = {0}; s.end < all_tokens(p); unsplit += s.blocks * s.ranges)
         s = span_from(p, follows, s.end, threads);
-    int64_t splits = wanted_splits(p, unsplit, threads);
-    /* Fewer splits, so that the jobs fill whole rounds of threads. */
-    if (unsplit * splits > threads) splits = MAX(unsplit * splits / threads * threads / unsplit, 1);
+    const int64_t splits = choose_splits(p, unsplit, threads);
     return (struct division){splits, unsplit * splits};
 }
 
-/* Offsets into the team's memory, with room for any spans. Each thread has its own of the first `own` bytes. */
+/* Offsets into scratch memory, with room for any spans. */
 struct memory {
-    int64_t scores, cells, summary, row, own, follows, partials, all;
+    int64_t scores, cells, summary, row, own; /* a thread's own, which starts with a job's state */
+    int64_t partials, shared;                 /* the team's, which starts with `follows` */
 };
 
 static int64_t partial_floats(problem *p) { return 2 + p->value_size; } /* running max, running sum, outputs */
@@ -126,17 +147,19 @@ static struct memory lay_out(problem *p, int threads) {
     m.summary = m.cells + round_up((p->cells + 2 * prefill->tile) * (int64_t)sizeof(struct cell), LINE);
     m.row = m.summary + round_up(2 * p->cells * (int64_t)sizeof(uint16_t), LINE);
     m.own = m.row + round_up(row_bytes, LINE);
-    m.follows = threads * m.own;
-    m.partials = m.follows + round_up(all_tokens(p), LINE);
+    m.partials = round_up(all_tokens(p), LINE);
     /* No job has more state than that, and the fewer the jobs, the more splits `divide` may choose. */
     const int64_t results = all_tokens(p) * p->heads;
     const int64_t fewest_jobs = ceil_div(results * padded_dims(p) * (int64_t)sizeof(float), state_bytes);
-    const int64_t splits = wanted_splits(p, fewest_jobs, threads);
-    m.all = m.partials + (splits > 1) * results * splits * row_bytes;
+    const int64_t splits = splits_for(p, fewest_jobs, 2 * wanted_jobs(threads));
+    m.shared = m.partials + (splits > 1 ? results * splits * row_bytes : 0);
     return m;
 }
 
-static size_t memory_size(problem *p, int threads) { return (size_t)lay_out(p, threads).all; }
+static struct layoutc_scratch scratch(problem *p, int threads) {
+    const struct memory m = lay_out(p, threads);
+    return (struct layoutc_scratch){.shared = m.shared, .own = m.own};
+}
 
 struct job {
     const struct kernel *kernel;
@@ -152,4 +175,16 @@ static struct job job_of(problem *p, const struct span *s, int64_t splits, int64
         .first_row = s->first % p->tokens * sharing_of(p) + start, .rows = MIN(s->block_rows, s->rows - start),
         .first_head = first_head, .heads = MIN(s->range_heads, p->cache_heads - first_head),
     };
+}
+
+/* A job's share of the cells that its rows see, in whole tiles. */
+static struct layoutc_range split_of(const struct job *job, int64_t splits, struct layoutc_range seen) {
+    const int64_t tile = job->kernel->tile, tiles = ceil_div(seen.end - seen.first, tile);
+    const struct layoutc_range share = layoutc_even_share(tiles, job->split, splits);
+    return (struct layoutc_range){seen.first + share.first * tile, MIN(seen.first + share.end * tile, seen.end)};
+}
+
+/* Under a mask, what a job costs is not known beforehand. */
+static struct layoutc_work one_at_a_time(int64_t jobs) {
+    return (struct layoutc_work){.length = jobs, .shortest = 1, .longest = 1, .multiple = 1};
 }

@@ -8,6 +8,7 @@ from layoutc.compiler import scalar
 from layoutc.compiler.attention.cache_types import PIECE, CacheTypes
 from layoutc.compiler.attention.nest import whole_attention
 from layoutc.compiler.attention.plan import CELL_BYTES, ROW_BYTES, AttentionPlan, Kernel, has_blocks, plan_for
+from layoutc.compiler.headers import header_text
 from layoutc.compiler.ir.c import c_text
 from layoutc.compiler.ir.nodes import Program
 
@@ -29,8 +30,8 @@ def generate_attention(types: CacheTypes, target_name: str, symbol: str) -> Gene
         target=target.name,
         flags=" ".join(target.flags) or "no flags",
         symbol=symbol,
-        pragmas=files("layoutc.compiler").joinpath("pragmas.h").read_text(),
-        abi=_text("attention.h"),
+        pragmas=header_text("pragmas.h"),
+        abi=header_text("kernel.h", "team.h", "attention/attention.h"),
         code="\n".join([target.isa.prelude, scalar.HELPERS, c_text(program)]),
         piece=PIECE,
         cell_bytes=CELL_BYTES,

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from layoutc.compiler.attention.cache_types import PIECE, CacheTypes, cache_layout
 from layoutc.compiler.ir.nodes import Address, Index, Value, Variable, apply, minimum
 from layoutc.compiler.model import Layout
-from layoutc.compiler.targets import ATTENTION_TARGETS, AttentionTarget
+from layoutc.compiler.targets import FLOAT_TARGETS, FloatTarget
+from layoutc.compiler.targets.element_types import ElementType
 from layoutc.compiler.targets.target import Dot
 
 LINE = 64
@@ -108,12 +109,13 @@ class Kernel:
 class AttentionPlan:
     key: Layout
     value: Layout
-    target: AttentionTarget
+    target: FloatTarget
 
     @property
     def dot(self) -> Dot | None:
         """For keys in blocks. One with 16-bit sums would overflow, and is no faster than floats."""
-        dots = (dot for dot in self.target.isa.dots if not dot.narrow and dot.tokens == 1 and not dot.by_lane)
+        on_bytes = self.target.isa.dots_for(ElementType.I8)
+        dots = (dot for dot in on_bytes if not dot.narrow and dot.tokens == 1 and not dot.by_lane)
         return next(dots, None) if has_blocks(self.key) else None
 
     @property
@@ -133,7 +135,7 @@ class AttentionPlan:
 
 
 def plan_for(types: CacheTypes, target: str) -> AttentionPlan:
-    return AttentionPlan(cache_layout(types.key), cache_layout(types.value), ATTENTION_TARGETS[target])
+    return AttentionPlan(cache_layout(types.key), cache_layout(types.value), FLOAT_TARGETS[target])
 
 
 def round_up(count: int, step: int) -> int:

@@ -30,11 +30,10 @@ $kernels
 
 $driver
 const struct layoutc_attention $symbol = {
-    .abi = LAYOUTC_ATTENTION_ABI,
+    .descriptor = {LAYOUTC_KERNEL_ABI, "attention", "$key+$value", "$target"},
     .key = {"$key", $key_bytes},
     .value = {"$value", $value_bytes},
-    .target = "$target",
     .refusal = refusal,
-    .memory_size = memory_size,
+    .scratch = scratch,
     .attend = attend,
 };

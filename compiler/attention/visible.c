@@ -61,15 +61,13 @@ static struct listing list_cells(problem *p, const struct job *job, int64_t spli
     int64_t first = 0, end = p->cells;
     while (first < end && !seen[first]) first++;
     while (first < end && !seen[end - 1]) end--;
-    const int64_t share = round_up(ceil_div(end - first, splits), job->kernel->tile);
-    first += job->split * share;
-    end = MIN(end, first + share);
+    const struct layoutc_range split = split_of(job, splits, (struct layoutc_range){first, end});
 
     const char *rows = p->cell_rows.data;
     const int32_t *row_of = rows ? (const int32_t *)(rows + job->stream * p->cell_rows.stream_stride) : NULL;
     const int64_t key_stride = p->keys.stride, value_stride = p->values.stride;
     int64_t count = 0, plain = 0;
-    for (int64_t column = first; column < end; column++) {
+    for (int64_t column = split.first; column < split.end; column++) {
         const int64_t row = row_of ? row_of[column] : column;
         if (!seen[column] || row < 0) continue;
         int64_t place = count++;

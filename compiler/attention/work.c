@@ -116,41 +116,37 @@ static void run_job(struct worker *w, const struct job *job) {
     if (compute(w, job, w->listing)) recompute_by_mask(w, job);
 }
 
-/* A thread's first job is its own number, and it draws one after each. Whoever draws last resets the counter. */
-static int64_t next_job(const struct layoutc_team *team, int64_t jobs) {
-    const int32_t draw = __atomic_fetch_add(team->tickets, 1, __ATOMIC_RELAXED);
-    if (draw == jobs - 1) __atomic_store_n(team->tickets, 0, __ATOMIC_RELAXED);
-    return team->threads + draw;
-}
-
-static const bool *find_spans(problem *p, const struct layoutc_team *team, bool *follows) {
-    const int64_t tokens = all_tokens(p), end = tokens * (team->thread + 1) / team->threads;
-    for (int64_t token = tokens * team->thread / team->threads; token < end; token++)
+static const bool *find_spans(problem *p, const struct layoutc_team *team) {
+    bool *follows = (bool *)team->shared;
+    const struct layoutc_range share = layoutc_even_share(all_tokens(p), team->thread, team->threads);
+    for (int64_t token = share.first; token < share.end; token++)
         follows[token] = follows_on(p, token % p->tokens, token / p->tokens);
-    if (team->threads > 1) team->meet(team->meeting, team->threads);
+    if (team->threads > 1) team->barrier(team);
     return follows;
 }
 
 static void attend(problem *p, const struct layoutc_team *team) {
-    struct worker w = {.p = p, .memory = lay_out(p, team->threads), .listed = {.stream = NO_STREAM}};
-    w.own = (char *)team->memory + team->thread * w.memory.own;
-    w.partials = (float *)((char *)team->memory + w.memory.partials);
-    const bool *follows = p->tokens > 1 ? find_spans(p, team, (bool *)team->memory + w.memory.follows) : NULL;
+    struct worker w = {.p = p, .memory = lay_out(p, team->threads), .own = team->own, .listed = {.stream = NO_STREAM}};
+    w.partials = (float *)(team->shared + w.memory.partials);
+    const bool *follows = p->tokens > 1 ? find_spans(p, team) : NULL;
     const struct division d = divide(p, follows, team->threads);
     w.splits = d.splits;
+
+    const struct layoutc_work jobs = one_at_a_time(d.jobs);
     struct span span = {0};
-    for (int64_t number = team->thread, first = 0, end = 0; number < d.jobs; number = next_job(team, d.jobs)) {
-        while (number >= end) {
+    struct layoutc_range chunk, in_span = {0};
+    for (struct layoutc_cursor cursor = {0}; layoutc_next_chunk(&jobs, team, &cursor, &chunk);) {
+        if (chunk.first == chunk.end) continue;
+        while (chunk.first >= in_span.end) {
             span = span_from(p, follows, span.end, team->threads);
-            first = end;
-            end += span.blocks * span.ranges * d.splits;
+            in_span = (struct layoutc_range){in_span.end, in_span.end + span.blocks * span.ranges * d.splits};
         }
-        const struct job job = job_of(p, &span, d.splits, number - first);
+        const struct job job = job_of(p, &span, d.splits, chunk.first - in_span.first);
         run_job(&w, &job);
     }
     if (d.splits == 1) return;
-    team->meet(team->meeting, team->threads);
-    const int64_t rows = all_tokens(p) * p->heads;
-    for (int64_t row = rows * team->thread / team->threads; row < rows * (team->thread + 1) / team->threads; row++)
+    team->barrier(team);
+    const struct layoutc_range rows = layoutc_even_share(all_tokens(p) * p->heads, team->thread, team->threads);
+    for (int64_t row = rows.first; row < rows.end; row++)
         merge(p, row, w.partials + row * d.splits * partial_floats(p), d.splits);
 }

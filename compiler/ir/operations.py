@@ -342,6 +342,7 @@ _SCALARS = (
     _declare("scalar_add(a b: float) float", "a + b", _plain(operator.add), "+", 6),
     _declare("double_multiply(a b: double) double", "a * b", _plain(operator.mul), "*", 7),
     _declare("double_add(a b: double) double", "a + b", _plain(operator.add), "+", 6),
+    _declare("scalar_square_root(a: float) float", "needs -fno-math-errno", _plain(np.sqrt), "__builtin_sqrtf(a)"),
     _declare("scalar_less(a b: float) flag", "a < b", _plain(operator.lt), "<", 4),
     _declare("index_min(a b: index) index", "the lesser", _plain(min), "(a) < (b) ? (a) : (b)"),
     # In 32 bits, a C compiler does several of these at once.

@@ -2,16 +2,16 @@
 
 from layoutc.compiler.targets.neon import NEON, NEON_DOTPROD, NEON_I8MM
 from layoutc.compiler.targets.portable import PORTABLE
-from layoutc.compiler.targets.target import AttentionTarget, Target
+from layoutc.compiler.targets.target import FloatTarget, Target
 from layoutc.compiler.targets.x86 import AVX2, AVX512_VNNI, AVX_VNNI
 from layoutc.errors import LayoutcError
 
-__all__ = ["ATTENTION_TARGETS", "TARGET_NAMES", "AttentionTarget", "Target", "target_named"]
+__all__ = ["FLOAT_TARGETS", "TARGET_NAMES", "FloatTarget", "Target", "target_named"]
 
 _TARGETS = {each.name: each for each in (NEON_I8MM, NEON_DOTPROD, NEON, AVX512_VNNI, AVX_VNNI, AVX2, PORTABLE)}
 
 TARGET_NAMES = tuple(_TARGETS)  # the best first
-ATTENTION_TARGETS = {each.name: each for target in _TARGETS.values() for each in target.attentions}
+FLOAT_TARGETS = {each.name: each for target in _TARGETS.values() for each in target.float_targets}
 
 
 def target_named(name: str) -> Target:

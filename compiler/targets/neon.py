@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets.element_types import ElementType
-from layoutc.compiler.targets.target import ArmFeature, AttentionTarget, Dot, Target, VectorIsa, butterfly_spelling
+from layoutc.compiler.targets.target import ArmFeature, Dot, FloatTarget, Target, VectorIsa, butterfly_spelling
 
 _PRELUDE = """\
 #include <arm_neon.h>
@@ -200,7 +200,7 @@ NEON = Target(
     schedule=Schedule(gemv_vectors=2, gemm_vectors=2, gemm_tokens=2, panel_bytes=24576, prefetch=2048),
     core="cortex-a72",
     isa=_ARMV8,
-    attentions=(AttentionTarget("neon", "aarch64", _NEEDS, _FLAGS, _ARMV8, scalars=4, vectors=4),),
+    float_targets=(FloatTarget("neon", "aarch64", _NEEDS, _FLAGS, _ARMV8, scalars=4, vectors=4),),
 )
 NEON_DOTPROD = replace(
     NEON,
@@ -210,7 +210,7 @@ NEON_DOTPROD = replace(
     schedule=Schedule(gemv_vectors=2, gemm_vectors=2, gemm_tokens=4, panel_bytes=32768, prefetch=2048),
     core="neoverse-n1",
     isa=_DOTPROD,
-    attentions=(AttentionTarget("neon-dotprod", "aarch64", _DOT_NEEDS, _DOT_FLAGS, _DOTPROD, scalars=4, vectors=4),),
+    float_targets=(FloatTarget("neon-dotprod", "aarch64", _DOT_NEEDS, _DOT_FLAGS, _DOTPROD, scalars=4, vectors=4),),
 )
 # On Neoverse N2, chunks of 4 are modelled level with SMMLA's 8 over gemv and gemm, but a fifth slower for 4 tokens.
 NEON_I8MM = replace(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from layoutc.compiler.schedule import Schedule
-from layoutc.compiler.targets.target import AttentionTarget, Target, VectorIsa, butterfly_spelling, fold_spelling
+from layoutc.compiler.targets.target import FloatTarget, Target, VectorIsa, butterfly_spelling, fold_spelling
 
 _PRELUDE = """\
 #include <stdint.h>
@@ -147,5 +147,5 @@ PORTABLE = Target(
     schedule=Schedule(gemv_vectors=1, gemm_vectors=1, gemm_tokens=1, panel_bytes=0, prefetch=0),
     core="cortex-a72",
     isa=None,
-    attentions=(AttentionTarget("portable", None, needs=(), flags=(), isa=_ISA, scalars=4, vectors=2),),
+    float_targets=(FloatTarget("portable", None, needs=(), flags=(), isa=_ISA, scalars=4, vectors=2),),
 )

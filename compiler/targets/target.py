@@ -159,8 +159,8 @@ def fold_spelling(lanes: int, unit: int) -> str:
 
 
 @dataclass(frozen=True)
-class AttentionTarget:
-    """Attention needs less of a CPU than matmul does, so a CPU that cannot run a target may still run one of these."""
+class FloatTarget:
+    """For attention and the small operators. They need less than matmul does, so more CPUs can run them."""
 
     name: str
     architecture: str | None
@@ -181,7 +181,7 @@ class Target:
     schedule: Schedule
     core: str  # whose costs stand for a CPU of which only the target is known
     isa: VectorIsa | None
-    attentions: tuple[AttentionTarget, ...]  # the best first
+    float_targets: tuple[FloatTarget, ...]  # the best first
 
     @property
     def features(self) -> frozenset[str]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets.element_types import ElementType
 from layoutc.compiler.targets.target import (
-    AttentionTarget,
     Dot,
+    FloatTarget,
     Target,
     VectorIsa,
     X86Feature,
@@ -213,8 +213,8 @@ def _flags(needs: tuple[X86Feature, ...]) -> tuple[str, ...]:
     return tuple(f"-m{feature.name}" for feature in needs)
 
 
-def _attention(name: str, needs: tuple[X86Feature, ...], isa: VectorIsa) -> AttentionTarget:
-    return AttentionTarget(name, "x86_64", needs, _flags(needs), isa, scalars=isa.registers // 4, vectors=3)
+def _attention(name: str, needs: tuple[X86Feature, ...], isa: VectorIsa) -> FloatTarget:
+    return FloatTarget(name, "x86_64", needs, _flags(needs), isa, scalars=isa.registers // 4, vectors=3)
 
 
 _YMM_STATE, _ZMM_STATE = 0x06, 0xE6
@@ -285,7 +285,7 @@ AVX2 = Target(
     ),
     core="x86-avx2",
     isa=_AVX2_ISA,
-    attentions=(_attention("avx2", _AVX2_NEEDS, _AVX2_ISA),),
+    float_targets=(_attention("avx2", _AVX2_NEEDS, _AVX2_ISA),),
 )
 AVX_VNNI = replace(
     AVX2,
@@ -295,7 +295,7 @@ AVX_VNNI = replace(
     # Two chains of VPDPBUSD would wait on its latency.
     schedule=replace(AVX2.schedule, gemv_vectors=4, rounded_tokens=6),
     isa=_AVX_VNNI_ISA,
-    attentions=(_attention("avx-vnni", _AVX_VNNI_NEEDS, _AVX_VNNI_ISA),),
+    float_targets=(_attention("avx-vnni", _AVX_VNNI_NEEDS, _AVX_VNNI_ISA),),
 )
 AVX512_VNNI = Target(
     name="avx512-vnni",
@@ -314,7 +314,7 @@ AVX512_VNNI = Target(
     ),
     core="x86-avx512-vnni",
     isa=_AVX512_ISA,
-    attentions=(
+    float_targets=(
         _attention("avx512-vnni", _AVX512_VNNI_NEEDS, _AVX512_ISA),
         _attention("avx512", _AVX512_NEEDS, replace(_AVX512_ISA, dots=())),
     ),

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from layoutc.bridge.diagnosis import examine_program
 from layoutc.errors import LayoutcError
 from layoutc.measure.bench_llama import ALL_IN_ONE
+from layoutc.runtime.bridge.diagnosis import examine_program
 
 _BUILD_FOLDERS = (".", "bin", "build/bin", "llama.cpp/build/bin")
 _LANDMARKS = ("llama-server", "llama-cli", "llama-completion")  # often linked onto the PATH, without the rest

@@ -5,10 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from layoutc.bridge.diagnosis import Installation, examine_program
 from layoutc.errors import LayoutcError
 from layoutc.rewriter.auto import command as options
 from layoutc.rewriter.auto.command import Command
+from layoutc.runtime.bridge.diagnosis import Installation, examine_program
 
 _NEED_THE_ORIGINAL = ("export-lora", "finetune", "quantize", "gguf-split", "download", "tokenize")
 _FRESH_STARTS = ("sudo", "doas", "su", "ssh", "docker", "podman", "systemd-run")  # they drop the environment

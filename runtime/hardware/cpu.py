@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from layoutc.compiler.targets import ATTENTION_TARGETS, TARGET_NAMES, target_named
+from layoutc.compiler.targets import FLOAT_TARGETS, TARGET_NAMES, target_named
 from layoutc.compiler.targets.target import ArmFeature, X86Feature
 from layoutc.errors import LayoutcError
 
@@ -85,16 +85,16 @@ def why_not_runnable(target_name: str) -> str | None:
     return f"this CPU lacks {', '.join(sorted(missing))}" if missing else None
 
 
-def runnable_attention_targets() -> tuple[str, ...]:
+def runnable_float_targets() -> tuple[str, ...]:
     """Best first."""
     features = host_features()
-    return tuple(name for name, each in ATTENTION_TARGETS.items() if all(need.name in features for need in each.needs))
+    return tuple(name for name, each in FLOAT_TARGETS.items() if all(need.name in features for need in each.needs))
 
 
-def attention_target(forced: str | None = None) -> str:
+def float_target(forced: str | None = None) -> str:
     """That of a forced target, or else this CPU's best, as in the bridge."""
-    names = [each.name for each in target_named(forced).attentions] if forced else list(ATTENTION_TARGETS)
-    return next((name for name in names if name in runnable_attention_targets()), names[0])
+    names = [each.name for each in target_named(forced).float_targets] if forced else list(FLOAT_TARGETS)
+    return next((name for name in names if name in runnable_float_targets()), names[0])
 
 
 def host_target() -> str:

@@ -5,7 +5,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from layoutc.runtime.hardware.cpu import runnable_attention_targets
+from layoutc.runtime.hardware.cpu import runnable_float_targets
 from tests.support.attention import Attender, causal, make_problem
 
 Job = namedtuple("Job", "kernel_rows rows heads cells")
@@ -17,7 +17,7 @@ def jobs_of(threads, **shape):
     def reporting(source):
         return "#include <stdio.h>\n" + source.replace(STEP, STEP + REPORT)
 
-    with Attender("f16", runnable_attention_targets()[0], "host", sanitize=["-O0"], edit=reporting) as attender:
+    with Attender("f16", runnable_float_targets()[0], "host", sanitize=["-O0"], edit=reporting) as attender:
         attender(make_problem("f16", np.random.default_rng(0), **shape), threads)
         return [Job(*map(int, line.split())) for line in attender.printed().splitlines()]
 

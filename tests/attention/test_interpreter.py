@@ -11,13 +11,13 @@ from layoutc.compiler.ir.body import Body
 from layoutc.compiler.ir.interpreter import run
 from layoutc.compiler.ir.nodes import Function, Program, Variable, apply
 from layoutc.compiler.ir.types import Type
-from layoutc.compiler.targets import ATTENTION_TARGETS
+from layoutc.compiler.targets import FLOAT_TARGETS
 from layoutc.compiler.vector.floats import powers_of_two, splat
-from tests.support.attention import FLOAT_TARGETS
+from tests.support.attention import UNDOTTED_TARGETS
 
 
 @pytest.mark.parametrize("name", cache_type_names())
-@pytest.mark.parametrize("target", FLOAT_TARGETS)
+@pytest.mark.parametrize("target", UNDOTTED_TARGETS)
 def test_cells_are_unpacked_as_the_reference_does(target, name):
     program = generate_attention(CacheTypes(name, name), target, "code").program
     rows = np.ascontiguousarray(random_rows(name, 3, PIECE, np.random.default_rng(0)))
@@ -27,9 +27,9 @@ def test_cells_are_unpacked_as_the_reference_does(target, name):
     assert panel == pytest.approx(dequantized(name, rows), rel=1e-6, abs=1e-7)
 
 
-@pytest.mark.parametrize("target", ATTENTION_TARGETS)
+@pytest.mark.parametrize("target", FLOAT_TARGETS)
 def test_the_power_of_two(target):
-    isa, body, exponent = ATTENTION_TARGETS[target].isa, Body(), Variable("x", Type.FLOAT)
+    isa, body, exponent = FLOAT_TARGETS[target].isa, Body(), Variable("x", Type.FLOAT)
     result = apply("first_float", *powers_of_two(body, isa, "power", [splat(exponent)]))
     program = Program(isa, (Function("power_of_two", "", (exponent,), body.statements, result),))
     exponents = np.linspace(-63, 1, 301, dtype=np.float32)
@@ -40,16 +40,16 @@ def test_the_power_of_two(target):
 
 @pytest.mark.parametrize("max_bias", [0.0, 8.0, 32.0])
 def test_the_slopes_of_twelve_heads(max_bias):
-    isa, slopes = ATTENTION_TARGETS["portable"].isa, np.zeros((12, 1), np.float32)
+    isa, slopes = FLOAT_TARGETS["portable"].isa, np.zeros((12, 1), np.float32)
     for head, slope in enumerate(slopes):
         run(Program(isa, (staging.write_slope(isa),)), "write_slope", slope, np.float32(max_bias), head, 8)
     assert slopes[:, 0] * np.log(2) == pytest.approx(alibi_slopes(12, max_bias), rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize("sink", [-np.inf, 2.0])
-@pytest.mark.parametrize("target", FLOAT_TARGETS)
+@pytest.mark.parametrize("target", UNDOTTED_TARGETS)
 def test_splits_merge_into_the_softmax_over_all_their_cells(target, sink):
-    isa, rng, size = ATTENTION_TARGETS[target].isa, np.random.default_rng(0), 43
+    isa, rng, size = FLOAT_TARGETS[target].isa, np.random.default_rng(0), 43
     scores, values = 3 * rng.standard_normal((3, 5)), rng.standard_normal((3, 5, size))  # [split, cell]
     maxes = scores.max(axis=1)
     powers = np.exp2(scores - maxes[:, None])

@@ -11,12 +11,20 @@ from layoutc.compiler.attention import reference
 from layoutc.compiler.attention.cache_types import CacheTypes, cache_type_names, parse_cache_types
 from layoutc.errors import LayoutcError
 from layoutc.runtime.attending import prepared
-from layoutc.runtime.hardware.cpu import runnable_attention_targets
-from tests.support.attention import DOT_TARGETS, FLOAT_TARGETS, Attender, Refused, causal, make_problem, random_problem
+from layoutc.runtime.hardware.cpu import runnable_float_targets
+from tests.support.attention import (
+    DOT_TARGETS,
+    UNDOTTED_TARGETS,
+    Attender,
+    Refused,
+    causal,
+    make_problem,
+    random_problem,
+)
 from tests.support.harness import SANITIZE
 from tests.support.strategies import SEEDS
 
-HOST = runnable_attention_targets()[0]
+HOST = runnable_float_targets()[0]
 TYPES = cache_type_names()
 PAIRS = [f"{key}/{value}" for key, value in zip(TYPES, TYPES[4:] + TYPES[:4], strict=True)]  # each on either side
 BLOCKED_KEYS = [pair for pair in PAIRS if "_" in parse_cache_types(pair).key]
@@ -38,7 +46,7 @@ def holds_for_random_problems(attender, examples, work=3_000_000):
 def test_the_cache_types_and_their_spelling():
     assert set(TYPES) == {"f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"}
     assert parse_cache_types("Q8_0/f16") == CacheTypes("q8_0", "f16")
-    for text in ("", "q4_k", "f16/", "f16/f16/f16"):
+    for text in ("", "q4_k", "mxfp4", "f16/", "f16/f16/f16"):
         with pytest.raises(LayoutcError, match="choose from"):
             parse_cache_types(text)
 
@@ -50,7 +58,7 @@ def test_on_this_cpu(types):
 
 @pytest.mark.qemu
 @pytest.mark.toolchains
-@pytest.mark.parametrize(("target", "types"), [*product(FLOAT_TARGETS, PAIRS), *product(DOT_TARGETS, BLOCKED_KEYS)])
+@pytest.mark.parametrize(("target", "types"), [*product(UNDOTTED_TARGETS, PAIRS), *product(DOT_TARGETS, BLOCKED_KEYS)])
 def test_every_type_on_every_target(target, types):
     compiler = ["clang", "gcc"][PAIRS.index(types) % 2]
     holds_for_random_problems(Attender(types, target, compiler), 15, work=1_000_000)

@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layoutc.runtime.hardware.cpu import runnable_attention_targets
-from tests.support.attention import FLOAT_TARGETS, Attender, causal, make_problem
+from layoutc.runtime.hardware.cpu import runnable_float_targets
+from tests.support.attention import UNDOTTED_TARGETS, Attender, causal, make_problem
 
-HOST = runnable_attention_targets()[0]
+HOST = runnable_float_targets()[0]
 FOREIGN = [pytest.mark.qemu, pytest.mark.toolchains]
 TOKENS = (1, 3, 64)  # a kernel each
 rng = np.random.default_rng(0)
 
 
-@pytest.fixture(scope="module", params=[HOST, *(pytest.param(t, marks=FOREIGN) for t in FLOAT_TARGETS if t != HOST)])
+@pytest.fixture(scope="module", params=[HOST, *(pytest.param(t, marks=FOREIGN) for t in UNDOTTED_TARGETS if t != HOST)])
 def attender(request):
     with Attender("f16", request.param, "host" if request.param == HOST else "clang") as each:
         yield each

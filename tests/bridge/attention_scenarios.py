@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from layoutc.runtime.hardware.cpu import attention_target
+from layoutc.runtime.hardware.cpu import float_target
 from tests.bridge.ggml import Tensor, call, context, from_array, graph_of, new_tensor, op, op_name, scheduler
 from tests.support.attention import causal, expected, make_problem, random_problem
 
@@ -57,7 +57,7 @@ def compute(ctx, *nodes, threads=2, observer=None, times=1):
 
 
 def error(node, problem):
-    meant = expected(problem, attention_target())
+    meant = expected(problem, float_target())
     return abs(node.array() - meant).max() / (abs(meant).max() or 1)
 
 

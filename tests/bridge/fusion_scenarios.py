@@ -6,8 +6,21 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tests.bridge.ggml import Tensor, call, context, graph_of, new_tensor, op, op_name, scheduler
-from tests.bridge.scenarios import DENSE, EXPERTS, TALL, activations, constant, in_backend_memory, rng
+from tests.bridge.attention_scenarios import error, node_of
+from tests.bridge.ggml import Tensor, call, context, from_array, graph_of, new_tensor, op, op_name, scheduler
+from tests.bridge.scenarios import (
+    DENSE,
+    EXPERTS,
+    TALL,
+    activations,
+    assert_product,
+    constant,
+    in_backend_memory,
+    matrices,
+    model,
+    rng,
+)
+from tests.support.attention import causal, make_problem
 
 CHOICES = 3
 early = []  # nodes that join the graph first, as llama.cpp has the views of the experts do
@@ -22,12 +35,13 @@ def computed(build, x, threads=3, observer=None, before_compute=None):
     results = build(ctx, given)
     for result in results:
         call("ggml_set_output", result)
-    graph = graph_of(ctx, *early, *results)
+    ending = op("scale", ctx, constant(np.ones(1, np.float32)), 1.0)  # a graph's last node is never fused
+    graph = graph_of(ctx, *early, *results, ending)
     nodes = [op("graph_node", graph, n) for n in range(call("ggml_graph_n_nodes", graph, result=c_int))]
     call("ggml_backend_sched_set_eval_callback", sched, observer, None)
     assert call("ggml_backend_sched_alloc_graph", sched, graph, result=c_bool)
     if before_compute:
-        before_compute(nodes)
+        before_compute(nodes[:-1])
     stock = [op_name(node) for node in nodes]
     for values in (-x, x):
         given.array()[...] = values
@@ -118,8 +132,46 @@ def sums():
             assert np.array_equal(computed(last_alone(build), x, threads, before_compute=placing)[0], total)
 
 
+def norming(gains, epsilon=1e-5):
+    def build(ctx, x):
+        norm = op("rms_norm", ctx, op("scale", ctx, x, 1.0), epsilon)
+        return norm, op("mul", ctx, norm, constant(gains))
+
+    return build
+
+
+def norms():
+    """Against ggml's own, also with gains for each head, and with squares whose sum only a double holds."""
+    assert model()
+    for shape, gains, size in (((1, 2048), (2048,), 1), ((7, 4, 64), (4, 64), 1e-3), ((3, 4096), (4096,), 1e18)):
+        build, x = norming(rng.standard_normal(gains, np.float32)), size * rng.standard_normal(shape, np.float32)
+        _, stock = computed(build, x)
+        for threads in (1, 5):
+            np.testing.assert_allclose(computed(last_alone(build), x, threads)[0], stock, rtol=2e-6)
+        assert abs(stock).max() > 0.1
+
+
+def attention_between():
+    """Attention and products take turns with the same scratch memory, and a shared input waits meanwhile."""
+    ctx, x, problem = context(), activations(70, 512), make_problem("f16", rng, 5, 1024, mask=causal(5, 1024))
+    given = from_array(ctx, x)
+    nodes = [op("mul_mat", ctx, model()[TALL], given), node_of(ctx, problem), op("mul_mat", ctx, model()[DENSE], given)]
+    assert call("ggml_graph_compute_with_ctx", ctx, graph_of(ctx, *nodes), 12, result=c_int) == 0
+    assert error(nodes[1], problem) < 2e-5
+    assert_product(nodes[2].array(), matrices(DENSE)[0], x)
+
+
+def racing():
+    """A race on purpose, for the sanitizer to find: the result lies over the tokens that other threads still read."""
+    ctx = context()
+    node = op("mul_mat", ctx, model()[TALL], from_array(ctx, activations(1, 512)))
+    node.src[1].contents.data = node.data
+    assert call("ggml_graph_compute_with_ctx", ctx, graph_of(ctx, node), 4, result=c_int) == 0
+
+
 def cases():
-    return (gated, activations(40, 512)), (summing(9), activations(9, 1, 256))
+    norm = norming(np.full(64, 2, np.float32)), activations(5, 64)
+    return (gated, activations(40, 512)), (summing(9), activations(9, 1, 256)), norm
 
 
 def other_readers():
@@ -133,15 +185,33 @@ def other_readers():
         assert np.array_equal(doubled, 2 * inner) and np.array_equal(last, also_last)
 
 
+def later_split():
+    """The graph is cut in two, and only the second part reads what a fusion in the first would skip."""
+
+    @CFUNCTYPE(c_bool, POINTER(Tensor), c_bool, c_void_p)
+    def cut(node, ask, _):
+        return op_name(node.contents) == "SQR" or not ask
+
+    for build, x in cases():
+
+        def read_later(ctx, x, build=build):
+            inner, last = build(ctx, x)
+            return op("sqr", ctx, last), op("scale", ctx, inner, 2.0)
+
+        assert np.array_equal(computed(read_later, x, observer=cut)[1], 2 * computed(build, x)[0])
+
+
 def observed():
+    """It asks for a fusion's last node, and reads a source of that, as llama-imatrix does."""
     seen = []
 
     @CFUNCTYPE(c_bool, POINTER(Tensor), c_bool, c_void_p)
     def observer(node, ask, _):
-        wanted = op_name(node.contents) in ("SWIGLU", "MUL")
-        if wanted and not ask:
-            seen.append(node.contents.array().copy())
-        return wanted or not ask
+        sources = [each.contents for each in node.contents.src if each]
+        inner = [each for each in sources if op_name(each) in ("SWIGLU", "RMS_NORM", "MUL")]
+        if inner and not ask:
+            seen.append(inner[0].array().copy())
+        return bool(inner) or not ask
 
     for build, x in cases():
         inner, _ = computed(build, x)

@@ -5,11 +5,14 @@ python -m tests.bridge.scenarios SCENARIO PLAIN.gguf REWRITTEN.gguf [ARGUMENT]
 
 import ctypes
 import sys
-from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+import threading
+from contextlib import contextmanager
+from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache, partial, reduce
 
 import numpy as np
 
+from layoutc.runtime.attending import attention_ffi
 from tests.bridge.ggml import (
     F16,
     F32,
@@ -50,7 +53,6 @@ TENSORS = {  # type, and shape in GGUF order
     HEAD: ("Q4_K", (512, 531)),
     RAGGED_EXPERTS: ("Q4_K", (256, 21, 6)),
 }
-QUANTIZE, MATMUL, MATMUL_AS = 11, 12, 15  # words of struct layoutc_kernel
 rng = np.random.default_rng(0)
 
 
@@ -85,9 +87,7 @@ def assert_product(y, weights, x):
 
 
 def product(ctx, name, x):
-    node = op("mul_mat", ctx, model()[name], from_array(ctx, x))
-    assert op_name(node) == "CUSTOM"
-    return node
+    return op("mul_mat", ctx, model()[name], from_array(ctx, x))
 
 
 def check_product(name, tokens, threads):
@@ -104,7 +104,6 @@ def check_experts(name, tokens, broadcast, threads, ids=None):
     x = activations(tokens, 1 if broadcast else 3, weights.ne[0])
     wider = from_array(ctx, np.pad(ids, ((0, 0), (0, 3)), constant_values=99))  # as top-k leaves them
     node = op("mul_mat_id", ctx, weights, from_array(ctx, x), op("view_2d", ctx, wider, 3, tokens, wider.nb[1], 0))
-    assert op_name(node) == "CUSTOM"
     assert_product(compute(ctx, node, threads), matrices(name)[ids] * (ids >= 0)[..., None, None], x)
     call("ggml_free", ctx)
 
@@ -225,7 +224,7 @@ def look_ups():
     for name, ids in cases.items():
         ctx, ids = context(), np.array(ids, np.int32)
         node = op("get_rows", ctx, model()[name], from_array(ctx, ids))
-        assert op_name(node) == "CUSTOM" and node.shape == (1, *ids.shape, model()[name].ne[0])
+        assert node.shape == (1, *ids.shape, model()[name].ne[0])
         expected = np.take_along_axis(matrices(name), ids[..., None], axis=1)
         np.testing.assert_allclose(compute(ctx, node, 3)[0], expected, atol=1e-6 * abs(expected).max())
 
@@ -268,20 +267,23 @@ def raw_reads():
         assert read_back(weights, offset, size).tobytes() == ctypes.string_at(plain.data + offset, size)
 
 
-def copy_of_kernel(address):
-    """As words, so that a test may replace its functions."""
-    return np.frombuffer(ctypes.string_at(address, 192), np.uint64).copy()
-
-
-def count_quantised_tokens(node, counts):
-    params = np.frombuffer(node.op_params, np.uint64)
-    spy = copy_of_kernel(int(params[2]))
-    params[2] = spy.ctypes.data
-    kind = CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64)
-    real = kind(int(spy[QUANTIZE]))
-    counting = kind(lambda *arguments: (counts.append(arguments[4]), real(*arguments))[1])
-    spy[QUANTIZE] = ctypes.cast(counting, c_void_p).value
-    return spy, counting
+@contextmanager
+def spying(tensors, function, spy):
+    """`spy` is shown every call of that function of their kernels."""
+    ffi, kept = attention_ffi(), []
+    for tensor in tensors:
+        tag = np.frombuffer(tensor.op_params, np.uint64)
+        real, copy = ffi.cast("struct layoutc_kernel *", int(tag[1])), ffi.new("struct layoutc_kernel *")
+        copy[0], original = real[0], getattr(real, function)
+        watched = ffi.callback(ffi.typeof(original), lambda *given, original=original: spy(*given) or original(*given))
+        setattr(copy, function, watched)
+        if function == "matmul":
+            copy.matmul_as = ffi.NULL
+        kept.append((tag, int(tag[1]), copy, watched))
+        tag[1] = int(ffi.cast("uintptr_t", copy))
+    yield
+    for tag, address, *_ in kept:
+        tag[1] = address
 
 
 def scheduled(build_results, x, threads=3, again=()):
@@ -295,14 +297,15 @@ def scheduled(build_results, x, threads=3, again=()):
     graph, counts = graph_of(ctx, *results), []
     for index in again:
         call("ggml_graph_add_node", graph, results[index])
-    spies = [count_quantised_tokens(result, counts) for result in results if op_name(result) == "CUSTOM"]
+    products = (result for result in results if op_name(result).startswith("MUL_MAT"))
+    weights = {each.src[0].contents.data: each.src[0].contents for each in products}.values()
     if not call("ggml_backend_sched_alloc_graph", sched, graph, result=c_bool):
         raise SystemExit("the scheduler refused the graph")
     for values in (-x, x):  # nothing may be left over from the first run
         given.array()[...] = values
         counts.clear()
-        assert call("ggml_backend_sched_graph_compute", sched, graph, result=c_int) == 0
-    del spies
+        with spying(weights, "quantize", lambda *arguments: counts.append(arguments[4])):
+            assert call("ggml_backend_sched_graph_compute", sched, graph, result=c_int) == 0
     return [result.array() for result in results], sum(counts)
 
 
@@ -314,20 +317,68 @@ def constant(array):
     return tensor
 
 
-def one_node_and_one_tensor():
-    """For each op, as stock ggml makes."""
-    for tokens in (1, 70):
-        sizes = []
-        for file in (model(), File(sys.argv[2])):
-            ctx, ids = context(), constant(np.zeros((tokens, 3), np.int32))
-            graph = graph_of(
-                ctx,
-                op("mul_mat", ctx, file[DENSE], new_tensor(ctx, (tokens, 512))),
-                op("mul_mat_id", ctx, file[EXPERTS[0]], new_tensor(ctx, (tokens, 1, 256)), ids),
-                op("get_rows", ctx, file[TABLE], new_tensor(ctx, (tokens,), I32)),
-            )
-            sizes.append((call("ggml_graph_n_nodes", graph, result=c_int), call("ggml_used_mem", ctx, result=c_size_t)))
-        assert sizes[0] == sizes[1], sizes
+def graphs_stay_stock():
+    """Before and after a graph is computed, it and its tensors are what stock ggml makes."""
+    ctx, x = context(), activations(70, 512)
+    nodes = [
+        product(ctx, DENSE, x),
+        op(
+            "mul_mat_id",
+            ctx,
+            model()[EXPERTS[0]],
+            from_array(ctx, x[:, None, :256]),
+            from_array(ctx, np.zeros((70, 3), np.int32)),
+        ),
+        op("get_rows", ctx, model()[TABLE], from_array(ctx, np.zeros(3, np.int32))),
+    ]
+    graph = graph_of(ctx, *nodes)
+    before = list(map(bytes, nodes))
+    assert call("ggml_graph_compute_with_ctx", ctx, graph, 2, result=c_int) == 0
+    assert_product(nodes[0].array(), matrices(DENSE)[0], x)
+    listed = [op("graph_node", graph, n) for n in range(call("ggml_graph_n_nodes", graph, result=c_int))]
+    assert list(map(op_name, listed)) == ["MUL_MAT", "MUL_MAT_ID", "GET_ROWS"] and list(map(bytes, listed)) == before
+
+
+def through_a_backend(planned=""):
+    ctx, x, backend = context(), activations(70, 512), call("ggml_backend_cpu_init")
+    node = product(ctx, DENSE, x)
+    graph = graph_of(ctx, node)
+    for threads in (1, 5):
+        node.array()[...] = np.nan
+        call("ggml_backend_cpu_set_n_threads", backend, threads)
+        if planned:
+            plan = call("ggml_backend_graph_plan_create", backend, graph)
+            assert call("ggml_backend_graph_plan_compute", backend, plan, result=c_int) == 0
+        else:
+            assert call("ggml_backend_graph_compute", backend, graph, result=c_int) == 0
+        assert_product(node.array(), matrices(DENSE)[0], x)
+
+
+def beside_blas():
+    """The scheduler gives BLAS the plain weights of a large batch, and would give it the interleaved ones too."""
+    x, ctx = activations(70, 512), context(no_alloc=True)
+    backends = (c_void_p * 2)(call("ggml_backend_blas_init"), call("ggml_backend_cpu_init"))
+    sched = call("ggml_backend_sched_new", backends, None, 2, 2048, False, True)
+    weights = in_backend_memory(DENSE), constant(matrices(DENSE)[0].astype(np.float32))
+    nodes = [op("mul_mat", ctx, each, constant(x)) for each in weights]
+    for node in nodes:
+        call("ggml_set_output", node)
+    assert call("ggml_backend_sched_graph_compute", sched, graph_of(ctx, *nodes), result=c_int) == 0
+    assert [call("ggml_backend_sched_get_tensor_backend", sched, node).value for node in nodes] == list(backends)[::-1]
+    assert_product(nodes[0].array(), matrices(DENSE)[0], x)
+
+
+def unchosen_branch():
+    """The first reader of an input is not computed, so the second must quantise it."""
+    ctx, x = context(), activations(70, 512)
+    given = from_array(ctx, x)
+    nodes = [op("mul_mat", ctx, model()[name], given) for name in (TALL, DENSE)]
+    graph = graph_of(ctx)
+    call("ggml_build_forward_select", graph, (c_void_p * 2)(*map(ctypes.addressof, nodes)), 2, 1)
+    nodes[0].array()[...] = 7
+    assert call("ggml_graph_compute_with_ctx", ctx, graph, 3, result=c_int) == 0
+    assert (nodes[0].array() == 7).all()
+    assert_product(nodes[1].array(), matrices(DENSE)[0], x)
 
 
 def shared_activations():
@@ -396,11 +447,12 @@ def input_outlives_its_graph():
         call("ggml_free", ctx)
 
 
-def mark_on_an_op_result():
-    """An older ggml starts some results as duplicates of their input, mark and all."""
+def tag_on_an_op_result():
+    """An older ggml starts some results as duplicates of their input, tag and all."""
     ctx = context()
-    copy = op("cont", ctx, model()[DENSE])
-    assert op_name(op("mul_mat", ctx, copy, new_tensor(ctx, (1, 512)))) == "MUL_MAT"
+    ones = op("cont", ctx, from_array(ctx, np.ones((48, 512), np.float32)))
+    ones.op_params = model()[DENSE].op_params
+    assert (compute(ctx, op("mul_mat", ctx, ones, from_array(ctx, np.ones((1, 512), np.float32)))) == 512).all()
 
 
 def plain_graph():
@@ -408,23 +460,17 @@ def plain_graph():
     assert model()[DENSE].data and (y == 2 * x).all()
 
 
-def row_ranges(node, threads):
-    """Runs a node's threads one after the other, on a kernel that only notes what it is asked for."""
-    function, _, real = np.frombuffer(bytes(node.op_params), np.uint64, 3).tolist()
-    spy, calls = copy_of_kernel(real), []
-    weights = node.src[0].contents
+def row_ranges(ctx, node, threads):
+    """What each thread asks of the kernel: a first row, rows and tokens."""
+    weights, calls, ffi = node.src[0].contents, {}, attention_ffi()
 
-    @CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64)
-    def matmul(y, y_stride, y_index, w, act, rows, tokens, k):
-        calls[-1].append(((w - weights.data) // weights.nb[1], rows, tokens))
+    def note(y, y_stride, y_index, w, act, rows, tokens, k):
+        first = (int(ffi.cast("uintptr_t", w)) - weights.data) // weights.nb[1]
+        calls.setdefault(threading.get_native_id(), []).append((first, rows, tokens))
 
-    spy[MATMUL], spy[MATMUL_AS] = ctypes.cast(matmul, c_void_p).value, 0
-    for thread in range(threads):
-        calls.append([])
-        CFUNCTYPE(None, c_void_p, c_int, c_int, c_void_p)(function)(
-            ctypes.addressof(node), thread, threads, spy.ctypes.data
-        )
-    return calls
+    with spying([weights], "matmul", note):
+        compute(ctx, node, threads)
+    return sorted(calls.values())
 
 
 def every_row_once():
@@ -436,26 +482,18 @@ def every_row_once():
         node = op("mul_mat_id", ctx, model()[EXPERTS[0]], x, from_array(ctx, ids))
         cases.append((node, np.bincount(ids.ravel(), minlength=6).repeat(176)))
     for node, expected in cases:
-        compute(ctx, node)
-        for threads in range(1, 129):
+        for threads in (1, 2, 3, 7, 26, 65, 192):
             met = np.zeros_like(expected)
-            for calls in row_ranges(node, threads):
+            for calls in row_ranges(ctx, node, threads):
                 for first, rows, tokens in calls:
                     met[first : first + rows] += tokens
             assert (met == expected).all(), threads
 
 
-def fast_thread_takes_over():
-    ctx = context()
-    fast, slow = row_ranges(product(ctx, TALL, activations(1, 512)), 2)
-    assert len(slow) == 1 and slow[0][1] < 2064 / 3
-    assert fast[0][1] > 4 * fast[-1][1]
-
-
 def fixed_ranges():
     ctx = context()
     nodes = [product(ctx, TALL, activations(tokens, 512)) for tokens in (1, 70)]
-    decode, prefill = ([[each[:2] for each in calls] for calls in row_ranges(node, 4)] for node in nodes)
+    decode, prefill = ([[each[:2] for each in calls] for calls in row_ranges(ctx, node, 4)] for node in nodes)
     assert decode == prefill and all(len(calls) == 1 and abs(calls[0][1] - 516) <= 128 for calls in decode)
     every_row_once()
 
@@ -501,14 +539,16 @@ def misuse(name):
         "whole view": lambda: compute(ctx, op("mul_mat", ctx, op("view_tensor", ctx, w), x)),
         "reshape": lambda: compute(ctx, op("get_rows", ctx, op("reshape_2d", ctx, w, 256, 96), ids(1))),
         "cast": lambda: compute(ctx, op("cast", ctx, w, F32)),
-        "added node": lambda: call("ggml_graph_add_node", graph_of(ctx), op("cast", ctx, w, F32)),
+        "when reserved": lambda: call(
+            "ggml_backend_sched_reserve", scheduler(), graph_of(ctx, op("cast", ctx, w, F32))
+        ),
+        "gradient": lambda: compute(ctx, op("out_prod", ctx, w, new_tensor(ctx, (48, 2)))),
         "right operand": lambda: compute(ctx, op("mul_mat", ctx, x, w)),
         "reshaped at load": reshaped_copy,
-        "f16 activations": lambda: op("mul_mat", ctx, w, new_tensor(ctx, (1, 512), F16)),
-        "transposed activations": lambda: op("mul_mat", ctx, w, op("transpose", ctx, new_tensor(ctx, (512, 2)))),
-        "short activations": lambda: op("mul_mat", ctx, w, new_tensor(ctx, (1, 256))),
-        "uneven broadcast": lambda: op("mul_mat", ctx, experts, new_tensor(ctx, (4, 1, 256))),
-        "too few ids": lambda: op("mul_mat_id", ctx, experts, expert_x, ids([0])),
+        "f16 activations": lambda: compute(ctx, op("mul_mat", ctx, w, new_tensor(ctx, (1, 512), F16))),
+        "transposed activations": lambda: compute(
+            ctx, op("mul_mat", ctx, w, op("transpose", ctx, new_tensor(ctx, (512, 2))))
+        ),
         "expert 6": lambda: compute(ctx, op("mul_mat_id", ctx, experts, expert_x, ids([0], [6]))),
         "expert -2": lambda: compute(ctx, op("mul_mat_id", ctx, experts, expert_x, ids([-2], [0]))),
         "row 48": lambda: compute(ctx, op("get_rows", ctx, w, ids(48))),

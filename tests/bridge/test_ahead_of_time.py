@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 from layoutc import rewriter
-from layoutc.bridge import core
-from layoutc.bridge.library import build_library, write_source
-from layoutc.bridge.systems import OLD_GLIBC
 from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
 from layoutc.rewriter.model import open_model
-from layoutc.runtime.hardware.cpu import attention_target, host_target
+from layoutc.runtime.bridge import core
+from layoutc.runtime.bridge.library import build_library, write_source
+from layoutc.runtime.bridge.systems import OLD_GLIBC
+from layoutc.runtime.hardware.cpu import float_target, host_target
 from layoutc.runtime.hardware.defaults import default_layout
 from layoutc.runtime.toolchain import Compiler, find_program
 from tests.support.bridge import assert_close, assert_says, driver, like_termux, linked_driver, logits, run, said
@@ -49,7 +49,7 @@ def test_each_arm_core_gets_its_best_kernels(tmp_path, moe, arm, target):
     ours, result = logits(tmp_path, *on_board(QEMU_CPUS[target], *arm), bridged=False)
     assert_close(ours, logits(tmp_path, driver(), moe.plain, bridged=False)[0])
     assert_says(result, f"using {target} kernels")
-    assert_says(result, f"using {attention_target(target)} attention")
+    assert_says(result, f"using {float_target(target)} attention")
 
 
 @pytest.mark.qemu
@@ -214,7 +214,7 @@ def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
 @pytest.mark.parametrize("mode", ["-DLAYOUTC_ON_DEMAND", "-DLAYOUTC_WRAP"])
 @pytest.mark.parametrize("family", ["gcc", "clang"])
 def test_the_c_has_no_warnings(tmp_path, family, mode):
-    registry = core.registry_text(dict.fromkeys(TARGET_NAMES, ()))
+    registry = core.registry_text(TARGET_NAMES)
     core.link(compiler_named(family), tmp_path / "lib.so", registry, [*STRICT, "-Wshadow", "-O0", mode])
     assert (tmp_path / "lib.so").exists()
 
@@ -223,5 +223,5 @@ def test_the_c_has_no_warnings(tmp_path, family, mode):
 def test_the_c_builds_for_macos(tmp_path):
     """It has never run there, but it must not rot."""
     zig = Compiler((compiler_named("zig").command[0], "cc", "-target", "aarch64-macos"))
-    core.link(zig, tmp_path / "lib.dylib", core.registry_text({"neon": ()}), ["-DLAYOUTC_ON_DEMAND"])
+    core.link(zig, tmp_path / "lib.dylib", core.registry_text(["neon"]), ["-DLAYOUTC_ON_DEMAND"])
     assert b"__interpose" in Path(tmp_path, "lib.dylib").read_bytes()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from layoutc import rewriter
-from layoutc.bridge.launch import bridged_environment
-from layoutc.runtime.hardware.cpu import runnable_attention_targets
+from layoutc.runtime.bridge.launch import bridged_environment
+from layoutc.runtime.hardware.cpu import runnable_float_targets
 from tests.support import llama
 from tests.support.bridge import assert_close, assert_says, driver, logits, mock, run, said
 from tests.support.folders import ROOT
@@ -35,7 +35,7 @@ def attends(result):
 @pytest.mark.parametrize("types", ["f16/f16", "q8_0/bf16"])
 def test_random_nodes_are_right_and_are_put_back(build, types):
     key, value = types.split("/")
-    expected = f"layoutc: using {runnable_attention_targets()[0]} attention for {key} keys and {value} values"
+    expected = f"layoutc: using {runnable_float_targets()[0]} attention for {key} keys and {value} values"
     assert said(scenario("random_nodes", types, build=build, env=ALWAYS | VERBOSE)) == [expected]
 
 
@@ -70,11 +70,15 @@ def test_the_rest_goes_to_ggml_and_only_the_verbose_mode_says_why(arguments, env
 
 @pytest.mark.parametrize(
     ("pretence", "words"),
-    [("GPU", "MockGPU"), ("MOVED_FIELD", "other fields"), ("OTHER_ATTENTION", "form that is new")],
+    [("MOVED_FIELD", "other fields"), ("OTHER_ATTENTION", "form that is new")],
 )
 def test_an_unfit_ggml_keeps_its_attention(pretence, words):
     (line,) = said(scenario("usual", env=ALWAYS | VERBOSE | mock(pretence)))
     assert words in line
+
+
+def test_beside_a_gpu_the_cpus_share_is_ours():
+    assert attends(scenario("usual", env=ALWAYS | mock("GPU")))
 
 
 def test_a_cache_type_that_we_lack_is_named():

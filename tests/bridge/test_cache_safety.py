@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from layoutc.bridge import core
-from layoutc.bridge.launch import bridged_environment
+from layoutc.runtime.bridge import core
+from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.toolchain import find_compiler
-from tests.support.bridge import HERE, assert_says, driver, logits, run
-from tests.support.folders import ROOT
+from tests.support.bridge import assert_says, build_simulated_cpu, driver, logits, run
 from tests.support.harness import compile_c
 from tests.support.obstacles import OBSTACLES, obstruct
 
@@ -52,7 +51,7 @@ def test_a_fifo_in_place_of_the_kernels_folder_gives_way(tmp_path, sample, setti
 def test_no_umask_opens_a_kernel(tmp_path, sample, settings):
     logits(tmp_path, driver(), sample.rewritten, env=settings, umask=0)
     made = [tmp_path / "kernels", *(tmp_path / "kernels").iterdir()]
-    assert [path.stat().st_mode & 0o022 for path in made] == [0, 0, 0]
+    assert [path.stat().st_mode & 0o022 for path in made] == [0] * 4
 
 
 @pytest.mark.llama
@@ -76,7 +75,7 @@ def test_containers_share_a_volume_that_anyone_can_write(tmp_path, sample, cli):
     volume.mkdir()
     volume.chmod(0o777)
     show = ("sh", "-c", 'echo "$LD_PRELOAD"; echo "$LAYOUTC_KERNELS"; "$@"', "sh")
-    for start, (mode, more) in enumerate([(0o1777, 2), (0o777, 1), (0o1777, 0), (0o777, 0)]):
+    for start, (mode, more) in enumerate([(0o1777, 3), (0o777, 1), (0o1777, 0), (0o777, 0)]):
         temporary = tmp_path / f"tmp{start}"
         temporary.mkdir()
         temporary.chmod(mode)
@@ -91,9 +90,7 @@ def test_containers_share_a_volume_that_anyone_can_write(tmp_path, sample, cli):
 @pytest.fixture(scope="module")
 def calibrate(tmp_path_factory):
     program = tmp_path_factory.mktemp("calibration") / "program"
-    parts = ("calibration", "candidates", "contest", "marks", "remembered", "settings")
-    sources = [HERE / "simulated_cpu.c", *(ROOT / f"bridge/c/{name}.c" for name in parts)]
-    find_compiler().run(["-O1", "-pthread", *core.include_flags(), *sources, "-o", program])
+    build_simulated_cpu(program)
 
     def simulate(cache, graphs):
         command = [program, "1", str(graphs), "1.2", "0"]
@@ -115,9 +112,11 @@ def test_a_calibration_that_is_no_regular_file_is_found_again(tmp_path, calibrat
     assert calibrate(tmp_path, 16) == calibrate(tmp_path, 1) == best
 
 
-@pytest.mark.parametrize("name", ["checksum", "files", "on_demand", "remembered", "settings"])
+@pytest.mark.parametrize(
+    "name", ["base/checksum", "entry/files", "registry/on_demand", "autotuner/records", "graph/plan"]
+)
 def test_the_cache_is_used_with_little_stack(tmp_path, name):
     flags = ["-O2", "-DLAYOUTC_ON_DEMAND", "-fstack-usage", *core.include_flags()]
-    find_compiler().run([*flags, "-c", ROOT / f"bridge/c/{name}.c", "-o", tmp_path / "part.o"])
+    find_compiler().run([*flags, "-c", core.FOLDER / f"{name}.c", "-o", tmp_path / "part.o"])
     frames = [line.split("\t") for line in (tmp_path / "part.su").read_text().splitlines()]
     assert frames and [where for where, size, _ in frames if int(size) > 1536] == []

@@ -4,20 +4,14 @@ import subprocess
 
 import pytest
 
-from layoutc.bridge import core
-from layoutc.runtime.toolchain import find_compiler
-from tests.support.bridge import HERE
-from tests.support.folders import ROOT
+from tests.support.bridge import build_simulated_cpu
 
 BEST, OWN = {"0 best", "1 best"}, {"0 own", "1 own"}
-PARTS = ("calibration", "candidates", "contest", "marks", "remembered", "settings")
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    path, sources = tmp_path_factory.mktemp("calibration") / "program", (ROOT / f"bridge/c/{n}.c" for n in PARTS)
-    find_compiler().run(["-O1", "-pthread", *core.include_flags(), HERE / "simulated_cpu.c", *sources, "-o", path])
-    return path
+    return build_simulated_cpu(tmp_path_factory.mktemp("calibration") / "program")
 
 
 @pytest.fixture

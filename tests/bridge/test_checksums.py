@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from xxhash import xxh3_128_hexdigest
 
-from layoutc.bridge.core import core_files, include_flags
 from layoutc.rewriter.model import open_model
+from layoutc.runtime.bridge.core import core_files, include_flags
 from tests.support import llama
 from tests.support.bridge import RELEASE_FILE, assert_says, run, said
 from tests.support.folders import ROOT
@@ -33,7 +33,7 @@ def opened(*paths, build="native"):
 
 @pytest.mark.toolchains
 def test_the_checksum_is_xxh3_at_every_length():
-    source = next(path for path in core_files() if path.name == "checksum.c")
+    source = core_files()["base/checksum.c"]
     flags = ["-shared", "-fPIC", "-O2", *include_flags()]
     matches = ctypes.CDLL(compile_c(source.read_text(), compiler_named("gcc"), flags, ".so")).lc_checksum_matches
     matches.argtypes, matches.restype = (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t), ctypes.c_bool

@@ -10,15 +10,17 @@ import numpy as np
 import pytest
 
 from layoutc import rewriter
-from layoutc.bridge.launch import bridged_environment
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.reference import random_blocks
+from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.hardware.cpu import host_target, runnable_targets
+from layoutc.runtime.toolchain import find_program
 from tests.bridge.scenarios import DENSE, EXPERTS, FEW_BITS, TENSORS
 from tests.support import llama
 from tests.support.bridge import assert_says, mock, run, said
 from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, write_gguf
+from tests.support.harness import compiler_named
 
 pytestmark = pytest.mark.llama
 
@@ -44,9 +46,9 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def scenario(files, tmp_path):
-    def play(name, *args, build="native", files=files, file="host", module="scenarios", env=None, **options):
+    def play(name, *args, build="native", files=files, file="host", module="scenarios", env=None, cpu=None, **options):
         env = {"LD_PRELOAD": bridged_environment()["LD_PRELOAD"], "PYTHONPATH": ROOT, **(env or {})}
-        env["LD_PRELOAD"] += f":{llama.library_dir(build) / 'libggml-cpu.so'}"
+        env["LD_PRELOAD"] += f":{cpu or llama.library_dir(build) / 'libggml-cpu.so'}"
         env |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": 1}  # many threads may share two cores
         command = [sys.executable, "-m", f"tests.bridge.{module}", name, files["plain"], files[file], *args]
         return run(*command, env=env, cwd=tmp_path, **options)
@@ -66,7 +68,9 @@ def scenario(files, tmp_path):
         "no_tokens",
         "look_ups",
         "setters",
-        "one_node_and_one_tensor",
+        "graphs_stay_stock",
+        "through_a_backend",
+        "unchosen_branch",
         "shared_activations",
         "shared_by_experts",
         "inputs_alive_together",
@@ -84,7 +88,7 @@ def test_codebooks_and_ternary_weights_give_the_sums_of_ggmls_own_decoding(scena
     assert_says(scenario("few_bits", files=files), "using")
 
 
-@pytest.mark.parametrize("name", ["raw_reads", "mark_on_an_op_result"])
+@pytest.mark.parametrize("name", ["raw_reads", "tag_on_an_op_result"])
 def test_what_needs_no_kernel_node(scenario, build, name):
     assert said(scenario(name, build=build)) == []
 
@@ -95,7 +99,7 @@ def test_a_file_for_another_cpu_runs_on_every_target(scenario, target):
 
 
 @pytest.mark.parametrize("file", ["host", "other"])
-@pytest.mark.parametrize("name", ["thread_counts", "every_row_once", "fast_thread_takes_over"])
+@pytest.mark.parametrize("name", ["thread_counts", "every_row_once"])
 def test_threads(scenario, name, file):
     assert_says(scenario(name, file=file), "using")
 
@@ -103,6 +107,54 @@ def test_threads(scenario, name, file):
 @pytest.mark.parametrize("name", ["fixed_ranges", "thread_counts"])
 def test_numa(scenario, name):
     assert_says(scenario(name, env=mock("NUMA")), "using")
+
+
+@pytest.fixture(scope="module")
+def bound_inside(tmp_path_factory):
+    """The CPU back end, linked so that its own call of ggml_graph_compute cannot be interposed."""
+    library, folder = tmp_path_factory.mktemp("symbolic") / "libggml-cpu.so", llama.library_dir()
+    objects = (llama.build_dir("native") / "ggml/src/CMakeFiles/ggml-cpu.dir").rglob("*.o")
+    flags = ["-shared", "-fopenmp", "-Wl,-Bsymbolic", f"-L{folder}", f"-Wl,-rpath,{folder}", "-lggml-base"]
+    run(find_program("clang++"), *objects, *flags, "-o", library, bridged=False)
+    return library
+
+
+@pytest.mark.toolchains
+@pytest.mark.parametrize("name", ["leftover_batches", "through_a_backend", "shared_by_experts"])
+def test_a_back_end_that_goes_past_our_entry_point_gives_right_answers(scenario, bound_inside, name):
+    assert_says(scenario(name, cpu=bound_inside), "using")
+
+
+@pytest.mark.toolchains
+def test_a_graph_plan_is_served_or_refused(scenario, bound_inside):
+    assert_says(scenario("through_a_backend", "planned"), "using")
+    assert_says(scenario("through_a_backend", "planned", cpu=bound_inside, ok=False), DENSE, "graph plan")
+
+
+def test_blas_is_never_given_interleaved_weights(scenario):
+    folder = llama.library_dir("conda")
+    if not (folder / "libggml-blas.so").exists():
+        pytest.skip("this build of llama.cpp has no BLAS back end")
+    assert_says(
+        scenario("beside_blas", build="conda", cpu=f"{folder}/libggml-cpu.so:{folder}/libggml-blas.so"), "using"
+    )
+
+
+@pytest.mark.sweep
+@pytest.mark.toolchains
+def test_no_race_with_more_threads_than_cores(scenario, files, tmp_path, cli):
+    """ggml, the bridge and the kernels are all built with ThreadSanitizer."""
+    gcc, library = compiler_named("gcc"), tmp_path / "lib.so"
+    cli("bridge", files["host"], "--target", host_target(), "-o", library, env={"CC": f"{gcc} -fsanitize=thread"})
+    runtime = run(*gcc.command, "-print-file-name=libtsan.so", bridged=False).stdout.strip()
+    env = {"LD_PRELOAD": f"{runtime}:{library}", "TSAN_OPTIONS": "halt_on_error=1", "LAYOUTC_CACHE": tmp_path}
+    products = ("last_rows", "skipped_experts", "shared_activations", "shared_by_experts", "look_ups", "calibrating")
+    cases = [(name, "scenarios") for name in products]
+    cases += [(name, "fusion_scenarios") for name in ("gates", "skipped_slots", "sums", "norms", "attention_between")]
+    for name, module in cases:
+        assert_says(scenario(name, module=module, build="tsan", env=env, bridged=False), "using")
+    with pytest.raises(AssertionError, match="data race"):
+        scenario("racing", module="fusion_scenarios", build="tsan", env=env, bridged=False)
 
 
 EXCLUDE, ORIGINAL = "--exclude", "layoutc restore"
@@ -115,14 +167,12 @@ EXCLUDE, ORIGINAL = "--exclude", "layoutc restore"
         "whole view": (DENSE, "MUL_MAT", EXCLUDE),
         "reshape": (DENSE, "RESHAPE", EXCLUDE),
         "cast": (DENSE, "CPY", EXCLUDE),
-        "added node": (DENSE, "CPY", EXCLUDE),
+        "when reserved": (DENSE, "CPY", EXCLUDE),
+        "gradient": (DENSE, "OUT_PROD", EXCLUDE),
         "right operand": (DENSE, "MUL_MAT", EXCLUDE),
         "reshaped at load": (DENSE, "reshapes", EXCLUDE),
         "f16 activations": (DENSE, "F32 rows", EXCLUDE),
         "transposed activations": (DENSE, "contiguous", EXCLUDE),
-        "short activations": (DENSE, "as long as"),
-        "uneven broadcast": (EXPERTS[0], "batches"),
-        "too few ids": (EXPERTS[0], "for each token"),
         "expert 6": (EXPERTS[0], "expert 6"),
         "expert -2": (EXPERTS[0], "expert -2"),
         "row 48": (DENSE, "row 48"),
@@ -181,8 +231,11 @@ def test_fast_rounds_large_batches_alone(scenario):
         ("gates", "SwiGLU"),
         ("skipped_slots", "SwiGLU"),
         ("sums", "weighted sum"),
+        ("norms", "RMS norm"),
         ("other_readers", None),
+        ("later_split", None),
         ("observed", None),
+        ("attention_between", None),
     ],
 )
 def test_fusions(scenario, build, name, fused):

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from layoutc import rewriter
-from layoutc.bridge.core import core_files
 from layoutc.compiler.canonical import canonical_text
 from layoutc.compiler.canonical import digest as digest_of
 from layoutc.rewriter.model import open_model
+from layoutc.runtime.bridge.core import core_files
 from tests.support import llama
 from tests.support.bridge import RELEASE_FILE, assert_says, driver, run, said
 from tests.support.folders import ROOT
@@ -145,10 +145,10 @@ int main(int argc, char **argv) {
 @pytest.mark.toolchains
 def test_no_cut_or_flipped_bit_breaks_the_parser():
     """The fuzzer's own checks, under ASan, on every byte from our keys to the end of the header."""
-    parser = next(path for path in core_files() if path.name == "header.c")
+    parser = core_files()["model/header.c"]
     texts = (parser.with_suffix(".h"), parser, ROOT / "fuzz/bridge_header.c")
     source = "#define _GNU_SOURCE\n" + "".join(path.read_text() for path in texts) + SWEEP
-    program = compile_c(source, compiler_named("gcc"), [*SANITIZE, f"-I{parser.parent}"], ".sweep")
+    program = compile_c(source, compiler_named("gcc"), [*SANITIZE, f"-I{parser.parent.parent}"], ".sweep")
     assert open_model(RELEASE_FILE).shards[0].header.data_start <= 20000
     start = GOOD.index(b"layoutc.version") - 8
     assert run(program, RELEASE_FILE, start, bridged=False, env={"ASAN_OPTIONS": "detect_leaks=0"}).stderr == ""

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 
 from layoutc import rewriter
-from layoutc.bridge import diagnose
-from layoutc.bridge.core import core_files, include_flags
-from layoutc.bridge.launch import on_demand_bridge
 from layoutc.errors import LayoutcError
 from layoutc.rewriter.model import open_model
 from layoutc.runtime import schedules
+from layoutc.runtime.bridge.core import core_files, include_flags
+from layoutc.runtime.bridge.diagnosis import diagnose
+from layoutc.runtime.bridge.launch import on_demand_bridge
 from layoutc.runtime.cache import package_version
 from layoutc.runtime.hardware.cpu import host_architecture, host_target
 from layoutc.runtime.toolchain import find_compiler
@@ -57,10 +57,10 @@ def test_programs_without_ggml_are_untouched():
 
 
 @pytest.mark.toolchains
-def test_the_bridges_files_call_each_other_in_no_circle():
-    sources = [path for path in core_files() if path.suffix == ".c"]
-    flags = ["-c", "-DLAYOUTC_ON_DEMAND", *include_flags()]
-    objects = {path.name: compile_c(path.read_text(), find_compiler(), flags, ".o") for path in sources}
+def test_the_bridges_files_and_folders_call_each_other_in_no_circle():
+    flags = ["-c", "-DLAYOUTC_ON_DEMAND", *include_flags(), f"-DEDITION={package_version()}"]
+    sources = {name: path.read_text() for name, path in core_files().items() if path.suffix == ".c"}
+    objects = {name: compile_c(text, find_compiler(), flags, ".o") for name, text in sources.items()}
 
     def symbols(file, kind):
         return llvm("nm", "--extern-only", f"--{kind}-only", "--just-symbol-name", objects[file]).split()
@@ -68,7 +68,10 @@ def test_the_bridges_files_call_each_other_in_no_circle():
     homes = {symbol: file for file in objects for symbol in symbols(file, "defined")}
     callees = {file: {homes[each] for each in symbols(file, "undefined") if each in homes} for file in objects}
     order = list(TopologicalSorter(callees).static_order())
-    assert order.index("meeting.c") < order.index("experts.c") < order.index("nodes.c") < order.index("inputs.c")
+    assert order.index("parallel/scheduler.c") < order.index("operators/experts.c") < order.index("graph/plan.c")
+    layers = ["base", "ggml", "parallel", "autotuner", "model", "registry", "operators", "graph", "entry"]
+    height = {file: layers.index(file.partition("/")[0]) for file in objects}
+    assert not [(file, callee) for file in objects for callee in callees[file] if height[callee] > height[file]]
 
 
 @pytest.mark.llama
@@ -82,7 +85,7 @@ def test_only_the_first_use_compiles_and_only_what_the_model_needs(tmp_path, sam
     )
     assert_close(first, logits(tmp_path, driver(), sample.plain)[0])
     assert (first == second).all()
-    assert cold.stderr.count("layoutc: compiling") == 2 and "layoutc: compiling" not in warm.stderr
+    assert cold.stderr.count("layoutc: compiling") == 3 and "layoutc: compiling" not in warm.stderr
     kernels, attention = said(warm)
     assert kernels == f"layoutc: using {host_target()} kernels for mine_q4_k_x8" and "attention for f16" in attention
     imported = {line.split("|")[-1].strip() for line in warm.stderr.splitlines() if line.startswith("import time")}
@@ -102,7 +105,12 @@ def test_a_tuned_schedule_gets_fresh_kernels(tmp_path, monkeypatch, sample):
 @pytest.mark.slow
 def test_an_upgrade_of_any_part_gets_fresh_kernels(tmp_path, cli):
     package = shutil.copytree(INSTALLED, tmp_path / "layoutc")  # found first, in the working folder
-    edits = ["runtime/hardware/defaults.toml", "runtime/building.py", "bridge/on_demand.py", "compiler/kernel.h"]
+    edits = [
+        "runtime/hardware/defaults.toml",
+        "runtime/building.py",
+        "runtime/bridge/on_demand.py",
+        "compiler/kernel.h",
+    ]
     folders = set()
     for edited in [None, None, *edits]:
         if edited:
@@ -112,14 +120,21 @@ def test_an_upgrade_of_any_part_gets_fresh_kernels(tmp_path, cli):
 
 
 @pytest.mark.parametrize(
-    "edited", ["bridge/c/damage.c", "bridge/c/bridge.h", "bridge/c/exports.map", "bridge/core.py", "compiler/kernel.h"]
+    "edited",
+    [
+        "runtime/bridge/c/model/damage.c",
+        "runtime/bridge/c/base/base.h",
+        "runtime/bridge/c/entry/exports.map",
+        "runtime/bridge/core.py",
+        "compiler/kernel.h",
+    ],
 )
 def test_an_edit_to_any_source_of_the_bridge_gets_a_fresh_one(tmp_path, monkeypatch, edited):
     package = shutil.copytree(INSTALLED, tmp_path / "layoutc", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setenv("LAYOUTC_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("layoutc.runtime.cache.folder_of", package.joinpath)
-    monkeypatch.setattr("layoutc.bridge.launch.package_version", package_version.__wrapped__)
-    monkeypatch.setattr("layoutc.bridge.core.link", lambda compiler, out, *_: out.touch())
+    monkeypatch.setattr("layoutc.runtime.bridge.launch.package_version", package_version.__wrapped__)
+    monkeypatch.setattr("layoutc.runtime.bridge.core.link", lambda compiler, out, *_: out.touch())
     before = on_demand_bridge()[0]
     assert on_demand_bridge()[0] == before
     (package / edited).write_text((package / edited).read_text() + "\n")
@@ -137,7 +152,7 @@ def flipped(data, places):
 def test_a_damaged_or_misplaced_kernel_is_built_again(tmp_path, sample):
     env = {"LAYOUTC_KERNELS": tmp_path / "kernels", "LAYOUTC_ATTENTION": "off"}
     expected, _ = logits(tmp_path, driver(), sample.rewritten, env=env)
-    one, other = (tmp_path / "kernels").iterdir()
+    one, other = (tmp_path / "kernels").glob("matmul-*")
     good = one.read_bytes()
     middle = len(good) // 2
     for damaged in (b"", good[:middle], good[:-1], flipped(good, [middle]), flipped(good, [-1]), other.read_bytes()):
@@ -195,9 +210,9 @@ def python(script, *args, **options):
 
 
 COMPLETE = """
-import sys, layoutc.bridge
-layoutc.bridge.preload()
-layoutc.bridge.preload()
+import sys, layoutc.runtime
+layoutc.runtime.preload()
+layoutc.runtime.preload()
 from llama_cpp import Llama
 model = Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=False)
 print(model("The capital of France is", max_tokens=4, temperature=0)["choices"][0]["text"])
@@ -214,7 +229,7 @@ def test_llama_cpp_python(smollm2, bridged):
 
 @pytest.mark.llama
 def test_the_call_comes_before_the_import():
-    result = python("import llama_cpp, layoutc.bridge; layoutc.bridge.preload()", bridged=False, ok=False)
+    result = python("import llama_cpp, layoutc.runtime; layoutc.runtime.preload()", bridged=False, ok=False)
     assert "before importing llama_cpp" in result.stderr
 
 

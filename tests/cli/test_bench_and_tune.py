@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from layoutc.cli.tune import command
 from layoutc.measure import tune
 from layoutc.runtime import schedules
-from layoutc.runtime.hardware.cpu import attention_target, host_architecture, host_target
+from layoutc.runtime.hardware.cpu import float_target, host_architecture, host_target
 from layoutc.runtime.sources import read_layout
 
 FOREIGN = "avx2" if host_architecture() == "aarch64" else "neon-i8mm"
@@ -21,8 +21,7 @@ def run_tune(tmp_path, monkeypatch):
     """A small search, since each try is a build. Its schedules stay out of the cache that the other tests share."""
     monkeypatch.setattr(schedules, "cache_dir", lambda: tmp_path / "cache")
     monkeypatch.setattr(tune, "ROWS", (4,))
-    monkeypatch.setattr(tune, "COMPUTE_CHOICES", ([{"gemv_vectors": 2}],))
-    monkeypatch.setattr(tune, "MEMORY_CHOICES", ([{"prefetch": 1984}],))
+    monkeypatch.setattr(tune, "SCHEDULE_CHOICES", ([{"gemv_vectors": 1}, {"gemv_vectors": 2}],))
     monkeypatch.chdir(tmp_path)
     return lambda *arguments: CliRunner().invoke(command, arguments, catch_exceptions=False)
 
@@ -32,7 +31,7 @@ def test_bench_times_layouts_side_by_side(cli, tmp_path):
     (tmp_path / "mine.layout").write_text("layout mine = interleave Q8_0 rows 16 chunk 4;")
     result = json.loads(cli("bench", "mine.layout", "q4_k", "--attention", "q8_0/f16", *QUICK, "--json").stdout)
     (attention,) = result["attention"]
-    assert (attention["keys"], attention["values"], attention["target"]) == ("q8_0", "f16", attention_target())
+    assert (attention["keys"], attention["values"], attention["target"]) == ("q8_0", "f16", float_target())
     assert attention["decode_gb_s"]["median"] > 0 < attention["prefill_gmac_s"]["median"]
     assert (result["modelled"], result["target"], list(result["read_gb_s"])) == (False, host_target(), ["1", "2"])
     assert [kernel["type"] for kernel in result["kernels"]] == ["Q8_0", "Q4_K"]
@@ -64,7 +63,6 @@ def test_tune_writes_the_winner_and_remembers_its_schedule(run_tune, tmp_path):
     (tmp_path / "poor.layout").write_text("layout poor = interleave Q8_0 rows 4 chunk 8;")
     out = run_tune("poor.layout", "--core", "neoverse-n1").stdout
     assert "modelled" in out
-    assert "prefetch distance were not searched" in out
     winner = read_layout(tmp_path / "q8_0_tuned.layout")
     pasted = tomllib.loads(out[out.index("\n#") :])["neon-dotprod"]
     assert (winner.name, pasted["formats"]["Q8_0"]) == ("q8_0_r4c4", {"rows": 4, "chunk": 4})
@@ -73,9 +71,9 @@ def test_tune_writes_the_winner_and_remembers_its_schedule(run_tune, tmp_path):
 
 
 @pytest.mark.slow
-def test_tune_on_the_host_tries_prefetching_and_can_keep_the_layout(run_tune, tmp_path):
+def test_tune_on_the_host_tries_schedules_and_can_keep_the_layout(run_tune, tmp_path):
     result = run_tune("Q4_K", "--keep-layout", "--rounds", "1")
-    assert "prefetch 1984: gemv" in result.stderr
+    assert "gemv_vectors" in result.stderr
     assert "modelled" not in result.stdout
     assert not list(tmp_path.glob("*.layout"))
 

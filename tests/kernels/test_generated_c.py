@@ -159,7 +159,7 @@ def test_the_compiler_and_the_runtime_name_no_format_or_layout():
     sources = source_layouts().values()
     names = {*builtin_layouts(), *(each.name for each in sources), *(each.format.name for each in sources)}
     pattern = re.compile("|".join(map(re.escape, names)), re.IGNORECASE)
-    folders = (ROOT / "compiler", ROOT / "runtime", ROOT / "bridge", ROOT / "measure")
+    folders = (ROOT / "compiler", ROOT / "runtime", ROOT / "measure")
     files = [path for folder in folders for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
     tables = {ROOT / "runtime/hardware" / name for name in ("costs.json", "defaults.toml")}  # data about each format
     files = [path for path in files if path not in tables]

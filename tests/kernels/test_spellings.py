@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
 
 ISAS = {
     **{name: (name, target_named(name).isa) for name in VECTOR_TARGETS},
-    "portable-attention": ("portable", target_named("portable").attentions[0].isa),
+    "portable-attention": ("portable", target_named("portable").float_targets[0].isa),
     "plain-c": ("portable", PLAIN_C),
 }
 ROOM = 64  # for any argument or result

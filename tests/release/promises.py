@@ -19,7 +19,7 @@ from layoutc.compiler.language.builtin import builtin_layouts, source_layouts
 
 DATA = Path(__file__).resolve().parents[1] / "data/0.1.0"
 CALLS = (
-    "layoutc.bridge:preload",
+    "layoutc.runtime:preload",
     "layoutc.compiler.canonical:digest",
     *(f"layoutc.report:{name}" for name in ("Draft", "Report.as_json", "Report.text", "Scenario", "forecast")),
     *(f"layoutc.rewriter:{name}" for name in ("inspect", "restore", "rewrite", "verify")),

@@ -16,7 +16,7 @@ from tests.support.folders import ROOT
 
 PROMISED = json.loads((DATA / "promises.json").read_text())
 # Promises that were taken back, each with the words by which CHANGELOG.md gives its upgrade step.
-WITHDRAWN = {"layoutc.runtime:preload": "layoutc.runtime.preload()", "--llama-bench==": "bench --llama-bench"}
+WITHDRAWN = {"--llama-bench==": "bench --llama-bench"}
 MODELLED = (pytest.mark.qemu, pytest.mark.toolchains)
 
 # A pointer of another type is an error under -Werror.
@@ -41,7 +41,7 @@ def test_what_is_withdrawn_has_an_upgrade_step(words):
     assert words in "".join(steps)
 
 
-@pytest.mark.parametrize("call", [call for call in PROMISED["calls"] if call not in WITHDRAWN])
+@pytest.mark.parametrize("call", PROMISED["calls"])
 def test_a_call_keeps_its_parameters_and_needs_no_new_one(call):
     parameters = promises.parameters(call)
     assert not missing("calls", call, parameters)

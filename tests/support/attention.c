@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { PAGE = 65536, ARRAYS = 8, MOST_THREADS = 64 };
+enum { PAGE = 65536, MOST_THREADS = 64, ARRAYS = 8 + MOST_THREADS };
 
 static struct layoutc_attention_problem given;
 static struct { char *start; size_t size; } maps[ARRAYS];
@@ -35,7 +35,7 @@ static const void *array(void) {
     return data;
 }
 
-static void meet(void *barrier, int threads) { (void)threads, pthread_barrier_wait(barrier); }
+static void wait_for_all(const struct layoutc_team *team) { pthread_barrier_wait(team->barrier_state); }
 
 static void *work(void *team) {
     CODE.attend(&given, team);
@@ -44,7 +44,7 @@ static void *work(void *team) {
 
 int main(void) {
     for (;;) {
-        int32_t threads, tickets = 0;
+        int32_t threads, counter = 0;
         receive(&threads, sizeof threads);
         receive(&given, sizeof given);
         struct layoutc_rows *rows[] = {&given.queries, &given.keys, &given.values, &given.mask, &given.cell_rows};
@@ -57,18 +57,19 @@ int main(void) {
         if (!why) {
             const size_t size = (size_t)(given.streams * given.tokens * given.heads * given.value_size) * sizeof(float);
             given.out = guarded(size);
-            void *memory = guarded((CODE.memory_size(&given, threads) + 63) / 64 * 64);
+            const struct layoutc_scratch wanted = CODE.scratch(&given, threads);
+            char *shared = guarded((size_t)(wanted.shared + 63) / 64 * 64);
             pthread_barrier_t barrier;
             pthread_barrier_init(&barrier, NULL, (unsigned)threads);
             struct layoutc_team teams[MOST_THREADS];
             pthread_t each[MOST_THREADS];
             for (int i = 0; i < threads; i++) {
-                teams[i] = (struct layoutc_team){i, threads, memory, &tickets, meet, &barrier};
+                char *own = guarded((size_t)(wanted.own + 63) / 64 * 64);
+                teams[i] = (struct layoutc_team){i, threads, shared, own, &counter, wait_for_all, &barrier};
                 if (pthread_create(&each[i], NULL, work, &teams[i])) abort();
             }
             for (int i = 0; i < threads; i++) pthread_join(each[i], NULL);
             pthread_barrier_destroy(&barrier);
-            if (tickets) abort();
             fwrite(given.out, size, 1, stdout);
         }
         fflush(stdout);

@@ -14,15 +14,15 @@ from layoutc.compiler.attention import reference
 from layoutc.compiler.attention.cache_types import parse_cache_types
 from layoutc.compiler.attention.plan import plan_for
 from layoutc.compiler.attention.reference import Problem, dequantized, random_rows
-from layoutc.compiler.targets import ATTENTION_TARGETS
+from layoutc.compiler.targets import FLOAT_TARGETS
 from layoutc.runtime.attending import attention_ffi, c_problem
-from layoutc.runtime.attention import AttentionObject
 from layoutc.runtime.building import C_FLAGS
+from layoutc.runtime.objects import AttentionObject
 from tests.support.harness import Way, compile_c
 
 TOLERANCE = 2e-5  # of the largest value
-DOT_TARGETS = [name for name in ATTENTION_TARGETS if plan_for(parse_cache_types("q8_0"), name).dot]
-FLOAT_TARGETS = [name for name in ATTENTION_TARGETS if name not in DOT_TARGETS]  # for float keys the others repeat them
+DOT_TARGETS = [name for name in FLOAT_TARGETS if plan_for(parse_cache_types("q8_0"), name).dot]
+UNDOTTED_TARGETS = [name for name in FLOAT_TARGETS if name not in DOT_TARGETS]  # for float keys the others repeat them
 
 
 class Refused(Exception):

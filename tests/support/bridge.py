@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFValueType as Kind
 
-from layoutc.bridge.launch import bridged_environment
 from layoutc.rewriter.model import open_model
+from layoutc.runtime.bridge import core
+from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.toolchain import Compiler, find_compiler
 from tests.support import llama
 from tests.support.folders import ROOT
@@ -131,6 +132,13 @@ def like_termux(gcc, folder):
     (folder / "spawn.h").write_text("#error Termux has no such header\n")
     gcc.run(["-shared", "-fPIC", HERE / "bionic.c", "-o", folder / "liblog.so"])
     return Compiler((*gcc.command, "-D__ANDROID__", f"-I{folder}", f"-L{folder}", f"-Wl,-rpath,{folder}"))
+
+
+def build_simulated_cpu(path):
+    parts = ("autotuner/autotuner", "autotuner/candidates", "autotuner/search", "autotuner/records", "base/settings")
+    sources = [HERE / "simulated_cpu.c", *(core.FOLDER / f"{name}.c" for name in parts)]
+    find_compiler().run(["-O1", "-pthread", *core.include_flags(), *sources, "-o", path])
+    return path
 
 
 def mock_library(name, *flags):

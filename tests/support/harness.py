@@ -22,10 +22,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from layoutc.compiler.targets import ATTENTION_TARGETS, target_named
+from layoutc.compiler.targets import FLOAT_TARGETS, target_named
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.cache import cached
-from layoutc.runtime.hardware.cpu import host_architecture, runnable_attention_targets, runnable_targets
+from layoutc.runtime.hardware.cpu import host_architecture, runnable_float_targets, runnable_targets
 from layoutc.runtime.toolchain import CompileError, find_compiler, find_program, working_compilers
 from tests.support.folders import DEV_CACHE, INSTALLED, ROOT
 from tests.support.needs import require
@@ -123,14 +123,14 @@ class Way:
     """How this host builds and runs a target's C. `cpu` forces qemu with that core, and `simde` forces SIMDe."""
 
     def __init__(self, target, compiler="clang", *, flags=(), cpu=None, simde=False, attention=False):
-        runnable = runnable_attention_targets() if attention else runnable_targets()
+        runnable = runnable_float_targets() if attention else runnable_targets()
         self._foreign = target not in runnable
         cpu = cpu or (QEMU_CPUS.get(target) if self._foreign else None)
         encoding = "avx512-vnni" if target == "avx-vnni" and self._foreign else target
         self._simde = simde or (encoding not in runnable and not cpu)
         if self._simde and not _has_simde():
             pytest.skip("emulating x86 takes SIMDe 0.7.4 or later: put its simde folder in /usr/local/include")
-        record = ATTENTION_TARGETS[encoding] if attention else target_named(encoding)
+        record = FLOAT_TARGETS[encoding] if attention else target_named(encoding)
         self.compiler = compiler_named("clang" if self._simde else compiler, "aarch64" if cpu else None)
         self.flags = SIMDE if self._simde else (*STRICT, *record.flags, *flags)
         self.emulator = emulator(cpu) if cpu else []
@@ -163,7 +163,7 @@ class Machine:
             env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"},
         )
         self.at_end = True  # buffers touch the guard after them; else they are misaligned, near the one before
-        self.facts = Facts(*struct.unpack("<7i4xQ", self.call("facts", np.zeros(40, np.uint8))))
+        self.facts = Facts(*struct.unpack("<i28x6iQ", self.call("facts", np.zeros(64, np.uint8))))
 
     def __enter__(self):
         return self

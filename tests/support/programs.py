@@ -8,7 +8,7 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
-from layoutc.bridge.launch import bridged_environment
+from layoutc.runtime.bridge.launch import bridged_environment
 from tests.support import llama
 from tests.support.bridge import mock, run, said
 

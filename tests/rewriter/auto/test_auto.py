@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from layoutc.bridge.diagnosis import Installation
 from layoutc.errors import LayoutcError
 from layoutc.rewriter import destinations, rewrite, verify
 from layoutc.rewriter.auto import obstacles, store
 from layoutc.rewriter.auto.command import Command
+from layoutc.runtime.bridge.diagnosis import Installation
 from tests.support import llama
 from tests.support.gguf_files import Tensor, usual_tensors, weight, write_gguf, write_shards
 from tests.support.programs import server

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from layoutc.bridge.core import core_files, include_flags, registry_text
 from layoutc.compiler.targets import TARGET_NAMES, target_named
 from layoutc.compiler.targets.target import X86Feature
+from layoutc.runtime.bridge.core import core_files, include_flags, registry_text
 from layoutc.runtime.hardware import cpu
 from tests.support.harness import arm_python, compile_c, compiler_named
 
@@ -48,7 +48,7 @@ def test_python_and_the_bridge_find_the_same_targets():
 
 def test_avx512_without_vnni_keeps_its_wide_attention(monkeypatch):
     monkeypatch.setattr(cpu, "host_features", lambda: target_named("avx512-vnni").features - {"avx512vnni"})
-    assert cpu.attention_target() == cpu.attention_target("avx512-vnni") == "avx512"
+    assert cpu.float_target() == cpu.float_target("avx512-vnni") == "avx512"
 
 
 @pytest.mark.qemu

@@ -1,0 +1,1 @@
+"""Small operators on floats, each one function in the IR."""

@@ -1,0 +1,49 @@
+/* What every part of the bridge uses. docs/architecture.md has the picture of its folders. */
+#ifndef LAYOUTC_BASE_H
+#define LAYOUTC_BASE_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+#define COUNT(array) (int)(sizeof(array) / sizeof *(array))
+#define EXPORTED __attribute__((visibility("default")))
+#define USE_THE_ORIGINAL "use the original model for this (`layoutc restore` gives it back)"
+
+/* message.c: one line on stderr. */
+void lc_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void lc_say_once(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void lc_explain(const char *format, ...) __attribute__((format(printf, 1, 2))); /* once, under LAYOUTC_VERBOSE */
+_Noreturn void lc_stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* settings.c */
+static inline const char *lc_setting(const char *name) { /* an empty variable counts as unset */
+    const char *text = getenv(name);
+    return text && text[0] ? text : NULL;
+}
+bool lc_switch(const char *name, bool usually);
+static inline bool lc_is_fast(void) { return lc_switch("LAYOUTC_FAST", false); }
+
+/* checksum.c: is this the XXH3-128 of those bytes? Never so for 16 bytes or fewer, which nothing here is. */
+enum { CHECKSUM_DIGITS = 32 };
+bool lc_checksum_matches(const char digits[CHECKSUM_DIGITS], const void *bytes, size_t size);
+
+/* cpu.c */
+struct lc_feature {
+    const char *name;
+    unsigned bit;
+    unsigned leaf, subleaf, state; /* x86: of CPUID, and the bits of XCR0 */
+    enum { EAX, EBX, ECX, EDX } word;
+    unsigned hwcap;     /* Arm under Linux: the entry of the auxiliary vector */
+    const char *sysctl; /* Arm under macOS */
+};
+bool lc_cpu_has(const struct lc_feature *feature);
+
+#endif

@@ -1,0 +1,72 @@
+/* Interleaved bytes must never reach a stock kernel. So before a back end is given a graph, it is made sure of. */
+#include "entry/entry.h"
+#include "graph/graph.h"
+
+static int type_of(backend *any) { return REAL(ggml_backend_dev_type)(REAL(ggml_backend_get_device)(any)); }
+
+/* The model loader asks this. On a no, it leaves the tensor in the mapped file, and does not repack it. */
+bool WRAPPER(ggml_backend_dev_supports_op)(device *asked, const tensor *node) {
+    const tensor *weights = lc_active ? lc_interleaved_source(node) : NULL;
+    if (weights && (REAL(ggml_backend_dev_type)(asked) != DEVICE_CPU || !lc_is_plain_memory(weights))) return false;
+    return REAL(ggml_backend_dev_supports_op)(asked, node);
+}
+
+static bool refuse_other(backend *other, graph *nodes) {
+    const tensor *weights = lc_interleaved_in(nodes);
+    if (weights)
+        lc_say("tensor '%s' is interleaved, which is for the CPU alone, but the program also uses %s; pass `-dev none`, "
+               "or " USE_THE_ORIGINAL, weights->name, REAL(ggml_backend_name)(other));
+    return weights;
+}
+
+static bool admit_backend(backend *on, graph *nodes) {
+    if (!lc_takes_part()) return true;
+    if (type_of(on) == DEVICE_CPU) return lc_route_graphs(on) || !lc_interleaved_in(nodes);
+    return !refuse_other(on, nodes);
+}
+
+/* With a GPU at hand, llama.cpp copies weights outside any graph. A helper such as BLAS only needs telling. */
+static bool admit_scheduler(scheduler *sched, graph *nodes) {
+    for (int i = 0, count = lc_takes_part() ? REAL(ggml_backend_sched_get_n_backends)(sched) : 0; i < count; i++) {
+        backend *each = REAL(ggml_backend_sched_get_backend)(sched, i);
+        const bool is_told = lc_active && type_of(each) == DEVICE_CPU_HELPER && lc_keep_weights_from(each);
+        if (!is_told && !admit_backend(each, nodes)) return false;
+    }
+    return true;
+}
+
+bool WRAPPER(ggml_backend_sched_reserve)(scheduler *sched, graph *nodes) {
+    if (!admit_scheduler(sched, nodes)) return false;
+    lc_check_graph(nodes);
+    lc_announce_share(nodes);
+    return REAL(ggml_backend_sched_reserve)(sched, nodes);
+}
+
+bool WRAPPER(ggml_backend_sched_alloc_graph)(scheduler *sched, graph *nodes) {
+    return admit_scheduler(sched, nodes) && REAL(ggml_backend_sched_alloc_graph)(sched, nodes);
+}
+
+int WRAPPER(ggml_backend_sched_graph_compute)(scheduler *sched, graph *nodes) {
+    return admit_scheduler(sched, nodes) ? REAL(ggml_backend_sched_graph_compute)(sched, nodes) : STATUS_FAILED;
+}
+
+int WRAPPER(ggml_backend_sched_graph_compute_async)(scheduler *sched, graph *nodes) {
+    return admit_scheduler(sched, nodes) ? REAL(ggml_backend_sched_graph_compute_async)(sched, nodes) : STATUS_FAILED;
+}
+
+int WRAPPER(ggml_backend_graph_compute)(backend *on, graph *nodes) {
+    return admit_backend(on, nodes) ? REAL(ggml_backend_graph_compute)(on, nodes) : STATUS_FAILED;
+}
+
+int WRAPPER(ggml_backend_graph_compute_async)(backend *on, graph *nodes) {
+    return admit_backend(on, nodes) ? REAL(ggml_backend_graph_compute_async)(on, nodes) : STATUS_FAILED;
+}
+
+/* Such a plan is computed by another method, which only ggml_graph_compute's wrapper sees. */
+void *WRAPPER(ggml_backend_graph_plan_create)(backend *on, graph *nodes) {
+    const tensor *weights = lc_interleaved_in(nodes);
+    if (weights && (type_of(on) != DEVICE_CPU || lc_is_bypassed(on)))
+        lc_stop("tensor '%s' is interleaved, and in this build the bridge cannot serve a back end's graph plan; call "
+                "ggml_backend_graph_compute, or " USE_THE_ORIGINAL, weights->name);
+    return REAL(ggml_backend_graph_plan_create)(on, nodes);
+}

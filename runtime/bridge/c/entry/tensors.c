@@ -1,0 +1,134 @@
+/* What may be done to an interleaved tensor outside a graph. */
+#include "entry/entry.h"
+#include "model/model.h"
+
+tensor *WRAPPER(ggml_dup_tensor)(context *ctx, const tensor *original) {
+    tensor *copy = REAL(ggml_dup_tensor)(ctx, original);
+    matmul_kernel *code = lc_kernel_of(original);
+    if (code) {
+        lc_tag(copy, code);
+        memcpy(copy->name, original->name, sizeof copy->name); /* for our messages */
+        copy->op_params[SEALED] = original->buffer && original->data;
+    }
+    return copy;
+}
+
+/* It is given no tensor, so it cannot be told which bytes are interleaved, and takes them for invalid scales. */
+bool WRAPPER(ggml_validate_row_data)(int type, const void *bytes, size_t size) {
+    static atomic_flag explained = ATOMIC_FLAG_INIT;
+    bool valid = REAL(ggml_validate_row_data)(type, bytes, size);
+    if (!valid && lc_active && !atomic_flag_test_and_set(&explained))
+        lc_say("ggml's check of tensor data (--check-tensors) fails on interleaved tensors even if they are sound; "
+               "leave it out, and check the file with `layoutc verify`");
+    return valid;
+}
+
+static void refuse(const tensor *any, const char *verb) {
+    const tensor *weights = lc_interleaved(any);
+    if (weights)
+        lc_stop("tensor '%s' is interleaved, and this program %s its bytes as if it were not; rewrite the model with "
+                "--exclude for it, or " USE_THE_ORIGINAL, weights->name, verb);
+}
+
+/* Reads any range of bytes as they were in the original file, a group of rows at a time. */
+static void read_unpacked(const tensor *weights, matmul_kernel *code, char *out, size_t offset, size_t size) {
+    size_t total = REAL(ggml_nbytes)(weights), group_bytes = weights->nb[1] * (size_t)code->tile_rows;
+    size_t matrix_bytes = weights->nb[1] * (size_t)weights->ne[1];
+    if (size == 0) return;
+    char *group = malloc(group_bytes);
+    if (!group || !weights->data || offset > total || size > total - offset ||
+        (weights->buffer && !REAL(ggml_backend_buffer_is_host)(weights->buffer)))
+        lc_stop("cannot read %zu bytes at %zu of interleaved tensor '%s'; " USE_THE_ORIGINAL, size, offset,
+                weights->name);
+    __atomic_store_n((int32_t *)&weights->op_params[SEALED], 1, __ATOMIC_RELAXED);
+    for (size_t end = offset + size, piece; offset < end; offset += piece, out += piece) {
+        size_t in_matrix = offset % matrix_bytes, within = in_matrix % group_bytes;
+        size_t here = MIN(group_bytes, matrix_bytes - (in_matrix - within));
+        const char *stored = (const char *)weights->data + offset - within;
+        piece = MIN(here - within, end - offset);
+        if (here == group_bytes) code->unpack(group, stored, code->tile_rows, weights->ne[0]);
+        memcpy(out, (here == group_bytes ? group : stored) + within, piece);
+    }
+    free(group);
+}
+
+static bool read_if_interleaved(const tensor *from, void *out, size_t offset, size_t size) {
+    matmul_kernel *code = lc_kernel_of(from);
+    if (code) read_unpacked(from, code, out, offset, size);
+    else refuse(from, "views");
+    return code != NULL;
+}
+
+void WRAPPER(ggml_backend_tensor_get)(const tensor *from, void *out, size_t offset, size_t size) {
+    if (!read_if_interleaved(from, out, offset, size)) REAL(ggml_backend_tensor_get)(from, out, offset, size);
+}
+
+void WRAPPER(ggml_backend_tensor_get_async)(backend *on, const tensor *from, void *out, size_t offset, size_t size) {
+    if (!read_if_interleaved(from, out, offset, size)) REAL(ggml_backend_tensor_get_async)(on, from, out, offset, size);
+}
+
+/* Loaders fill a tagged tensor with the file's bytes, so that must pass. */
+static void refuse_if_sealed(const tensor *to) {
+    const tensor *weights = lc_interleaved(to);
+    if (weights && weights->op_params[SEALED]) refuse(weights, "replaces");
+}
+
+void WRAPPER(ggml_backend_tensor_set)(tensor *to, const void *bytes, size_t offset, size_t size) {
+    refuse_if_sealed(to);
+    REAL(ggml_backend_tensor_set)(to, bytes, offset, size);
+}
+
+void WRAPPER(ggml_backend_tensor_set_async)(backend *on, tensor *to, const void *bytes, size_t offset, size_t size) {
+    refuse_if_sealed(to);
+    REAL(ggml_backend_tensor_set_async)(on, to, bytes, offset, size);
+}
+
+void WRAPPER(ggml_backend_tensor_set_2d)(tensor *to, const void *bytes, size_t offset, size_t size, size_t count,
+                                         size_t to_stride, size_t bytes_stride) {
+    refuse_if_sealed(to);
+    REAL(ggml_backend_tensor_set_2d)(to, bytes, offset, size, count, to_stride, bytes_stride);
+}
+
+void WRAPPER(ggml_backend_tensor_set_2d_async)(backend *on, tensor *to, const void *bytes, size_t offset, size_t size,
+                                               size_t count, size_t to_stride, size_t bytes_stride) {
+    refuse_if_sealed(to);
+    REAL(ggml_backend_tensor_set_2d_async)(on, to, bytes, offset, size, count, to_stride, bytes_stride);
+}
+
+void WRAPPER(ggml_backend_tensor_get_2d)(const tensor *from, void *out, size_t offset, size_t size, size_t count,
+                                         size_t from_stride, size_t out_stride) {
+    refuse(from, "reads");
+    REAL(ggml_backend_tensor_get_2d)(from, out, offset, size, count, from_stride, out_stride);
+}
+
+void WRAPPER(ggml_backend_tensor_get_2d_async)(backend *on, const tensor *from, void *out, size_t offset, size_t size,
+                                               size_t count, size_t from_stride, size_t out_stride) {
+    refuse(from, "reads");
+    REAL(ggml_backend_tensor_get_2d_async)(on, from, out, offset, size, count, from_stride, out_stride);
+}
+
+void WRAPPER(ggml_backend_tensor_get_n)(const tensor *const *from, void *out, const size_t *offsets,
+                                        const size_t *sizes, const size_t *out_offsets, size_t count) {
+    for (size_t i = 0; i < count; i++) refuse(from[i], "reads");
+    REAL(ggml_backend_tensor_get_n)(from, out, offsets, sizes, out_offsets, count);
+}
+
+static void refuse_copy(const tensor *from, const tensor *to) {
+    refuse(from, "copies");
+    refuse(to, "replaces");
+}
+
+void WRAPPER(ggml_backend_tensor_copy)(const tensor *from, tensor *to) {
+    refuse_copy(from, to);
+    REAL(ggml_backend_tensor_copy)(from, to);
+}
+
+void WRAPPER(ggml_backend_tensor_copy_async)(backend *from_on, backend *to_on, const tensor *from, tensor *to) {
+    refuse_copy(from, to);
+    REAL(ggml_backend_tensor_copy_async)(from_on, to_on, from, to);
+}
+
+void WRAPPER(ggml_backend_tensor_copy_n)(const tensor *const *from, tensor *const *to, size_t count) {
+    for (size_t i = 0; i < count; i++) refuse_copy(from[i], to[i]);
+    REAL(ggml_backend_tensor_copy_n)(from, to, count);
+}

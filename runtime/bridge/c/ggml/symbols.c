@@ -1,0 +1,185 @@
+/* Finds the real ggml. The preloaded library has no undefined ggml symbol, so any program can load it. */
+#define _GNU_SOURCE
+#include "ggml/ggml.h"
+
+void lc_missing(const char *name) {
+    lc_stop("the program called %s, which no ggml in this process has; run it without the layoutc bridge", name);
+}
+
+#if defined(LAYOUTC_WRAP) || defined(__APPLE__)
+/* The linker has done the finding. A weak reference is NULL where this ggml lacks the function. */
+
+#ifdef LAYOUTC_WRAP
+#define ORIGINAL(name) __real_##name
+#define CALLED_LINKAGE
+#else
+#define ORIGINAL(name) name
+#define CALLED_LINKAGE __attribute__((weak))
+#endif
+
+#define DECLARE_CALLED(result, name, parameters) CALLED_LINKAGE result name parameters;
+#define DECLARE_ORIGINAL(result, name, parameters) __attribute__((weak)) result ORIGINAL(name) parameters;
+#define DECLARE_OPTIONAL(result, name, parameters) __attribute__((weak)) result name parameters;
+CALLED_FUNCTIONS(DECLARE_CALLED)
+OPTIONAL_FUNCTIONS(DECLARE_OPTIONAL)
+WRAPPED_FUNCTIONS(DECLARE_ORIGINAL)
+WRAPPED_CPU_FUNCTIONS(DECLARE_ORIGINAL)
+__attribute__((weak)) bool ggml_is_numa(void);
+
+const struct lc_ggml *lc_ggml(void) {
+#define POINT_TO_CALLED(result, name, parameters) name,
+#define POINT_TO_ORIGINAL(result, name, parameters) ORIGINAL(name),
+    static const struct lc_ggml linked = {CALLED_FUNCTIONS(POINT_TO_CALLED) OPTIONAL_FUNCTIONS(POINT_TO_CALLED)
+                                              WRAPPED_FUNCTIONS(POINT_TO_ORIGINAL)};
+    return &linked;
+}
+
+const struct lc_cpu_backend *lc_cpu_backend(const void *caller) {
+    static const struct lc_cpu_backend linked = {WRAPPED_CPU_FUNCTIONS(POINT_TO_ORIGINAL)};
+    (void)caller;
+    return &linked;
+}
+
+void lc_survey_libraries(bool rewritten) { (void)rewritten; }
+
+bool lc_is_real_opener(const void *address) {
+    (void)address; /* calls inside one library or object file never reach us */
+    return false;
+}
+
+bool lc_is_numa(void) { return ggml_is_numa && ggml_is_numa(); }
+
+#else
+/* RTLD_NEXT cannot see a ggml that was opened with RTLD_LOCAL, as ctypes does, so look in every loaded library. */
+
+#include <dlfcn.h>
+#include <link.h>
+#include <pthread.h>
+
+struct paths {
+    char **each;
+    size_t count;
+};
+
+/* Opening a library inside this callback could deadlock with another thread's dlopen. */
+static int note_path(struct dl_phdr_info *library, size_t size, void *list) {
+    (void)size;
+    struct paths *paths = list;
+    char **grown = realloc(paths->each, (paths->count + 1) * sizeof *grown);
+    if (!grown) return 1;
+    paths->each = grown;
+    if (library->dlpi_name && library->dlpi_name[0] && (grown[paths->count] = strdup(library->dlpi_name)))
+        paths->count++;
+    return 0;
+}
+
+struct definition {
+    void *library; /* a handle that reaches it, and keeps it loaded */
+    void *address;
+    void *rival; /* a second definition */
+};
+
+static struct definition find_loaded(const char *symbol) {
+    struct paths paths = {0};
+    struct definition found = {0};
+    dl_iterate_phdr(note_path, &paths);
+    for (size_t i = 0; i < paths.count; i++) {
+        void *library = dlopen(paths.each[i], RTLD_LAZY | RTLD_NOLOAD);
+        void *address = library ? dlsym(library, symbol) : NULL;
+        if (address && !found.address) {
+            found = (struct definition){library, address, NULL};
+        } else if (library) {
+            if (address && address != found.address) found.rival = address;
+            dlclose(library);
+        }
+        free(paths.each[i]);
+    }
+    free(paths.each);
+    dlerror(); /* leave no error of ours for the program to find */
+    return found;
+}
+
+static const char *file_of(const void *address) {
+    Dl_info info;
+    return dladdr(address, &info) ? info.dli_fname : "?";
+}
+
+/* Calls meant for either copy arrive here, with nothing to tell them apart. */
+static void *only_ggml(void) {
+    struct definition found = find_loaded("ggml_init");
+    if (found.rival)
+        lc_stop("two copies of ggml are loaded, %s and %s, and the bridge can serve only one; use them in separate "
+                "processes", file_of(found.address), file_of(found.rival));
+    return found.library;
+}
+
+static struct lc_ggml real;
+static bool in_global_scope;
+static bool (*_Atomic is_numa)(void);
+
+static void resolve(void) {
+    in_global_scope = dlsym(RTLD_NEXT, "ggml_init") != NULL;
+    void *library = in_global_scope ? RTLD_NEXT : only_ggml();
+    if (!library) return;
+#define RESOLVE(result, name, parameters) real.name = (result(*) parameters)dlsym(library, #name);
+    CALLED_FUNCTIONS(RESOLVE)
+    OPTIONAL_FUNCTIONS(RESOLVE)
+    WRAPPED_FUNCTIONS(RESOLVE)
+    dlerror();
+}
+
+const struct lc_ggml *lc_ggml(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, resolve);
+    return &real;
+}
+
+static bool reaches_cpu_backend(void *library) {
+    const void *address = dlsym(library, "ggml_graph_compute");
+    return address && strcmp(file_of(address), file_of(&real)); /* a program's own handle would lead back here */
+}
+
+/* As the loader would bind the call: in the global scope, else beside the caller. The handle stays open, so that no
+   other library comes to lie at this caller's address. */
+static void *cpu_library(const void *caller) {
+    if (reaches_cpu_backend(RTLD_NEXT)) return RTLD_NEXT;
+    void *library = dlopen(file_of(caller), RTLD_LAZY | RTLD_NOLOAD);
+    if (library && reaches_cpu_backend(library)) return library;
+    library = find_loaded("ggml_graph_plan").library; /* the caller is a binding, such as ctypes */
+    if (!library) lc_missing("ggml_graph_compute");
+    return library;
+}
+
+const struct lc_cpu_backend *lc_cpu_backend(const void *caller) {
+    static _Thread_local const void *last_caller;
+    static _Thread_local struct lc_cpu_backend cpu;
+    if (caller == last_caller) return &cpu;
+    void *library = cpu_library(caller);
+#define RESOLVE_IN_CPU(result, name, parameters) cpu.name = (result(*) parameters)dlsym(library, #name);
+    WRAPPED_CPU_FUNCTIONS(RESOLVE_IN_CPU)
+    dlerror();
+    last_caller = caller;
+    return &cpu;
+}
+
+void lc_survey_libraries(bool rewritten) {
+    lc_ggml();
+    /* A copy in the global scope would get every call without the bridge too, so plain models lose nothing. */
+    if (rewritten || !in_global_scope) only_ggml();
+    if (rewritten && !is_numa) { /* it belongs to the CPU backend, which may be a plug-in */
+        void *address = dlsym(RTLD_DEFAULT, "ggml_is_numa");
+        is_numa = (bool (*)(void))(address ? address : find_loaded("ggml_is_numa").address);
+    }
+}
+
+bool lc_is_real_opener(const void *address) {
+    Dl_info info;
+    return dladdr(address, &info) && info.dli_saddr && info.dli_saddr == (void *)lc_ggml()->gguf_init_from_file;
+}
+
+bool lc_is_numa(void) {
+    bool (*ask)(void) = atomic_load_explicit(&is_numa, memory_order_relaxed);
+    return ask && ask();
+}
+
+#endif

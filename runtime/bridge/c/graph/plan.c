@@ -1,0 +1,152 @@
+/* Matches the table of operators against a graph. While ggml computes it, a custom node of ours stands in the graph's
+   list for each match. The program's tensors are never changed, and the list is put back afterwards. */
+#include "graph/graph.h"
+
+struct plan {
+    tensor **listed;  /* the graph's own list */
+    tensor **stock;   /* what it held */
+    int node_count, step_count, threads;
+    struct lc_step *steps;
+    char *own, *shared; /* the first thread's scratch memory, and the team's: steps follow one another, so all use it */
+    int64_t own_bytes;
+    void *barrier_state;
+};
+
+struct stand_in {
+    _Alignas(CACHE_LINE) int32_t counter; /* on a line of its own */
+    _Alignas(CACHE_LINE) tensor node;
+    const struct plan *plan;
+    const struct lc_step *step;
+};
+
+static bool is_computed(const tensor *node) {
+    const int32_t flag = lc_probe()->computed_flag;
+    return (node->flags & flag) == flag && node->ne[0] * lc_row_count(node) > 0;
+}
+
+/* ggml counts each node's readers in the whole graph, of which this may be one split. It also cuts a graph after each
+   node that an observer asks for, and the observer may read that node's sources: so the last is never fused. */
+static bool can_fuse(graph *nodes, const struct plan *plan, const struct lc_step *step) {
+    enum { LONGEST = 128 };
+    const int first = (int)(step->nodes - plan->stock), last = first + step->count - 1;
+    if (last == plan->node_count - 1 || step->count > LONGEST || !lc_ggml()->ggml_can_fuse_subgraph_ext) return false;
+    int places[LONGEST], ops[LONGEST];
+    for (int i = 0; i < step->count; i++) places[i] = first + i, ops[i] = step->nodes[i]->op;
+    return lc_ggml()->ggml_can_fuse_subgraph_ext(nodes, places, step->count, ops, &last, 1);
+}
+
+static bool find_step(graph *nodes, const struct plan *plan, int n, struct lc_step *step) {
+    for (const struct lc_operator *const *each = lc_operators_for(plan->stock[n]->op); *each; each++) {
+        *step = (struct lc_step){.operator = *each, .nodes = plan->stock + n, .count = 1, .threads = plan->threads};
+        if ((*each)->match(step, plan->node_count - n) && (step->count == 1 || can_fuse(nodes, plan, step))) return true;
+    }
+    return false;
+}
+
+/* An operator may read interleaved bytes only as the weights that it has the kernel of. */
+static void check_sources(const tensor *node, const struct lc_step *step) {
+    for (int i = 0; i < MAX_SOURCES; i++) {
+        if (!node->src[i] || !lc_interleaved(node->src[i])) continue;
+        const bool is_served = i == 0 && step && node == lc_result(step) && !strcmp(step->code->kind, "matmul");
+        if (!is_served || !lc_is_plain_memory(node->src[i])) lc_refuse_node(node);
+    }
+}
+
+static void find_steps(graph *nodes, struct plan *plan) {
+    for (int n = 0; n < plan->node_count;) {
+        struct lc_step *step = &plan->steps[plan->step_count];
+        if (!is_computed(plan->stock[n])) {
+            n++;
+        } else if (find_step(nodes, plan, n, step)) {
+            for (int i = 0; i < step->count; i++) check_sources(plan->stock[n++], step);
+            if (step->count > 1) lc_explain("%s are fused", step->operator->fusion);
+            plan->step_count++;
+        } else {
+            check_sources(plan->stock[n++], NULL);
+        }
+    }
+}
+
+static void run_step(tensor *node, int thread, int threads, void *userdata) {
+    (void)node;
+    struct stand_in *stand_in = userdata;
+    const struct plan *plan = stand_in->plan;
+    const struct layoutc_team team = {
+        .thread = thread, .threads = threads, .shared = plan->shared, .own = plan->own + thread * plan->own_bytes,
+        .counter = &stand_in->counter, .barrier = lc_barrier, .barrier_state = plan->barrier_state,
+    };
+    stand_in->step->operator->run(stand_in->step, &team);
+}
+
+static void list_stand_in(const struct plan *plan, const struct lc_step *step, struct stand_in *stand_in) {
+    static tensor nothing = {.ne = {1, 1, 1, 1}};
+    *stand_in = (struct stand_in){
+        .node = {.ne = {1, 1, 1, 1}, .op = lc_probe()->custom_op, .flags = lc_probe()->computed_flag},
+        .plan = plan, .step = step,
+    };
+    memcpy(stand_in->node.op_params, &(struct custom_params){run_step, ALL_THREADS, stand_in},
+           sizeof(struct custom_params));
+    tensor **places = plan->listed + (step->nodes - plan->stock);
+    for (int i = 0; i < step->count - 1; i++) places[i] = &nothing;
+    places[step->count - 1] = &stand_in->node;
+}
+
+/* Returns the scratch memory that holds all that the steps need, or NULL if there is none. */
+static char *install(struct plan *plan) {
+    int64_t shared_bytes = 0;
+    for (const struct lc_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        const struct layoutc_scratch wanted = step->operator->scratch ? step->operator->scratch(step)
+                                                                      : (struct layoutc_scratch){0};
+        plan->own_bytes = MAX(plan->own_bytes, ROUND_UP(wanted.own, CACHE_LINE));
+        shared_bytes = MAX(shared_bytes, ROUND_UP(wanted.shared, CACHE_LINE));
+    }
+    const int64_t barrier = plan->threads * plan->own_bytes, stand_ins = barrier + lc_barrier_bytes(plan->threads);
+    const int64_t shared = stand_ins + plan->step_count * (int64_t)sizeof(struct stand_in);
+    const int64_t inputs = shared + shared_bytes;
+    char *scratch = lc_borrow_scratch(inputs + lc_share_inputs(plan->steps, plan->step_count));
+    if (!scratch) return NULL;
+    plan->own = scratch;
+    plan->barrier_state = memset(scratch + barrier, 0, (size_t)(stand_ins - barrier));
+    plan->shared = scratch + shared;
+    lc_place_inputs(plan->steps, plan->step_count, scratch + inputs);
+    for (int s = 0; s < plan->step_count; s++)
+        list_stand_in(plan, &plan->steps[s], (struct stand_in *)(scratch + stand_ins) + s);
+    return scratch;
+}
+
+static struct lc_trial *list_trials(const struct plan *plan) {
+    struct lc_trial *first = NULL;
+    for (int s = plan->step_count; s-- > 0;) {
+        struct lc_trial *trial = &plan->steps[s].trial;
+        if (trial->code) trial->next = first, first = trial;
+    }
+    return first;
+}
+
+static int no_memory(void) {
+    lc_say("there is no memory to compute a batch; use a smaller one (--ubatch-size)");
+    return STATUS_NO_MEMORY;
+}
+
+static int compute_steps(graph *nodes, struct plan *plan, int (*compute)(graph *, void *), void *argument) {
+    char *scratch = install(plan);
+    if (!scratch) return no_memory();
+    lc_announce_matmuls();
+    struct lc_tuning *tuning = lc_start_tuning(list_trials(plan), plan->threads);
+    const int status = compute(nodes, argument);
+    lc_finish_tuning(tuning);
+    memcpy(plan->listed, plan->stock, (size_t)plan->node_count * sizeof *plan->stock);
+    lc_return_scratch(scratch);
+    return status;
+}
+
+int lc_compute(graph *nodes, int threads, int (*compute)(graph *nodes, void *argument), void *argument) {
+    const int count = REAL(ggml_graph_n_nodes)(nodes);
+    struct plan plan = {.listed = REAL(ggml_graph_nodes)(nodes), .node_count = count, .threads = threads};
+    if (!(plan.steps = malloc((size_t)count * (sizeof *plan.steps + sizeof *plan.stock) + 1))) return no_memory();
+    plan.stock = memcpy(plan.steps + count, plan.listed, (size_t)count * sizeof *plan.stock);
+    find_steps(nodes, &plan);
+    const int status = plan.step_count ? compute_steps(nodes, &plan, compute, argument) : compute(nodes, argument);
+    free(plan.steps);
+    return status;
+}

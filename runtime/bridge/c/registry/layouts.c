@@ -1,0 +1,91 @@
+/* A matmul kernel for each layout of a file: by digest, never by name. */
+#include <pthread.h>
+
+#include "registry/registry.h"
+
+static void append(char *list, size_t capacity, const char *name) {
+    size_t used = strlen(list);
+    snprintf(list + used, capacity - used, "%s%s", used ? ", " : "", name);
+}
+
+static void explain_no_target(const char *path, const char *tensor_name) {
+    const char *forced = lc_setting("LAYOUTC_TARGET");
+    const struct lc_target *unfit = NULL;
+    char held[256] = "";
+    for (const struct lc_target *target = lc_matmul_targets; target->name; target++) {
+        append(held, sizeof held, target->name);
+        if (!forced || !strcmp(forced, target->name)) unfit = target;
+    }
+    if (unfit)
+        lc_say("%s: tensor '%s' cannot run on %s kernels, as this CPU lacks %s; %s", path, tensor_name, unfit->name,
+               lc_missing_feature(unfit),
+               forced ? "unset LAYOUTC_TARGET" : "build the library again with `layoutc bridge`, for this device");
+    else
+        lc_say("%s: tensor '%s' has no kernels for LAYOUTC_TARGET=%s; unset it, or choose from %s", path, tensor_name,
+               forced ? forced : "", held);
+}
+
+static void explain_no_kernel(const char *path, const char *tensor_name, const char *target) {
+    if (lc_can_build())
+        lc_say("%s: no %s kernel could be built for the layout of tensor '%s'; see `layoutc doctor` and `layoutc "
+               "verify`, or " USE_THE_ORIGINAL, path, target, tensor_name);
+    else
+        lc_say("%s: this library has no kernel for the layout of tensor '%s'; build one that has with `layoutc "
+               "bridge %s --target %s -o LIB`, or use `layoutc run`", path, tensor_name, path, target);
+}
+
+/* The kernels in use are named once, at the first graph: by then every shard has been opened. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static matmul_kernel *in_use[4 * MAX_LAYOUTS];
+static atomic_int in_use_count, announced_count;
+
+static void note_in_use(matmul_kernel *code) {
+    pthread_mutex_lock(&lock);
+    int i = 0;
+    while (i < in_use_count && in_use[i] != code) i++;
+    if (i == in_use_count && i < COUNT(in_use)) in_use[in_use_count++] = code;
+    pthread_mutex_unlock(&lock);
+}
+
+void lc_announce_matmuls(void) {
+    if (announced_count == in_use_count) return;
+    pthread_mutex_lock(&lock);
+    char layouts[1024] = "", rounded[1024] = "";
+    int fewest = 0;
+    for (; announced_count < in_use_count; announced_count++) {
+        matmul_kernel *code = in_use[announced_count];
+        append(layouts, sizeof layouts, code->layout);
+        if (code->rounding) append(rounded, sizeof rounded, code->layout), fewest = code->fewest_rounded;
+    }
+    if (layouts[0]) lc_say("using %s kernels for %s", in_use[in_use_count - 1]->descriptor.target, layouts);
+    if (layouts[0] && lc_is_fast()) {
+        if (rounded[0]) lc_say("--fast: batches of %d tokens or more round the weights of %s to int8", fewest, rounded);
+        else lc_say("--fast changes nothing: these kernels would gain no speed by rounding");
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+bool lc_find_matmuls(const struct lc_header *header, FILE *file, const char *path, matmul_kernel **found) {
+    const struct lc_target *target = lc_best_target(lc_matmul_targets);
+    if (!target) {
+        explain_no_target(path, header->records->name);
+        return false;
+    }
+    const struct lc_layout *const layouts = header->layouts, *const end = layouts + header->layout_count;
+    struct lc_request *const requests = malloc(MAX_LAYOUTS * sizeof *requests), *request = requests;
+    if (!requests) lc_stop("out of memory");
+    for (const struct lc_layout *layout = layouts; layout < end; layout++)
+        if (layout->user)
+            *request++ = (struct lc_request){"matmul", layout->digest, target->name, .is_fast = lc_is_fast(), .file = file,
+                                             .text_offset = layout->text_offset, .text_size = layout->text_size};
+    lc_find(requests, (int)(request - requests));
+
+    const struct lc_layout *layout = layouts;
+    for (request = requests; layout < end; layout++)
+        if (layout->user && !(found[layout - layouts] = (matmul_kernel *)request++->found)) break;
+    free(requests);
+    if (layout < end) explain_no_kernel(path, layout->user->name, target->name);
+    for (int i = 0; layout == end && i < header->layout_count; i++)
+        if (layouts[i].user) note_in_use(found[i]);
+    return layout == end;
+}

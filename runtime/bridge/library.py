@@ -1,0 +1,119 @@
+"""Builds the bridge ahead of time, with its kernels inside: as a library, or as C for someone else's build."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from string import Template
+from typing import TypeVar
+
+from layoutc.compiler.attention.cache_types import CacheTypes
+from layoutc.compiler.canonical import digest
+from layoutc.compiler.model import Layout
+from layoutc.compiler.operators.generate import OPERATORS
+from layoutc.compiler.targets import target_named
+from layoutc.errors import LayoutcError
+from layoutc.runtime.bridge import core
+from layoutc.runtime.bridge.systems import tools_for
+from layoutc.runtime.hardware.cpu import host_architecture, require_64_bits
+from layoutc.runtime.objects import AttentionObject, KernelObject, MatmulObject, OperatorObject
+from layoutc.runtime.threads import in_parallel
+
+CMAKE_FILE = "layoutc.cmake"
+_SYSTEM_FLAGS = {"android": core.ANDROID_FLAGS, "macos": ("-Wl,-install_name,@rpath/liblayoutc.dylib",)}
+Progress = Callable[[int, int], None]
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Built:
+    system: str
+    architecture: str
+    old_system: bool  # else it needs a C library as new as the compiler's
+
+
+def build_library(
+    layouts: Iterable[Layout],
+    targets: Sequence[str],
+    out: Path,
+    progress: Progress | None = None,
+    system: str | None = None,
+    caches: Iterable[CacheTypes] = (),
+) -> Built:
+    """Every layout and cache for every target. By default the library's name says for which system: see `tools_for`."""
+    architecture = _one_architecture(targets)
+    tools = tools_for(system, architecture, out)
+    kernels, registry = _contents(layouts, caches, targets)
+    with tempfile.TemporaryDirectory(prefix=".layoutc-", dir=out.parent) as scratch:
+        objects = _in_parallel(lambda kernel: kernel.compile(tools.compiler), kernels, progress)
+        fresh = Path(scratch, "bridge.dylib" if tools.system == "macos" else "bridge.so")
+        core.link(tools.linker, fresh, registry, [*objects, *_SYSTEM_FLAGS.get(tools.system, ())])
+        fresh.replace(out)  # never written in place: a running program may have the old one mapped
+    return Built(tools.system, architecture, tools.old_system)
+
+
+def write_source(
+    layouts: Iterable[Layout],
+    targets: Sequence[str],
+    folder: Path,
+    progress: Progress | None = None,
+    caches: Iterable[CacheTypes] = (),
+) -> None:
+    """The same as C, with a CMake file that builds those targets that suit the architecture in hand."""
+    kernels, registry = _contents(layouts, caches, targets)
+    texts = _in_parallel(lambda kernel: kernel.source(), kernels, progress)
+    (folder / "kernels").mkdir(parents=True, exist_ok=True)
+    for name, path in core.core_files().items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
+    (folder / "registry.c").write_text(registry)
+    calls = []
+    for kernel, text in zip(kernels, texts, strict=True):
+        name = f"kernels/{kernel.symbol}.c"
+        (folder / name).write_text(text)
+        calls.append(f"_layoutc_kernel({' '.join([name, kernel.architecture or 'any', *kernel.flags])})")
+    cmake = Template(Path(__file__).with_name(CMAKE_FILE).read_text()).safe_substitute(
+        generated_core="\n  ".join(name for name in core.core_files() if name.endswith(".c")),
+        generated_functions="\n  ".join(core.wrapped_functions()),
+        generated_kernels="\n".join(calls),
+    )
+    (folder / CMAKE_FILE).write_text(cmake)
+
+
+def _contents(
+    layouts: Iterable[Layout], caches: Iterable[CacheTypes], targets: Sequence[str]
+) -> tuple[list[KernelObject], str]:
+    """With the registry that lists them."""
+    distinct = {digest(layout): layout for layout in layouts}
+    float_targets = dict.fromkeys(each.name for target in targets for each in target_named(target).float_targets)
+    kernels: list[KernelObject] = [
+        *(MatmulObject(layout, target) for target in dict.fromkeys(targets) for layout in distinct.values()),
+        *(AttentionObject(*pair) for pair in product(dict.fromkeys(caches), float_targets)),
+        *(OperatorObject(*pair) for pair in product(OPERATORS, float_targets)),
+    ]
+    return kernels, core.registry_text(targets, kernels)
+
+
+def _in_parallel(
+    make: Callable[[KernelObject], _Result], kernels: Sequence[KernelObject], progress: Progress | None
+) -> list[_Result]:
+    results = []
+    for result in in_parallel(make, kernels):
+        results.append(result)
+        if progress:
+            progress(len(results), len(kernels))
+    return results
+
+
+def _one_architecture(targets: Sequence[str]) -> str:
+    architectures = {target_named(name).architecture or "" for name in targets} - {""}
+    if len(architectures) > 1:
+        raise LayoutcError(
+            f"one library cannot hold both {' and '.join(sorted(architectures))} code. Build one for each."
+        )
+    if architectures:
+        return architectures.pop()
+    require_64_bits()
+    return host_architecture()
