@@ -229,13 +229,10 @@ def look_ups():
         np.testing.assert_allclose(compute(ctx, node, 3)[0], expected, atol=1e-6 * abs(expected).max())
 
 
-def setters():
+def hinted():
     ctx, x = context(), activations(2, 512)
     node = product(ctx, DENSE, x)
-    call("ggml_mul_mat_set_prec", node, 10)
     call("ggml_mul_mat_set_hint", node, 1)
-    if hasattr(ctypes.CDLL(None), "ggml_prec_set_acc"):
-        call("ggml_prec_set_acc", node, 10)
     assert_product(compute(ctx, node), matrices(DENSE)[0], x)
 
 

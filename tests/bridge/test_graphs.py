@@ -65,9 +65,8 @@ def scenario(files, tmp_path):
         "skipped_experts",
         "batched_and_strided_activations",
         "stacked_weights",
-        "no_tokens",
         "look_ups",
-        "setters",
+        "hinted",
         "graphs_stay_stock",
         "through_a_backend",
         "unchosen_branch",
@@ -88,7 +87,7 @@ def test_codebooks_and_ternary_weights_give_the_sums_of_ggmls_own_decoding(scena
     assert_says(scenario("few_bits", files=files), "using")
 
 
-@pytest.mark.parametrize("name", ["raw_reads", "tag_on_an_op_result"])
+@pytest.mark.parametrize("name", ["raw_reads", "no_tokens", "tag_on_an_op_result"])
 def test_what_needs_no_kernel_node(scenario, build, name):
     assert said(scenario(name, build=build)) == []
 
