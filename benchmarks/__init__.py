@@ -1,1 +1,1 @@
-"""Measurements. `python -m benchmarks` runs them all, and each module runs alone; see docs/tuning.md."""
+"""Measurements. `python -m benchmarks` runs them all, and each module runs alone; see docs/benchmarks.md."""

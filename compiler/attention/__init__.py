@@ -1,1 +1,1 @@
-"""Flash attention for any pair of cache types. docs/attention.md describes the whole."""
+"""Flash attention for any pair of cache types. docs/architecture.md describes the whole."""

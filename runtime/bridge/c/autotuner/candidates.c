@@ -1,4 +1,4 @@
-/* What is worth trying for each size of batch. docs/tuning.md says what was found to matter, and what not to. */
+/* What is worth trying for each size of batch. docs/benchmarks.md says what was found to matter. */
 #include "autotuner/search.h"
 
 #define AT_EACH_DISTANCE(count, cache)                                                                                \
