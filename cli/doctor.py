@@ -67,6 +67,7 @@ def _machine() -> Iterator[_Line]:
 def _cache() -> _Line:
     from layoutc.runtime.cache import cache_folders, preferred_cache_dir
     from layoutc.runtime.cache_folders import is_noexec, why_unfit
+    from layoutc.runtime.private_files import is_pinned
 
     try:
         folders, preferred = cache_folders(), preferred_cache_dir()
@@ -75,6 +76,9 @@ def _cache() -> _Line:
     code, home = folders.code.resolve(), folders.homes[-1].resolve()
     if is_noexec(code):
         return False, "cache", f"{code} is mounted noexec, so no kernel can be loaded. Set LAYOUTC_CACHE to move it."
+    if is_pinned(folders.code):
+        loss = "a program that outlives its `layoutc run` loses the bridge"
+        return False, "cache", f"{why_unfit(preferred)}, so {loss}. Set XDG_RUNTIME_DIR to a folder of your own."
     if not home.is_relative_to(os.path.realpath(preferred)):
         return False, "cache", f"{why_unfit(preferred)}, so {code} stands in. Set LAYOUTC_CACHE to move it."
     if code != home:

@@ -1,12 +1,11 @@
 """Where the cache's files lie. Code is kept and loaded only where no other user can replace it."""
 
-import atexit
 import os
-import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +37,8 @@ def folders_for(preferred: Path) -> Folders:
     if not writable and not homes:
         raise nowhere_to_build(preferred)
     code = min(writable or homes, key=_drawbacks)
+    if is_pinned(code):
+        code = next(_lasting_dirs(), code)
     if is_pinned(code):
         os.set_inheritable(int(code.name), True)  # for the program that `layoutc run` becomes
     return Folders(code, tuple(dict.fromkeys([*writable[:1], *homes])))
@@ -88,16 +89,25 @@ def _home_in(preferred: Path) -> Path | None:
 
 def _temporary_dir() -> Path | None:
     with suppress(OSError):
-        parent = Path(os.path.realpath(tempfile.gettempdir()))
-        folder = parent / f"layoutc-{os.geteuid()}"
-        make_folder(folder)
-        return safe_path(folder if is_closed(folder) and is_writable(folder) else _spare_dir(parent))
+        return _private_dir_in(tempfile.gettempdir())
     return None
 
 
-@cache
-def _spare_dir(parent: Path) -> Path:
-    """For when someone else has taken the usual name."""
-    folder = Path(tempfile.mkdtemp(prefix="layoutc-", dir=parent))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+def _lasting_dirs() -> Iterator[Path]:
+    """Other places of this user's own, whose paths outlive the process."""
+    from platformdirs import user_cache_path
+
+    for parent in filter(None, (os.environ.get("XDG_RUNTIME_DIR"), str(user_cache_path()))):
+        with suppress(OSError):
+            folder = _private_dir_in(parent)
+            if folder and not any(_drawbacks(folder)):
+                yield folder
+
+
+def _private_dir_in(place: str) -> Path | None:
+    """Someone else may have taken the usual name. A spare one is then kept for later starts too."""
+    parent, name = Path(os.path.realpath(place)), f"layoutc-{os.geteuid()}"
+    make_folder(parent / name)
+    candidates = chain([parent / name], parent.glob(f"{name}-*"))
+    folder = next((each for each in candidates if is_closed(each) and is_writable(each)), None)
+    return safe_path(folder or Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent)))

@@ -38,7 +38,11 @@ def remember(layout: "Layout", target: str, schedule: Schedule) -> Path:
 
 def forget() -> int:
     """Goes back to the defaults, and has the bridge calibrate again. Returns how many schedules there were."""
-    paths, calibrations = _paths().values(), preferred_cache_dir().glob(f"calibration/{_CALIBRATION}")
+    paths, folders = (
+        _paths().values(),
+        (home / "calibration" for home in (preferred_cache_dir(), *cache_folders().homes)),
+    )
+    calibrations = [path for folder in folders if not folder.is_symlink() for path in folder.glob(_CALIBRATION)]
     for path in (*paths, *filter(Path.is_file, calibrations)):
         path.unlink(missing_ok=True)
     return len(paths)

@@ -80,11 +80,22 @@ def test_containers_share_a_volume_that_anyone_can_write(tmp_path, sample, cli):
         temporary.mkdir()
         temporary.chmod(mode)
         env = {"LAYOUTC_CACHE": volume, "TMPDIR": temporary, "LAYOUTC_ATTENTION": "auto" if start else "off"}
+        env |= {"XDG_RUNTIME_DIR": temporary, "XDG_CACHE_HOME": temporary}
         found, result = logits(tmp_path, *LAYOUTC_RUN, *show, driver(), sample.rewritten, env=env, bridged=False)
         assert result.stderr.count("layoutc: compiling") == more and (start == 0 or (found == expected).all())
         safe = temporary / f"layoutc-{os.geteuid()}" if mode == 0o1777 else "/proc"
         assert [Path(line).is_relative_to(safe) for line in result.stdout.splitlines()[:2]] == [True, True]
-    assert f"other users can change {volume}" in cli("doctor", env=env).stdout
+    assert f"other users can change {volume}" in cli("doctor", env=env, status=None).stdout
+
+
+@pytest.mark.slow
+def test_a_detached_program_keeps_the_bridge_of_a_shared_cache(tmp_path, cli):
+    """Its LD_PRELOAD must still lead somewhere once `layoutc run` has ended."""
+    for name, mode in (("volume", 0o777), ("tmp", 0o777), ("home", 0o700)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name).chmod(mode)
+    env = {"LAYOUTC_CACHE": tmp_path / "volume", "TMPDIR": tmp_path / "tmp", "XDG_CACHE_HOME": tmp_path / "home"}
+    assert Path(cli("run", "--", "printenv", "LD_PRELOAD", env=env | {"XDG_RUNTIME_DIR": ""}).stdout.strip()).is_file()
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Calibration, against a simulated clock. test_graphs.py shows that it changes no result."""
 
+import os
 import subprocess
 
 import pytest
@@ -58,6 +59,15 @@ def test_a_damaged_record_is_found_again(used, tmp_path, text):
         path.write_bytes(text)
     assert "0 other" in used(graphs=1)
     assert used() == used(graphs=1) == BEST
+
+
+def test_in_a_shared_cache_it_is_the_users_own_and_follows_no_link(used, tmp_path):
+    own = tmp_path / f"user-{os.geteuid()}"
+    own.mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    (own / "calibration").symlink_to(tmp_path / "elsewhere")
+    used(LAYOUTC_CACHE=tmp_path)
+    assert len(list((own / "calibration").iterdir())) == 2 and not any((tmp_path / "elsewhere").iterdir())
 
 
 def test_it_needs_no_cache(used, tmp_path):

@@ -58,10 +58,13 @@ def test_gpt2_diverges_no_more_than_llama_cpps_two_paths(tmp_path, build, gpt2):
 @pytest.mark.parametrize("model", ["smollm2", "moe", "gpt2"])
 def test_threads_with_a_small_stack(tmp_path, request, model, fast):
     """Between them, the models have panels, experts and last rows. An empty cache makes the threads calibrate."""
-    rewritten = request.getfixturevalue(model).rewritten
+    plain, rewritten = request.getfixturevalue(model)
     env = {"DRIVER_PROMPT": 150, "LAYOUTC_FAST": fast, "LAYOUTC_VERBOSE": 1, "LAYOUTC_CACHE": tmp_path}
     roomy, _ = logits(tmp_path, driver(), rewritten, env=env)
-    assert np.array_equal(logits(tmp_path, driver(), rewritten, env=env | {"OMP_STACKSIZE": "32k"})[0], roomy)
+    # A build for AMX takes 67 KiB of each stack for its thread-local tiles, and stock cannot start with less.
+    stock = run(driver(), plain, tmp_path / "out", env={"OMP_STACKSIZE": "32k"}, bridged=False, ok=None)
+    size = "100k" if "OMP: Error" in stock.stderr else "32k"
+    assert np.array_equal(logits(tmp_path, driver(), rewritten, env=env | {"OMP_STACKSIZE": size})[0], roomy)
 
 
 def numbers(start, end):

@@ -127,8 +127,25 @@ def test_a_link_to_the_cache_is_followed_once(volume, tmp_path, monkeypatch):
     assert entry("built").parent == volume
 
 
-def test_with_only_shared_folders_swapping_ours_changes_nothing(volume, temporary):
+@pytest.mark.parametrize("variable", ["XDG_RUNTIME_DIR", "XDG_CACHE_HOME"])
+def test_a_folder_of_our_own_gives_a_path_that_outlives_the_process(volume, temporary, tmp_path, monkeypatch, variable):
+    volume.chmod(0o777)
+    temporary.parent.chmod(0o777)
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+    monkeypatch.setenv(variable, str(made(tmp_path / "own", 0o700)))
+    assert entry("built").parent == tmp_path / "own" / temporary.name
+
+
+def test_a_spare_folder_is_made_only_once(volume, temporary):
+    volume.chmod(0o777)
+    temporary.touch()
+    assert entry("one", "one").parent == entry("two", "two").parent and len(list(temporary.parent.iterdir())) == 2
+
+
+def test_with_only_shared_folders_swapping_ours_changes_nothing(volume, temporary, monkeypatch):
     """Kubernetes' emptyDir has mode 777, and may be all that a pod can write."""
+    for variable in ("XDG_RUNTIME_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(variable, str(temporary.parent))
     volume.chmod(0o777)
     temporary.parent.chmod(0o777)
     path = entry("ours")

@@ -15,14 +15,19 @@
 #define CACHES_AT_HOME "/.cache"
 #endif
 
-/* NULL if there is no cache. The caller frees it. */
+/* NULL if there is no cache. In one that is shared, `layoutc` has made a folder for each user. The caller frees it. */
 static char *find_path(uint64_t key, const char *suffix) {
     const char *chosen = lc_setting("LAYOUTC_CACHE"), *caches = lc_setting("XDG_CACHE_HOME");
     const char *home = lc_setting("HOME"), *start = chosen ? chosen : caches ? caches : home;
     const char *rest = chosen ? "" : caches ? "/layoutc" : CACHES_AT_HOME "/layoutc";
     if (chosen && chosen[0] == '~') start = chosen[1] == '/' ? home : NULL, rest = chosen + 1;
-    char *path;
-    return start && asprintf(&path, "%s%s/calibration/%016" PRIx64 "%s", start, rest, key, suffix) >= 0 ? path : NULL;
+    char *folder, *path;
+    if (!start || asprintf(&folder, "%s%s/user-%lu", start, rest, (unsigned long)geteuid()) < 0) return NULL;
+    struct stat status;
+    if (lstat(folder, &status) || !S_ISDIR(status.st_mode) || status.st_uid != geteuid()) *strrchr(folder, '/') = 0;
+    if (asprintf(&path, "%s/calibration/%016" PRIx64 "%s", folder, key, suffix) < 0) path = NULL;
+    free(folder);
+    return path;
 }
 
 /* Others may be able to write in this folder, so the file is judged once it is open, and opening must not wait. */
@@ -54,7 +59,7 @@ static void make_folders(char *path) {
     for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = 0;
         struct stat status;
-        if (slash == last && (stat(path, &status) || !S_ISDIR(status.st_mode))) unlink(path);
+        if (slash == last && (lstat(path, &status) || !S_ISDIR(status.st_mode))) unlink(path);
         mkdir(path, 0700);
     }
 }
