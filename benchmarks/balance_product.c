@@ -23,7 +23,8 @@ int64_t play_product(const int64_t kernel[3], int64_t rows, int64_t row_bytes, c
     struct lc_product_shape shape = {
         .rows = rows, .row_bytes = row_bytes, .matrices = matrices, .fewest_rows = kernel[0], .row_step = kernel[1],
         .token_step = kernel[2], .fewest_tokens = kernel[2], .threads = (int)threads, .is_numa = is_numa};
-    for (int64_t m = 0; m < matrices; m++) shape.tokens += tokens[m], shape.most_tokens = MAX(shape.most_tokens, tokens[m]);
+    for (int64_t m = 0; m < matrices; m++)
+        shape.tokens += tokens[m], shape.most_tokens = MAX(shape.most_tokens, tokens[m]);
     const struct lc_tile tile = lc_choose_tile(&shape);
     struct product product = {.slices = malloc((size_t)shape.tokens * sizeof *product.slices), .reach = reach};
     int64_t whole = 0;

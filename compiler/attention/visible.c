@@ -30,11 +30,12 @@ static bool follows_on(problem *p, int64_t token, int64_t stream) {
     return surplus >= 0;
 }
 
-/* For each column, whether any of the job's rows sees it, and whether any has a mask but 0 for it. */
-static void summarise(problem *p, const struct job *job, uint16_t *restrict seen, uint16_t *restrict biased) {
-    const int64_t sharing = sharing_of(p), cells = p->cells;
-    memset(seen, !p->mask.data, (size_t)cells * sizeof *seen);
-    memset(biased, 0, (size_t)cells * sizeof *biased);
+/* For each of those columns, whether any of the job's rows sees it, and whether any has a mask but 0 for it. */
+static void summarise(problem *p, const struct job *job, struct layoutc_range columns, uint16_t *restrict seen,
+                      uint16_t *restrict biased) {
+    const int64_t sharing = sharing_of(p), count = MAX(columns.end - columns.first, 0);
+    memset(seen + columns.first, !p->mask.data, (size_t)count * sizeof *seen);
+    memset(biased + columns.first, 0, (size_t)count * sizeof *biased);
     const uint16_t *previous = NULL;
     for (int64_t head = 0; p->mask.data && head < (p->mask_heads > 1 ? job->heads : 1); head++)
         for (int64_t row = job->first_row; row < job->first_row + job->rows; row++) {
@@ -42,11 +43,28 @@ static void summarise(problem *p, const struct job *job, uint16_t *restrict seen
             const uint16_t *mask = mask_row(p, row / sharing, query_head, job->stream);
             if (mask == previous) continue;
             previous = mask;
-            for (int64_t column = 0; column < cells; column++) {
+            for (int64_t column = columns.first; column < columns.end; column++) {
                 seen[column] |= mask[column] ^ MINUS_INFINITY;
                 biased[column] |= mask[column];
             }
         }
+}
+
+/* From the first column that the job sees to the last. It looks inwards from each end, ever further, since a job with
+   one split of many must not read the whole mask. */
+static struct layoutc_range seen_range(problem *p, const struct job *job, uint16_t *seen, uint16_t *biased) {
+    int64_t first = 0, end = p->cells;
+    for (int64_t reach = LINE, known = 0; first == known && first < end; reach *= 2) {
+        known = MIN(first + reach, end);
+        summarise(p, job, (struct layoutc_range){first, known}, seen, biased);
+        while (first < known && !seen[first]) first++;
+    }
+    for (int64_t reach = LINE, known = end; end == known && first < end; reach *= 2) {
+        known = MAX(end - reach, first);
+        summarise(p, job, (struct layoutc_range){known, end}, seen, biased);
+        while (end > known && !seen[end - 1]) end--;
+    }
+    return (struct layoutc_range){first, end};
 }
 
 struct listing {
@@ -56,12 +74,11 @@ struct listing {
 /* Repeats the last cell for two tiles, so that padding and prefetching stay among cells that may be read. */
 static struct listing list_cells(problem *p, const struct job *job, int64_t splits, struct cell *cells,
                                  uint16_t *summary) {
-    const uint16_t *seen = summary, *biased = summary + p->cells;
-    summarise(p, job, summary, summary + p->cells);
-    int64_t first = 0, end = p->cells;
-    while (first < end && !seen[first]) first++;
-    while (first < end && !seen[end - 1]) end--;
-    const struct layoutc_range split = split_of(job, splits, (struct layoutc_range){first, end});
+    uint16_t *seen = summary, *biased = summary + p->cells;
+    struct layoutc_range split = {0, p->cells};
+    if (splits > 1) split = split_of(job, splits, seen_range(p, job, seen, biased));
+    summarise(p, job, split, seen, biased);
+    while (split.first < split.end && !seen[split.end - 1]) split.end--;
 
     const char *rows = p->cell_rows.data;
     const int32_t *row_of = rows ? (const int32_t *)(rows + job->stream * p->cell_rows.stream_stride) : NULL;

@@ -351,7 +351,16 @@ def through_a_backend(planned=""):
         assert_product(node.array(), matrices(DENSE)[0], x)
 
 
-def beside_blas():
+def unseen_scheduler():
+    """As ggml_opt does, it drives a scheduler past the wrappers. That was made before the file was opened."""
+    sched, x, ctx = scheduler(3), activations(70, 512), context(no_alloc=True)
+    node = op("mul_mat", ctx, in_backend_memory(DENSE), constant(x))
+    graph, base = graph_of(ctx, node), ctypes.CDLL("libggml-base.so.0")
+    assert base.ggml_backend_sched_graph_compute(sched, graph) == 0
+    assert_product(node.array(), matrices(DENSE)[0], x)
+
+
+def beside_blas(pinned=""):
     """The scheduler gives BLAS the plain weights of a large batch, and would give it the interleaved ones too."""
     x, ctx = activations(70, 512), context(no_alloc=True)
     backends = (c_void_p * 2)(call("ggml_backend_blas_init"), call("ggml_backend_cpu_init"))
@@ -360,7 +369,11 @@ def beside_blas():
     nodes = [op("mul_mat", ctx, each, constant(x)) for each in weights]
     for node in nodes:
         call("ggml_set_output", node)
-    assert call("ggml_backend_sched_graph_compute", sched, graph_of(ctx, *nodes), result=c_int) == 0
+    graph = graph_of(ctx, *nodes)
+    if pinned:
+        call("ggml_backend_sched_set_tensor_backend", sched, nodes[0], c_void_p(backends[0]))
+    assert call("ggml_backend_sched_alloc_graph", sched, graph, result=c_bool)
+    assert call("ggml_backend_sched_graph_compute", sched, graph, result=c_int) == 0
     assert [call("ggml_backend_sched_get_tensor_backend", sched, node).value for node in nodes] == list(backends)[::-1]
     assert_product(nodes[0].array(), matrices(DENSE)[0], x)
 

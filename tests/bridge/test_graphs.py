@@ -119,7 +119,7 @@ def bound_inside(tmp_path_factory):
 
 
 @pytest.mark.toolchains
-@pytest.mark.parametrize("name", ["leftover_batches", "through_a_backend", "shared_by_experts"])
+@pytest.mark.parametrize("name", ["leftover_batches", "through_a_backend", "shared_by_experts", "unseen_scheduler"])
 def test_a_back_end_that_goes_past_our_entry_point_gives_right_answers(scenario, bound_inside, name):
     assert_says(scenario(name, cpu=bound_inside), "using")
 
@@ -134,9 +134,9 @@ def test_blas_is_never_given_interleaved_weights(scenario):
     folder = llama.library_dir("conda")
     if not (folder / "libggml-blas.so").exists():
         pytest.skip("this build of llama.cpp has no BLAS back end")
-    assert_says(
-        scenario("beside_blas", build="conda", cpu=f"{folder}/libggml-cpu.so:{folder}/libggml-blas.so"), "using"
-    )
+    both = {"build": "conda", "cpu": f"{folder}/libggml-cpu.so:{folder}/libggml-blas.so"}
+    assert_says(scenario("beside_blas", **both), "using")
+    assert_says(scenario("beside_blas", "pinned", ok=False, **both), DENSE, "BLAS")
 
 
 @pytest.mark.sweep

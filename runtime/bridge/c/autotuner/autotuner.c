@@ -1,5 +1,5 @@
 /* A choice is kept under a tuning key: one model, size of batch, number of threads and design of core. Each product
-   tries a candidate at random, the same on all its threads, so whatever else the machine is doing falls on all alike. */
+   tries a candidate at random, the same on all its threads, so other load on the machine falls on all alike. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <time.h>

@@ -79,8 +79,9 @@ void lc_say_once(const char *format, ...) {
 }
 
 void lc_explain(const char *format, ...) {
-    const char *verbose = lc_setting("LAYOUTC_VERBOSE");
-    if (!verbose || !strcmp(verbose, "0")) return;
+    static _Atomic(const char *) verbose; /* read once: every graph has much to explain */
+    if (!verbose) verbose = lc_setting("LAYOUTC_VERBOSE") && strcmp(getenv("LAYOUTC_VERBOSE"), "0") ? "1" : "0";
+    if (*verbose == '0') return;
     va_list arguments;
     va_start(arguments, format);
     emit(ONCE, format, arguments);

@@ -2,8 +2,6 @@
 #include "entry/entry.h"
 #include "graph/graph.h"
 
-static int type_of(backend *any) { return REAL(ggml_backend_dev_type)(REAL(ggml_backend_get_device)(any)); }
-
 /* The model loader asks this. On a no, it leaves the tensor in the mapped file, and does not repack it. */
 bool WRAPPER(ggml_backend_dev_supports_op)(device *asked, const tensor *node) {
     const tensor *weights = lc_active ? lc_interleaved_source(node) : NULL;
@@ -11,28 +9,34 @@ bool WRAPPER(ggml_backend_dev_supports_op)(device *asked, const tensor *node) {
     return REAL(ggml_backend_dev_supports_op)(asked, node);
 }
 
-static bool refuse_other(backend *other, graph *nodes) {
-    const tensor *weights = lc_interleaved_in(nodes);
-    if (weights)
-        lc_say("tensor '%s' is interleaved, which is for the CPU alone, but the program also uses %s; pass `-dev none`, "
-               "or " USE_THE_ORIGINAL, weights->name, REAL(ggml_backend_name)(other));
-    return weights;
-}
-
 static bool admit_backend(backend *on, graph *nodes) {
-    if (!lc_takes_part()) return true;
-    if (type_of(on) == DEVICE_CPU) return lc_route_graphs(on) || !lc_interleaved_in(nodes);
-    return !refuse_other(on, nodes);
+    if (!lc_takes_part() || (lc_type_of(on) == DEVICE_CPU && lc_secure_backend(on))) return true;
+    return !lc_refuses_backend(on, nodes);
 }
 
-/* With a GPU at hand, llama.cpp copies weights outside any graph. A helper such as BLAS only needs telling. */
+/* With a GPU at hand, llama.cpp copies weights outside any graph. A helper such as BLAS only needs securing. */
 static bool admit_scheduler(scheduler *sched, graph *nodes) {
     for (int i = 0, count = lc_takes_part() ? REAL(ggml_backend_sched_get_n_backends)(sched) : 0; i < count; i++) {
         backend *each = REAL(ggml_backend_sched_get_backend)(sched, i);
-        const bool is_told = lc_active && type_of(each) == DEVICE_CPU_HELPER && lc_keep_weights_from(each);
-        if (!is_told && !admit_backend(each, nodes)) return false;
+        if (!(lc_type_of(each) == DEVICE_CPU_HELPER && lc_secure_backend(each)) && !admit_backend(each, nodes))
+            return false;
     }
     return true;
+}
+
+/* ggml_opt drives a scheduler from inside ggml, and a rewritten file may yet be opened. So this cannot wait. */
+scheduler *WRAPPER(ggml_backend_sched_new)(backend **backends, void **types, int count, size_t size, bool parallel,
+                                           bool offloads) {
+    for (int i = 0; i < count && !lc_probe()->problem; i++)
+        if (lc_active || lc_type_of(backends[i]) == DEVICE_CPU || lc_type_of(backends[i]) == DEVICE_CPU_HELPER)
+            lc_secure_backend(backends[i]);
+    return REAL(ggml_backend_sched_new)(backends, types, count, size, parallel, offloads);
+}
+
+bool WRAPPER(ggml_backend_compare_graph_backend)(backend *one, backend *other, graph *nodes, void *callback,
+                                                 void *userdata, const tensor *const *tested, size_t count) {
+    return admit_backend(one, nodes) && admit_backend(other, nodes) &&
+           REAL(ggml_backend_compare_graph_backend)(one, other, nodes, callback, userdata, tested, count);
 }
 
 bool WRAPPER(ggml_backend_sched_reserve)(scheduler *sched, graph *nodes) {
@@ -65,7 +69,7 @@ int WRAPPER(ggml_backend_graph_compute_async)(backend *on, graph *nodes) {
 /* Such a plan is computed by another method, which only ggml_graph_compute's wrapper sees. */
 void *WRAPPER(ggml_backend_graph_plan_create)(backend *on, graph *nodes) {
     const tensor *weights = lc_interleaved_in(nodes);
-    if (weights && (type_of(on) != DEVICE_CPU || lc_is_bypassed(on)))
+    if (weights && (lc_type_of(on) != DEVICE_CPU || lc_is_bypassed(on)))
         lc_stop("tensor '%s' is interleaved, and in this build the bridge cannot serve a back end's graph plan; call "
                 "ggml_backend_graph_compute, or " USE_THE_ORIGINAL, weights->name);
     return REAL(ggml_backend_graph_plan_create)(on, nodes);

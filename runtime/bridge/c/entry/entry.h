@@ -17,9 +17,11 @@ WRAPPED_CPU_FUNCTIONS(DECLARE_WRAPPER)
 /* graphs.c: how many graphs have reached ggml_graph_compute's wrapper on this thread. */
 extern _Thread_local unsigned lc_arrivals;
 
-/* methods.c. Each gives false, with a message, if it cannot be sure of that. */
-bool lc_route_graphs(backend *cpu);       /* this back end's graphs will come to lc_compute */
-bool lc_keep_weights_from(backend *other); /* a scheduler will give it no node that reads interleaved weights */
-bool lc_is_bypassed(backend *cpu);        /* does its call of ggml_graph_compute go past our wrapper? */
+/* methods.c. The first is for the CPU, whose graphs will then come to lc_compute, or for another back end, which will
+   then be given no node that reads interleaved weights. It is false if that cannot be made sure of. */
+bool lc_secure_backend(backend *any);
+bool lc_is_bypassed(backend *cpu); /* does its call of ggml_graph_compute go past our wrapper? */
+
+static inline int lc_type_of(backend *any) { return REAL(ggml_backend_dev_type)(REAL(ggml_backend_get_device)(any)); }
 
 #endif

@@ -20,8 +20,7 @@ static int call_ggml(graph *nodes, void *argument) {
 int WRAPPER(ggml_graph_compute)(graph *nodes, struct ggml_cplan *plan) {
     struct call call = {*lc_cpu_backend(__builtin_return_address(0)), .plan = plan};
     lc_arrivals++;
-    return plan && lc_takes_part() ? lc_compute(nodes, plan->n_threads, call_ggml, &call)
-                                   : call.cpu.ggml_graph_compute(nodes, plan);
+    return lc_takes_part() ? lc_compute(nodes, plan->n_threads, call_ggml, &call) : call_ggml(nodes, &call);
 }
 
 /* The real one calls the other from the same object file, which may or may not reach us. If it does, it finds nothing

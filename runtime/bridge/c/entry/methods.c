@@ -1,7 +1,7 @@
-/* Two calls are made inside ggml, where a wrapper may never see them. A scheduler asks a device whether it supports a
-   node. And the CPU back end calls ggml_graph_compute, past us if it was linked with -Bsymbolic or LTO, if it is a
-   shared library that --wrap did not touch, or on macOS. Both go through an object's table of methods, so one of ours
-   takes that place. */
+/* Some calls are made inside ggml, where a wrapper may never see them. A scheduler asks a device whether it supports a
+   node, and has a back end compute a split. And the CPU back end calls ggml_graph_compute, past us if it was linked
+   with -Bsymbolic or LTO, if it is a shared library that --wrap did not touch, or on macOS. Each goes through an
+   object's table of methods, so one of ours takes that place. */
 #include <pthread.h>
 
 #include "entry/entry.h"
@@ -21,91 +21,92 @@ static _Thread_local int called;
 PLACES(DEFINE_TELLER)
 static method tellers[] = {PLACES(LIST_TELLER)};
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-
-/* What each replaced method was. There is one for each kind of back end. */
-enum { MOST_DEVICES = 8 };
+/* What each replaced method was, for each device and its back ends. */
 static struct replaced {
     device *owner;
-    method real;
-} replaced[MOST_DEVICES];
+    method ours, real;
+} replaced[32];
 static atomic_int replaced_count;
 
-static method real_method(device *owner) {
+static method real_method(device *owner, method ours) {
     for (int i = 0, count = replaced_count; i < count; i++)
-        if (replaced[i].owner == owner) return replaced[i].real;
+        if (replaced[i].owner == owner && replaced[i].ours == ours) return replaced[i].real;
     return NULL;
 }
 
-static bool replace(device *owner, void *object, int place, method ours) {
-    method *slot = (method *)object + place;
+/* In the place that ggml has just called. */
+static bool replace(device *owner, void *object, method ours) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    if (called < 0) return false;
+    method *slot = (method *)object + called;
     pthread_mutex_lock(&lock);
-    if (*slot != ours && !real_method(owner) && replaced_count < MOST_DEVICES) {
-        replaced[replaced_count] = (struct replaced){owner, *slot};
+    if (*slot != ours && !real_method(owner, ours) && replaced_count < COUNT(replaced)) {
+        replaced[replaced_count] = (struct replaced){owner, ours, *slot};
         replaced_count++;
     }
-    if (*slot == real_method(owner)) *slot = ours;
+    if (*slot == real_method(owner, ours)) *slot = ours;
     const bool is_ours = *slot == ours;
     pthread_mutex_unlock(&lock);
     return is_ours;
 }
 
 static bool supports(device *asked, const tensor *node) {
-    return !lc_interleaved_source(node) && ((supports_method)real_method(asked))(asked, node);
+    return !lc_interleaved_source(node) && ((supports_method)real_method(asked, (method)supports))(asked, node);
 }
 
-bool lc_keep_weights_from(backend *other) {
-    device *owner = REAL(ggml_backend_get_device)(other);
-    called = -1;
-    REAL(ggml_backend_dev_supports_op)((device *)tellers, &(tensor){0});
-    return called >= 0 && replace(owner, owner, called, (method)supports);
+static int compute(backend *on, graph *nodes);
+
+static int call_real(graph *nodes, void *on) {
+    return ((compute_method)real_method(REAL(ggml_backend_get_device)(on), (method)compute))(on, nodes);
 }
 
-static void count_threads(tensor *node, int thread, int threads, void *count) {
-    (void)node;
-    if (thread == 0) *(int *)count = threads;
-}
-
-/* A back end does not say how many threads it has, but a graph of one node can ask. 0 if that fails. */
-static int threads_of(backend *cpu, compute_method compute) {
-    int threads = 0;
+static context *small_context(void) {
     context *ctx = REAL(ggml_init)((struct ggml_init_params){.mem_size = 4096});
-    if (!ctx) return 0;
+    if (!ctx) lc_stop("out of memory");
+    return ctx;
+}
+
+/* A back end does not say how many threads it has, but its plan for a node that takes them all does. */
+static int threads_of(backend *cpu) {
+    context *ctx = small_context();
     graph *nodes = REAL(ggml_new_graph_custom)(ctx, 1, false);
-    REAL(ggml_build_forward_expand)(
-        nodes, REAL(ggml_custom_4d)(ctx, TYPE_F32, 1, 1, 1, 1, NULL, 0, count_threads, ALL_THREADS, &threads));
-    compute(cpu, nodes);
+    tensor *node = REAL(ggml_custom_4d)(ctx, TYPE_F32, 1, 1, 1, 1, NULL, 0, NULL, ALL_THREADS, NULL);
+    REAL(ggml_build_forward_expand)(nodes, node);
+    struct ggml_cplan *plan = REAL(ggml_backend_graph_plan_create)(cpu, nodes);
+    const int threads = plan ? plan->n_threads : 1;
+    if (plan) REAL(ggml_backend_graph_plan_free)(cpu, plan);
     REAL(ggml_free)(ctx);
     return threads;
 }
 
-static compute_method real_compute(backend *cpu) {
-    return (compute_method)real_method(REAL(ggml_backend_get_device)(cpu));
+static int compute(backend *on, graph *nodes) {
+    if (lc_type_of(on) != DEVICE_CPU) return lc_refuses_backend(on, nodes) ? STATUS_FAILED : call_real(nodes, on);
+    return lc_takes_part() ? lc_compute(nodes, threads_of(on), call_real, on) : call_real(nodes, on);
 }
 
-static int call_real(graph *nodes, void *cpu) { return real_compute(cpu)(cpu, nodes); }
-
-static int compute(backend *cpu, graph *nodes) {
-    const int threads = threads_of(cpu, real_compute(cpu));
-    return threads ? lc_compute(nodes, threads, call_real, cpu) : STATUS_FAILED;
-}
-
+/* An empty graph shows it, and starts no thread. */
 bool lc_is_bypassed(backend *cpu) {
     static _Atomic(device *) direct;
     device *owner = REAL(ggml_backend_get_device)(cpu);
     if (owner == direct) return false;
-    if (real_method(owner)) return true;
+    if (real_method(owner, (method)compute)) return true;
     const unsigned before = lc_arrivals;
-    threads_of(cpu, REAL(ggml_backend_graph_compute_async));
+    context *ctx = small_context();
+    REAL(ggml_backend_graph_compute_async)(cpu, REAL(ggml_new_graph_custom)(ctx, 1, false));
+    REAL(ggml_free)(ctx);
     if (lc_arrivals != before) direct = owner;
     return lc_arrivals == before;
 }
 
-bool lc_route_graphs(backend *cpu) {
-    if (!lc_is_bypassed(cpu)) return true;
+bool lc_secure_backend(backend *any) {
+    device *owner = REAL(ggml_backend_get_device)(any);
+    const bool is_cpu = lc_type_of(any) == DEVICE_CPU;
+    if (is_cpu && !lc_is_bypassed(any)) return true;
     called = -1;
     REAL(ggml_backend_graph_compute_async)((backend *)tellers, NULL);
-    if (called >= 0 && replace(REAL(ggml_backend_get_device)(cpu), cpu, called, (method)compute)) return true;
-    lc_say_once("this build of ggml computes graphs where the bridge cannot reach; " USE_THE_ORIGINAL);
-    return false;
+    if (!replace(owner, any, (method)compute)) return false;
+    if (is_cpu) return true;
+    called = -1;
+    REAL(ggml_backend_dev_supports_op)((device *)tellers, &(tensor){0});
+    return replace(owner, owner, (method)supports);
 }

@@ -53,7 +53,7 @@ struct gguf_init_params {
     context **ctx;
 };
 
-/* Only its start: later fields differ between versions. */
+/* Only its start: later fields differ between versions. The CPU back end's graph plan starts with one. */
 struct ggml_cplan {
     size_t work_size;
     void *work_data;
@@ -91,6 +91,7 @@ struct custom_params {
     X(tensor **, ggml_graph_nodes, (graph *))                                                                         \
     X(int, ggml_backend_sched_get_n_backends, (scheduler *))                                                          \
     X(backend *, ggml_backend_sched_get_backend, (scheduler *, int))                                                  \
+    X(void, ggml_backend_graph_plan_free, (backend *, void *))                                                        \
     X(const char *, ggml_backend_name, (backend *))                                                                   \
     X(device *, ggml_backend_get_device, (backend *))                                                                 \
     X(int, ggml_backend_dev_type, (device *))                                                                         \
@@ -128,6 +129,9 @@ struct custom_params {
     X(int, ggml_backend_graph_compute, (backend *, graph *))                                                          \
     X(int, ggml_backend_graph_compute_async, (backend *, graph *))                                                    \
     X(void *, ggml_backend_graph_plan_create, (backend *, graph *))                                                   \
+    X(bool, ggml_backend_compare_graph_backend,                                                                       \
+      (backend *, backend *, graph *, void *, void *, const tensor *const *, size_t))                                 \
+    X(scheduler *, ggml_backend_sched_new, (backend **, void **, int, size_t, bool, bool))                            \
     X(bool, ggml_backend_sched_reserve, (scheduler *, graph *))                                                       \
     X(bool, ggml_backend_sched_alloc_graph, (scheduler *, graph *))                                                   \
     X(int, ggml_backend_sched_graph_compute, (scheduler *, graph *))                                                  \

@@ -130,7 +130,8 @@ static void resolve(void) {
 
 const struct lc_ggml *lc_ggml(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, resolve);
+    static atomic_bool is_resolved; /* a graph asks thousands of times */
+    if (!is_resolved) pthread_once(&once, resolve), is_resolved = true;
     return &real;
 }
 
@@ -142,11 +143,11 @@ static bool reaches_cpu_backend(void *library) {
 /* As the loader would bind the call: in the global scope, else beside the caller. The handle stays open, so that no
    other library comes to lie at this caller's address. */
 static void *cpu_library(const void *caller) {
+    static void *_Atomic in_use; /* for a tail call, or a binding such as ctypes: several variants may be loaded */
     if (reaches_cpu_backend(RTLD_NEXT)) return RTLD_NEXT;
     void *library = dlopen(file_of(caller), RTLD_LAZY | RTLD_NOLOAD);
-    if (library && reaches_cpu_backend(library)) return library;
-    library = find_loaded("ggml_graph_plan").library; /* the caller is a binding, such as ctypes */
-    if (!library) lc_missing("ggml_graph_compute");
+    if (library && reaches_cpu_backend(library)) return in_use = library;
+    if (!(library = in_use ? in_use : find_loaded("ggml_graph_plan").library)) lc_missing("ggml_graph_compute");
     return library;
 }
 

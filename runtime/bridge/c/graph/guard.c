@@ -35,6 +35,14 @@ const tensor *lc_interleaved_in(graph *nodes) {
     return found;
 }
 
+bool lc_refuses_backend(backend *unfit, graph *nodes) {
+    const tensor *weights = lc_interleaved_in(nodes);
+    if (weights)
+        lc_say("tensor '%s' is interleaved, which is for ggml's CPU back end alone, but the program also uses %s; pass "
+               "`-dev none`, or " USE_THE_ORIGINAL, weights->name, REAL(ggml_backend_name)(unfit));
+    return weights;
+}
+
 static bool is_weights(const tensor *any) {
     const char *ending = strrchr(any->name, '.');
     return any->op == OP_NONE && ending && !strcmp(ending, ".weight");

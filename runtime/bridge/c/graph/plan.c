@@ -1,35 +1,27 @@
-/* Matches the table of operators against a graph. While ggml computes it, a custom node of ours stands in the graph's
-   list for each match. The program's tensors are never changed, and the list is put back afterwards. */
+/* Matches the table of operators against a graph. While ggml computes it, one custom node of ours stands in the
+   graph's list at every match. The program's tensors are never changed, and the list is put back afterwards. */
 #include "graph/graph.h"
 
 struct plan {
-    tensor **listed;  /* the graph's own list */
-    tensor **stock;   /* what it held */
+    tensor **listed; /* the graph's own list */
+    tensor **stock;  /* what it held */
     int node_count, step_count, threads;
+    bool may_fuse;
     struct lc_step *steps;
     char *own, *shared; /* the first thread's scratch memory, and the team's: steps follow one another, so all use it */
     int64_t own_bytes;
     void *barrier_state;
+    struct line {
+        _Alignas(CACHE_LINE) int32_t value;
+    } *counters, *next_steps; /* steps take turns with two counters; each thread counts the steps that it has run */
 };
-
-struct stand_in {
-    _Alignas(CACHE_LINE) int32_t counter; /* on a line of its own */
-    _Alignas(CACHE_LINE) tensor node;
-    const struct plan *plan;
-    const struct lc_step *step;
-};
-
-static bool is_computed(const tensor *node) {
-    const int32_t flag = lc_probe()->computed_flag;
-    return (node->flags & flag) == flag && node->ne[0] * lc_row_count(node) > 0;
-}
 
 /* ggml counts each node's readers in the whole graph, of which this may be one split. It also cuts a graph after each
    node that an observer asks for, and the observer may read that node's sources: so the last is never fused. */
 static bool can_fuse(graph *nodes, const struct plan *plan, const struct lc_step *step) {
     enum { LONGEST = 128 };
     const int first = (int)(step->nodes - plan->stock), last = first + step->count - 1;
-    if (last == plan->node_count - 1 || step->count > LONGEST || !lc_ggml()->ggml_can_fuse_subgraph_ext) return false;
+    if (last == plan->node_count - 1 || step->count > LONGEST || !plan->may_fuse) return false;
     int places[LONGEST], ops[LONGEST];
     for (int i = 0; i < step->count; i++) places[i] = first + i, ops[i] = step->nodes[i]->op;
     return lc_ggml()->ggml_can_fuse_subgraph_ext(nodes, places, step->count, ops, &last, 1);
@@ -38,7 +30,8 @@ static bool can_fuse(graph *nodes, const struct plan *plan, const struct lc_step
 static bool find_step(graph *nodes, const struct plan *plan, int n, struct lc_step *step) {
     for (const struct lc_operator *const *each = lc_operators_for(plan->stock[n]->op); *each; each++) {
         *step = (struct lc_step){.operator = *each, .nodes = plan->stock + n, .count = 1, .threads = plan->threads};
-        if ((*each)->match(step, plan->node_count - n) && (step->count == 1 || can_fuse(nodes, plan, step))) return true;
+        if ((*each)->match(step, plan->node_count - n) && (step->count == 1 || can_fuse(nodes, plan, step)))
+            return true;
     }
     return false;
 }
@@ -47,15 +40,17 @@ static bool find_step(graph *nodes, const struct plan *plan, int n, struct lc_st
 static void check_sources(const tensor *node, const struct lc_step *step) {
     for (int i = 0; i < MAX_SOURCES; i++) {
         if (!node->src[i] || !lc_interleaved(node->src[i])) continue;
-        const bool is_served = i == 0 && step && node == lc_result(step) && !strcmp(step->code->kind, "matmul");
+        const bool is_served = i == 0 && step && node == lc_result(step) && step->operator->takes_interleaved;
         if (!is_served || !lc_is_plain_memory(node->src[i])) lc_refuse_node(node);
     }
 }
 
 static void find_steps(graph *nodes, struct plan *plan) {
+    const int32_t computed = lc_probe()->computed_flag;
     for (int n = 0; n < plan->node_count;) {
+        const tensor *node = plan->stock[n];
         struct lc_step *step = &plan->steps[plan->step_count];
-        if (!is_computed(plan->stock[n])) {
+        if ((node->flags & computed) != computed || node->ne[0] * lc_row_count(node) == 0) {
             n++;
         } else if (find_step(nodes, plan, n, step)) {
             for (int i = 0; i < step->count; i++) check_sources(plan->stock[n++], step);
@@ -67,50 +62,50 @@ static void find_steps(graph *nodes, struct plan *plan) {
     }
 }
 
+/* ggml has every thread finish a node before any starts the next. */
 static void run_step(tensor *node, int thread, int threads, void *userdata) {
     (void)node;
-    struct stand_in *stand_in = userdata;
-    const struct plan *plan = stand_in->plan;
+    const struct plan *plan = userdata;
+    if (thread >= plan->threads) return;
+    const int number = plan->next_steps[thread].value++;
+    int32_t *next_counter = &plan->counters[(number + 1) % 2].value;
+    if (thread == 0 && *next_counter) *next_counter = 0;
     const struct layoutc_team team = {
-        .thread = thread, .threads = threads, .shared = plan->shared, .own = plan->own + thread * plan->own_bytes,
-        .counter = &stand_in->counter, .barrier = lc_barrier, .barrier_state = plan->barrier_state,
+        .thread = thread, .threads = MIN(threads, plan->threads), .counter = &plan->counters[number % 2].value,
+        .shared = plan->shared, .own = plan->own + thread * plan->own_bytes,
+        .barrier = lc_barrier, .barrier_state = plan->barrier_state,
     };
-    stand_in->step->operator->run(stand_in->step, &team);
+    plan->steps[number].operator->run(&plan->steps[number], &team);
 }
 
-static void list_stand_in(const struct plan *plan, const struct lc_step *step, struct stand_in *stand_in) {
+static void list_stand_in(struct plan *plan, tensor *stand_in) {
     static tensor nothing = {.ne = {1, 1, 1, 1}};
-    *stand_in = (struct stand_in){
-        .node = {.ne = {1, 1, 1, 1}, .op = lc_probe()->custom_op, .flags = lc_probe()->computed_flag},
-        .plan = plan, .step = step,
-    };
-    memcpy(stand_in->node.op_params, &(struct custom_params){run_step, ALL_THREADS, stand_in},
-           sizeof(struct custom_params));
-    tensor **places = plan->listed + (step->nodes - plan->stock);
-    for (int i = 0; i < step->count - 1; i++) places[i] = &nothing;
-    places[step->count - 1] = &stand_in->node;
+    *stand_in = (tensor){.ne = {1, 1, 1, 1}, .op = lc_probe()->custom_op, .flags = lc_probe()->computed_flag};
+    memcpy(stand_in->op_params, &(struct custom_params){run_step, ALL_THREADS, plan}, sizeof(struct custom_params));
+    for (const struct lc_step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+        for (int i = 0; i < step->count; i++)
+            plan->listed[step->nodes - plan->stock + i] = i == step->count - 1 ? stand_in : &nothing;
 }
 
 /* Returns the scratch memory that holds all that the steps need, or NULL if there is none. */
-static char *install(struct plan *plan) {
+static char *give_memory(struct plan *plan) {
     int64_t shared_bytes = 0;
     for (const struct lc_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        const struct layoutc_scratch wanted = step->operator->scratch ? step->operator->scratch(step)
-                                                                      : (struct layoutc_scratch){0};
+        if (!step->operator->scratch) continue;
+        const struct layoutc_scratch wanted = step->operator->scratch(step);
         plan->own_bytes = MAX(plan->own_bytes, ROUND_UP(wanted.own, CACHE_LINE));
         shared_bytes = MAX(shared_bytes, ROUND_UP(wanted.shared, CACHE_LINE));
     }
-    const int64_t barrier = plan->threads * plan->own_bytes, stand_ins = barrier + lc_barrier_bytes(plan->threads);
-    const int64_t shared = stand_ins + plan->step_count * (int64_t)sizeof(struct stand_in);
-    const int64_t inputs = shared + shared_bytes;
+    const int64_t barrier = plan->threads * plan->own_bytes, lines = barrier + lc_barrier_bytes(plan->threads);
+    const int64_t shared = lines + (2 + plan->threads) * (int64_t)sizeof(struct line), inputs = shared + shared_bytes;
     char *scratch = lc_borrow_scratch(inputs + lc_share_inputs(plan->steps, plan->step_count));
     if (!scratch) return NULL;
     plan->own = scratch;
-    plan->barrier_state = memset(scratch + barrier, 0, (size_t)(stand_ins - barrier));
+    plan->barrier_state = memset(scratch + barrier, 0, (size_t)(shared - barrier));
+    plan->counters = (struct line *)(scratch + lines);
+    plan->next_steps = plan->counters + 2;
     plan->shared = scratch + shared;
     lc_place_inputs(plan->steps, plan->step_count, scratch + inputs);
-    for (int s = 0; s < plan->step_count; s++)
-        list_stand_in(plan, &plan->steps[s], (struct stand_in *)(scratch + stand_ins) + s);
     return scratch;
 }
 
@@ -129,8 +124,10 @@ static int no_memory(void) {
 }
 
 static int compute_steps(graph *nodes, struct plan *plan, int (*compute)(graph *, void *), void *argument) {
-    char *scratch = install(plan);
+    char *scratch = give_memory(plan);
     if (!scratch) return no_memory();
+    tensor stand_in;
+    list_stand_in(plan, &stand_in);
     lc_announce_matmuls();
     struct lc_tuning *tuning = lc_start_tuning(list_trials(plan), plan->threads);
     const int status = compute(nodes, argument);
@@ -145,6 +142,8 @@ int lc_compute(graph *nodes, int threads, int (*compute)(graph *nodes, void *arg
     struct plan plan = {.listed = REAL(ggml_graph_nodes)(nodes), .node_count = count, .threads = threads};
     if (!(plan.steps = malloc((size_t)count * (sizeof *plan.steps + sizeof *plan.stock) + 1))) return no_memory();
     plan.stock = memcpy(plan.steps + count, plan.listed, (size_t)count * sizeof *plan.stock);
+    const char *no_fusion = lc_setting("GGML_CPU_DISABLE_FUSION");
+    plan.may_fuse = lc_ggml()->ggml_can_fuse_subgraph_ext && !(no_fusion && !strcmp(no_fusion, "1"));
     find_steps(nodes, &plan);
     const int status = plan.step_count ? compute_steps(nodes, &plan, compute, argument) : compute(nodes, argument);
     free(plan.steps);

@@ -69,16 +69,19 @@ static bool refuses(const char *why) {
 }
 
 static bool match(struct lc_step *step, int available) {
-    static _Atomic(attention_kernel *) announced;
+    static _Thread_local struct { int key, value; attention_kernel *code; } last; /* a graph's nodes are alike */
     (void)available;
     const tensor *node = lc_result(step);
     if (!lc_wants_attention() || refuses(lc_flash_unknown(node))) return false;
-    attention_kernel *code = kernel_for(node->src[1]->type, node->src[2]->type);
+    const int key = node->src[1]->type, value = node->src[2]->type;
+    const bool is_new = !last.code || last.key != key || last.value != value;
+    attention_kernel *code = is_new ? kernel_for(key, value) : last.code;
     const struct layoutc_attention_problem problem = lc_flash_problem(node);
     if (!code || refuses(code->refusal(&problem))) return false;
-    if (atomic_exchange(&announced, code) != code)
+    if (is_new)
         lc_say_once("using %s attention for %s keys and %s values", code->descriptor.target, code->key.name,
                     code->value.name);
+    last.key = key, last.value = value, last.code = code;
     step->code = &code->descriptor;
     return true;
 }
@@ -93,4 +96,5 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
     ((attention_kernel *)step->code)->attend(&problem, team);
 }
 
-const struct lc_operator lc_attention = {"FLASH_ATTN_EXT", NULL, match, scratch, run};
+const struct lc_operator lc_attention = {
+    .first_op = "FLASH_ATTN_EXT", .match = match, .scratch = scratch, .run = run};

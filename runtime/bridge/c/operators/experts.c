@@ -62,8 +62,8 @@ static int64_t expert_of(const tensor *node, int64_t choice, int64_t token) {
     const tensor *weights = node->src[0];
     const int32_t expert = lc_id(node->src[2], choice, token, 0);
     if (expert < SKIP || expert >= weights->ne[2])
-        lc_stop("the program asks for expert %" PRId32 " of tensor '%s', which has %" PRId64 "; check its input", expert,
-                weights->name, weights->ne[2]);
+        lc_stop("the program asks for expert %" PRId32 " of tensor '%s', which has %" PRId64 "; check its input",
+                expert, weights->name, weights->ne[2]);
     return expert;
 }
 
@@ -191,5 +191,8 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
     lc_multiply(step, team, &slices);
 }
 
-const struct lc_operator lc_expert_matmul = {"MUL_MAT_ID", NULL, match, scratch, run};
-const struct lc_operator lc_gated_expert_matmul = {"GLU", "SwiGLU and the quantiser", match_gated, scratch, run};
+const struct lc_operator lc_expert_matmul = {
+    .first_op = "MUL_MAT_ID", .takes_interleaved = true, .match = match, .scratch = scratch, .run = run};
+const struct lc_operator lc_gated_expert_matmul = {
+    .first_op = "GLU", .fusion = "SwiGLU and the quantiser", .takes_interleaved = true,
+    .match = match_gated, .scratch = scratch, .run = run};

@@ -26,9 +26,11 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
                     row, table->name, table->ne[1]);
         const char *matrix = lc_row(table, 0, i1, i2);
         float *y = (float *)lc_nth_row(node, i);
-        if (row < lc_tiled_rows(table, code)) code->dequantize_row(y, matrix, row, node->ne[0]);
-        else code->dequantize_row(y, lc_pack_last_rows(table, code, matrix, team->own), row % code->tile_rows, node->ne[0]);
+        const bool is_tiled = row < lc_tiled_rows(table, code);
+        if (!is_tiled) matrix = lc_pack_last_rows(table, code, matrix, team->own);
+        code->dequantize_row(y, matrix, is_tiled ? row : row % code->tile_rows, node->ne[0]);
     }
 }
 
-const struct lc_operator lc_look_up = {"GET_ROWS", NULL, match, scratch, run};
+const struct lc_operator lc_look_up = {
+    .first_op = "GET_ROWS", .takes_interleaved = true, .match = match, .scratch = scratch, .run = run};

@@ -10,15 +10,15 @@ struct batches {
 
 static struct batches batches_of(const tensor *node) {
     const tensor *weights = node->src[0];
-    const bool is_stacked = weights->ne[2] * weights->ne[3] > 1;
-    return is_stacked ? (struct batches){node->ne[2] * node->ne[3], node->ne[1]} : (struct batches){1, lc_row_count(node)};
+    if (weights->ne[2] * weights->ne[3] == 1) return (struct batches){1, lc_row_count(node)};
+    return (struct batches){node->ne[2] * node->ne[3], node->ne[1]};
 }
 
 static int64_t batch_bytes(const struct lc_step *step) {
     return (int64_t)lc_matmul_of(step)->act_size(batches_of(lc_result(step)).tokens, step->trial.k);
 }
 
-/* Threads cannot divide one token group, so sharing it would only add a barrier. */
+/* A kernel quantises whole token groups. With only one, the others would wait as long as it takes them to repeat it. */
 static bool quantizes_alone(const struct lc_step *step) {
     const tensor *node = lc_result(step);
     const int64_t tokens = node->ne[1];
@@ -86,5 +86,8 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
     lc_multiply(step, team, &slices);
 }
 
-const struct lc_operator lc_matmul = {"MUL_MAT", NULL, match, scratch, run};
-const struct lc_operator lc_gated_matmul = {"GLU", "SwiGLU and the quantiser", match_gated, scratch, run};
+const struct lc_operator lc_matmul = {
+    .first_op = "MUL_MAT", .takes_interleaved = true, .match = match, .scratch = scratch, .run = run};
+const struct lc_operator lc_gated_matmul = {
+    .first_op = "GLU", .fusion = "SwiGLU and the quantiser", .takes_interleaved = true,
+    .match = match_gated, .scratch = scratch, .run = run};

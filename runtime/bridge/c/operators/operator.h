@@ -29,6 +29,7 @@ struct lc_step {
 struct lc_operator {
     const char *first_op;   /* ggml's name for it */
     const char *fusion;     /* what to call it, if it matches several nodes */
+    bool takes_interleaved; /* weights, as the first source of its last node */
     /* Can it compute the first of these `available` nodes? If so, it sets `code`, and `count` if that is over 1. */
     bool (*match)(struct lc_step *step, int available);
     struct layoutc_scratch (*scratch)(const struct lc_step *step); /* for up to step->threads; NULL for none */

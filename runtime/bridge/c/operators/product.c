@@ -58,7 +58,8 @@ static void call_kernel(const struct worker *worker, float *y, int64_t y_stride,
                         const void *act, int64_t rows, int64_t tokens) {
     matmul_kernel *code = worker->code;
     const int64_t k = worker->weights->ne[0];
-    if (code->matmul_as) code->matmul_as(y, y_stride, y_index, w, act, rows, tokens, k, &worker->access, worker->scratch);
+    if (code->matmul_as)
+        code->matmul_as(y, y_stride, y_index, w, act, rows, tokens, k, &worker->access, worker->scratch);
     else code->matmul(y, y_stride, y_index, w, act, rows, tokens, k);
 }
 
@@ -94,7 +95,7 @@ static struct lc_slice_place place_of(const struct lc_slice *slice, int64_t inde
     return (struct lc_slice_place){index, slice->tokens_before, slice->tokens};
 }
 
-/* By bisection, so that no thread walks over all the experts. */
+/* By bisection, so that a thread meets only the slices in its chunk. Under NUMA, that is some rows of every one. */
 static int64_t first_slice_in(struct layoutc_range chunk, const struct lc_step *step, const struct lc_slices *slices,
                               const struct lc_schedule *schedule) {
     int64_t low = 0, high = slices->count - 1;

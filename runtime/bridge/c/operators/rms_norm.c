@@ -30,4 +30,5 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
     }
 }
 
-const struct lc_operator lc_rms_norm = {"RMS_NORM", "RMS norm and its multiply", match, NULL, run};
+const struct lc_operator lc_rms_norm = {
+    .first_op = "RMS_NORM", .fusion = "RMS norm and its multiply", .match = match, .run = run};

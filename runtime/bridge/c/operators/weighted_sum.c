@@ -53,4 +53,6 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
     }
 }
 
-const struct lc_operator lc_weighted_sum = {"MUL", "the experts' weighted sum and its terms", match, scratch, run};
+const struct lc_operator lc_weighted_sum = {
+    .first_op = "MUL", .fusion = "the experts' weighted sum and its terms",
+    .match = match, .scratch = scratch, .run = run};

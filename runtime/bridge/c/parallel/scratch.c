@@ -1,6 +1,5 @@
 /* All the memory that a graph's operators work in. A thread's stack is no place for it: that belongs to the program,
-   and may have as little as 16 KiB. One block is kept between graphs, so that its pages stay mapped, and stay on the
-   NUMA node of the thread that first touched them. */
+   and may have as little as 32 KiB. One block is kept between graphs, so that its pages stay mapped. */
 #define _GNU_SOURCE
 #include "parallel/parallel.h"
 

@@ -22,18 +22,26 @@ void lc_find(struct lc_request *requests, int count) {
     if (lc_can_build()) lc_build(requests, count);
 }
 
-descriptor *lc_float_kernel(const char *kind, const char *key) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static struct answer {
-        struct answer *next;
-        descriptor *code;
-        const char *kind;
-        char key[];
-    } *answers;
-    pthread_mutex_lock(&lock);
+struct answer {
+    struct answer *next;
+    descriptor *code;
+    const char *kind;
+    char key[];
+};
+static _Atomic(struct answer *) answers;
+
+static struct answer *known_answer(const char *kind, const char *key) {
     struct answer *answer = answers;
     while (answer && (strcmp(answer->key, key) || strcmp(answer->kind, kind))) answer = answer->next;
-    if (!answer) {
+    return answer;
+}
+
+descriptor *lc_float_kernel(const char *kind, const char *key) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    struct answer *answer = known_answer(kind, key);
+    if (answer) return answer->code;
+    pthread_mutex_lock(&lock);
+    if (!(answer = known_answer(kind, key))) {
         const struct lc_target *target = lc_best_target(lc_float_targets);
         struct lc_request request = {.kind = kind, .key = key, .target = target ? target->name : NULL};
         if (target) lc_find(&request, 1);

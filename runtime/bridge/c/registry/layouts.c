@@ -76,8 +76,9 @@ bool lc_find_matmuls(const struct lc_header *header, FILE *file, const char *pat
     if (!requests) lc_stop("out of memory");
     for (const struct lc_layout *layout = layouts; layout < end; layout++)
         if (layout->user)
-            *request++ = (struct lc_request){"matmul", layout->digest, target->name, .is_fast = lc_is_fast(), .file = file,
-                                             .text_offset = layout->text_offset, .text_size = layout->text_size};
+            *request++ = (struct lc_request){"matmul", layout->digest, target->name, .is_fast = lc_is_fast(),
+                                             .file = file, .text_offset = layout->text_offset,
+                                             .text_size = layout->text_size};
     lc_find(requests, (int)(request - requests));
 
     const struct lc_layout *layout = layouts;

@@ -110,7 +110,8 @@ static pid_t start_builder(const struct lc_request *request) {
     for (int i = 0; i < 2; i++) fcntl(ends[i], F_SETFD, FD_CLOEXEC);
     char *path = library_path(request);
     const char *python = getenv("LAYOUTC_PYTHON"), *fast = request->is_fast ? "--fast" : NULL;
-    const char *command[] = {python, "-P", "-m", BUILDER, path, request->kind, request->key, request->target, fast, NULL};
+    const char *command[] = {python, "-P", "-m", BUILDER, path,
+                             request->kind, request->key, request->target, fast, NULL};
     pid_t builder = 0;
     int error = spawn(&builder, (char *const *)command, ends[1]);
     free(path);
