@@ -351,11 +351,11 @@ def through_a_backend(planned=""):
         assert_product(node.array(), matrices(DENSE)[0], x)
 
 
-def unseen_scheduler():
+def unseen_scheduler(library):
     """As ggml_opt does, it drives a scheduler past the wrappers. That was made before the file was opened."""
     sched, x, ctx = scheduler(3), activations(70, 512), context(no_alloc=True)
     node = op("mul_mat", ctx, in_backend_memory(DENSE), constant(x))
-    graph, base = graph_of(ctx, node), ctypes.CDLL("libggml-base.so.0")
+    graph, base = graph_of(ctx, node), ctypes.CDLL(library)
     assert base.ggml_backend_sched_graph_compute(sched, graph) == 0
     assert_product(node.array(), matrices(DENSE)[0], x)
 

@@ -110,18 +110,23 @@ def test_numa(scenario, name):
 
 @pytest.fixture(scope="module")
 def bound_inside(tmp_path_factory):
-    """The CPU back end, linked so that its own call of ggml_graph_compute cannot be interposed."""
-    library, folder = tmp_path_factory.mktemp("symbolic") / "libggml-cpu.so", llama.library_dir()
-    objects = (llama.build_dir("native") / "ggml/src/CMakeFiles/ggml-cpu.dir").rglob("*.o")
-    flags = ["-shared", "-fopenmp", "-Wl,-Bsymbolic", f"-L{folder}", f"-Wl,-rpath,{folder}", "-lggml-base"]
+    """All of ggml in one library, whose calls of its own functions cannot be interposed."""
+    library, built = tmp_path_factory.mktemp("symbolic") / "libggml.so", llama.build_dir("native") / "ggml/src"
+    objects = (path for part in ("base", "cpu") for path in (built / f"CMakeFiles/ggml-{part}.dir").rglob("*.o"))
+    flags = ["-shared", "-fopenmp", "-Wl,-Bsymbolic"]
     run(find_program("clang++"), *objects, *flags, "-o", library, bridged=False)
     return library
 
 
 @pytest.mark.toolchains
-@pytest.mark.parametrize("name", ["leftover_batches", "through_a_backend", "shared_by_experts", "unseen_scheduler"])
+@pytest.mark.parametrize("name", ["leftover_batches", "through_a_backend", "shared_by_experts"])
 def test_a_back_end_that_goes_past_our_entry_point_gives_right_answers(scenario, bound_inside, name):
     assert_says(scenario(name, cpu=bound_inside), "using")
+
+
+@pytest.mark.toolchains
+def test_a_scheduler_that_ggml_drives_itself_gives_right_answers(scenario, bound_inside):
+    assert_says(scenario("unseen_scheduler", bound_inside, cpu=bound_inside), "using")
 
 
 @pytest.mark.toolchains
