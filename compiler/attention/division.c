@@ -83,7 +83,8 @@ static struct span span_from(problem *p, const bool *follows, int64_t first, int
     const int64_t fitting = s.kernel == prefill ? 1 : most_groups(p, s.kernel) / groups;
     const int64_t ranges = MAX(ceil_div(p->cache_heads, fitting), ceil_div(its_threads, s.blocks * most_splits(p)));
     s.range_heads = ceil_div(p->cache_heads, ranges);
-    s.ranges = ceil_div(p->cache_heads, s.range_heads);
+    while (p->cache_heads % s.range_heads) s.range_heads--; /* equal jobs balance */
+    s.ranges = p->cache_heads / s.range_heads;
     return s;
 }
 
@@ -173,7 +174,7 @@ static struct job job_of(problem *p, const struct span *s, int64_t splits, int64
     return (struct job){
         .kernel = s->kernel, .stream = s->first / p->tokens, .split = number / s->ranges % splits,
         .first_row = s->first % p->tokens * sharing_of(p) + start, .rows = MIN(s->block_rows, s->rows - start),
-        .first_head = first_head, .heads = MIN(s->range_heads, p->cache_heads - first_head),
+        .first_head = first_head, .heads = s->range_heads,
     };
 }
 

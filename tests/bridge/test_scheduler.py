@@ -50,7 +50,7 @@ def test_under_numa_a_thread_keeps_to_its_own_rows(shape, threads):
 def test_attention_is_divided_evenly(shape):
     for depth, tokens, threads in product((4096, 16384), TOKENS, THREADS):
         load = attention_load(shape, depth, tokens, threads)
-        assert load.tiles < AMPLE or load.ratio <= (1.255 if tokens == 16 else 1.155), (depth, tokens, threads)
+        assert load.tiles < AMPLE or load.ratio <= 1.155, (depth, tokens, threads)
 
 
 def test_no_thread_leaves_the_barrier_early(tmp_path):
