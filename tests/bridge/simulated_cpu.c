@@ -23,7 +23,7 @@ int clock_gettime(clockid_t clock, struct timespec *time) {
 }
 int lc_current_design(void) { return core; }
 uint64_t lc_design_id(int design) { return design < CORES ? (uint64_t)design + 1 : 0; }
-void lc_explain(const char *format, ...) { (void)format; }
+void lc_emit(enum lc_occasion occasion, const char *format, ...) { (void)occasion, (void)format; }
 void lc_stop(const char *format, ...) {
     fputs(format, stderr);
     exit(1);

@@ -18,9 +18,11 @@
 #define USE_THE_ORIGINAL "use the original model for this (`layoutc restore` gives it back)"
 
 /* message.c: one line on stderr. */
-void lc_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
-void lc_say_once(const char *format, ...) __attribute__((format(printf, 1, 2)));
-void lc_explain(const char *format, ...) __attribute__((format(printf, 1, 2))); /* once, under LAYOUTC_VERBOSE */
+enum lc_occasion { EACH_TIME, ONCE, ONCE_IF_VERBOSE };
+void lc_emit(enum lc_occasion occasion, const char *format, ...) __attribute__((format(printf, 2, 3)));
+#define lc_say(...) lc_emit(EACH_TIME, __VA_ARGS__)
+#define lc_say_once(...) lc_emit(ONCE, __VA_ARGS__)
+#define lc_explain(...) lc_emit(ONCE_IF_VERBOSE, __VA_ARGS__)
 _Noreturn void lc_stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* settings.c */

@@ -1,6 +1,5 @@
 /* XXH3-128 with no seed, as its specification defines it. The bridge is built where no library can be counted on. */
 #include <inttypes.h>
-#include <string.h>
 
 #include "base/base.h"
 

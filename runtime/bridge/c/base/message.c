@@ -1,8 +1,6 @@
 /* Everything that the bridge says. Names come from strangers' files, so control codes are spelt out. */
 #include <pthread.h>
 #include <stdarg.h>
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 #ifdef __ANDROID__
 #include <android/log.h>
@@ -12,7 +10,6 @@
 
 #define PREFIX "layoutc: "
 enum { MAX_MESSAGE = 2048 };
-enum repeats { ALWAYS, ONCE };
 
 /* The bytes of the printable character at `text`, or 0. U+0080 to U+009F are controls too. */
 static int printable_length(const unsigned char *text) {
@@ -55,36 +52,22 @@ static bool is_new(const char *text) {
 }
 
 /* The buffers are static, under a lock, because a compute thread may have little stack. */
-static void emit(enum repeats repeats, const char *format, va_list arguments) {
+static void emit(enum lc_occasion occasion, const char *format, va_list arguments) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static char raw[MAX_MESSAGE];
     pthread_mutex_lock(&lock);
     vsnprintf(raw, sizeof raw, format, arguments);
-    if (repeats == ALWAYS || is_new(raw)) write_line(raw);
+    if (occasion == EACH_TIME || is_new(raw)) write_line(raw);
     pthread_mutex_unlock(&lock);
 }
 
-void lc_say(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    emit(ALWAYS, format, arguments);
-    va_end(arguments);
-}
-
-void lc_say_once(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    emit(ONCE, format, arguments);
-    va_end(arguments);
-}
-
-void lc_explain(const char *format, ...) {
+void lc_emit(enum lc_occasion occasion, const char *format, ...) {
     static _Atomic(const char *) verbose; /* read once: every graph has much to explain */
     if (!verbose) verbose = lc_setting("LAYOUTC_VERBOSE") && strcmp(getenv("LAYOUTC_VERBOSE"), "0") ? "1" : "0";
-    if (*verbose == '0') return;
+    if (occasion == ONCE_IF_VERBOSE && *verbose == '0') return;
     va_list arguments;
     va_start(arguments, format);
-    emit(ONCE, format, arguments);
+    emit(occasion, format, arguments);
     va_end(arguments);
 }
 
@@ -94,7 +77,7 @@ void lc_stop(const char *format, ...) {
     while (atomic_flag_test_and_set(&stopping)) pause();
     va_list arguments;
     va_start(arguments, format);
-    emit(ALWAYS, format, arguments);
+    emit(EACH_TIME, format, arguments);
     va_end(arguments);
     fflush(stdout);
     fflush(stderr);

@@ -1,6 +1,4 @@
 /* The variables of the environment that are on or off. */
-#include <string.h>
-
 #include "base/base.h"
 
 bool lc_switch(const char *name, bool usually) {

@@ -105,7 +105,8 @@ static char *give_memory(struct plan *plan) {
     plan->counters = (struct line *)(scratch + lines);
     plan->next_steps = plan->counters + 2;
     plan->shared = scratch + shared;
-    lc_place_inputs(plan->steps, plan->step_count, scratch + inputs);
+    for (int s = 0; s < plan->step_count; s++)
+        plan->steps[s].input.memory = scratch + inputs + plan->steps[s].input.offset;
     return scratch;
 }
 

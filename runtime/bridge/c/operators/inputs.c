@@ -39,11 +39,11 @@ static void find_fillers(struct lc_step *steps, int count) {
     }
 }
 
-/* Each input takes the lowest place whose last reader is past, so most reuse the first, which is then in cache. Gives
-   where each place starts, and where the last ends. */
-static void find_places(struct lc_step *steps, int count, int64_t starts[PLACES + 1]) {
+/* Each input takes the lowest place whose last reader is past, so most reuse the first, which is then in cache. */
+int64_t lc_share_inputs(struct lc_step *steps, int count) {
     int free_from[PLACES] = {0};
-    int64_t sizes[PLACES] = {0};
+    int64_t sizes[PLACES] = {0}, starts[PLACES + 1] = {0};
+    find_fillers(steps, count);
     for (int s = 0; s < count; s++) {
         struct lc_input *input = &steps[s].input;
         if (input->filler != &steps[s]) continue;
@@ -51,20 +51,8 @@ static void find_places(struct lc_step *steps, int count, int64_t starts[PLACES 
         free_from[input->place] = input->last_reader + 1;
         sizes[input->place] = MAX(sizes[input->place], ROUND_UP(input->bytes, CACHE_LINE));
     }
-    starts[0] = 0;
     for (int place = 0; place < PLACES; place++) starts[place + 1] = starts[place] + sizes[place];
-}
-
-int64_t lc_share_inputs(struct lc_step *steps, int count) {
-    int64_t starts[PLACES + 1];
-    find_fillers(steps, count);
-    find_places(steps, count, starts);
-    return starts[PLACES];
-}
-
-void lc_place_inputs(struct lc_step *steps, int count, char *memory) {
-    int64_t starts[PLACES + 1];
-    find_places(steps, count, starts);
     for (struct lc_step *step = steps; step < steps + count; step++)
-        if (step->input.filler) step->input.memory = memory + starts[step->input.filler->input.place];
+        if (step->input.filler) step->input.offset = starts[step->input.filler->input.place];
+    return starts[PLACES];
 }

@@ -10,6 +10,7 @@
 struct lc_input {
     int64_t bytes;          /* 0 if each thread quantises its own */
     struct lc_step *filler; /* the first step that reads it */
+    int64_t offset;         /* among all the graph's inputs */
     char *memory;
     int last_reader, place; /* inputs.c's */
 };
@@ -42,9 +43,8 @@ const struct lc_operator *const *lc_operators_for(int op);
 /* attention.c: whether LAYOUTC_ATTENTION asks for ours in this program. */
 bool lc_wants_attention(void);
 
-/* inputs.c: the first finds the products that can share an input, and returns the bytes that all inputs need. */
+/* inputs.c: finds the products that can share an input, and returns the bytes that all inputs need. */
 int64_t lc_share_inputs(struct lc_step *steps, int count);
-void lc_place_inputs(struct lc_step *steps, int count, char *memory);
 
 static inline tensor *lc_result(const struct lc_step *step) { return step->nodes[step->count - 1]; }
 
