@@ -32,6 +32,8 @@ WORD_SHUFFLES = {
     "odd_words": (1, 3, 5, 7),
     "zip_low": (0, 4, 1, 5),
     "zip_high": (2, 6, 3, 7),
+    "zip_low64": (0, 1, 4, 5),
+    "zip_high64": (2, 3, 6, 7),
 }
 
 _Meaning = Callable[..., Any]

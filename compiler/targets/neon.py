@@ -93,6 +93,8 @@ _SPELLINGS = {
     "odd_words": "vuzp2q_s32(a, b)",
     "zip_low": "vzip1q_s32(a, b)",
     "zip_high": "vzip2q_s32(a, b)",
+    "zip_low64": "(ints)vzip1q_s64((int64x2_t)(a), (int64x2_t)(b))",
+    "zip_high64": "(ints)vzip2q_s64((int64x2_t)(a), (int64x2_t)(b))",
     "add_pairs": "vpaddq_s32(a, b)",
     "add": "(ints)vaddq_u32(U32(a), U32(b))",
     "subtract": "(ints)vsubq_u32(U32(a), U32(b))",

@@ -121,6 +121,8 @@ _SPELLINGS = {
     "odd_words": "$castps_si@($shuffle_ps($castsi@_ps(a), $castsi@_ps(b), 0xdd))",
     "zip_low": "$unpacklo_epi32(a, b)",
     "zip_high": "$unpackhi_epi32(a, b)",
+    "zip_low64": "$unpacklo_epi64(a, b)",
+    "zip_high64": "$unpackhi_epi64(a, b)",
     "add": "$add_epi32(a, b)",
     "max": "$max_epi32(a, b)",
     "min": "$min_epi32(a, b)",

@@ -108,6 +108,8 @@ class Gatherer:
         starts = [_starts(lane128) for lane128 in lanes128]
         if all(len(found) == 1 and 0 <= min(found).offset <= last for found in starts):
             return self.load([min(found) for found in starts]), False
+        if transposed := self._transposed(places):
+            return transposed
         shuffles = []
         while any(lanes128):
             lowest = [min((lane128 or places).values()) for lane128 in lanes128]
@@ -119,6 +121,39 @@ class Gatherer:
                         index[number * LANE128 + lane] = lane128.pop(lane).offset - window.offset
             shuffles.append(self.build("shuffle", self.load(windows), self.build.constant(index)))
         return reduce(lambda a, b: self.build("or", a, b), shuffles), True
+
+    def _transposed(self, places: dict[int, Place]) -> tuple[Value, bool] | None:
+        """Where every 4 or 8 bytes take the same bytes of another tile, as when each tile is one row.
+
+        Transposing 16 bytes of each tile gives four or two such registers, and neighbouring operands want them all.
+        """
+        size = self.isa.vector_bytes
+        if not (found := _alike_in_each_tile(places, size, 8) or _alike_in_each_tile(places, size, 4)):
+            return None
+        tiles, offsets = found
+        unit, last = size // len(tiles), self.layout.tile_bytes - LANE128
+        start, *others = {offset - byte for byte, offset in offsets.items()}
+        if not others:
+            ahead = range(start % LANE128 // unit, LANE128 // unit)  # an aligned window first, since more share it
+            if (part := next((each for each in ahead if 0 <= start - each * unit <= last), None)) is not None:
+                return self._column(tiles, start - part * unit, part), False
+        indices: dict[Value, list[int]] = defaultdict(lambda: [ZERO] * size)
+        for lane in places:
+            offset = offsets[lane % unit]
+            window = min(offset - offset % LANE128, last)
+            part, byte = divmod(offset - window, unit)
+            indices[self._column(tiles, window, part)][lane] = (lane - lane % unit) % LANE128 + byte
+        shuffles = (self.build("shuffle", column, self.build.constant(index)) for column, index in indices.items())
+        return reduce(lambda a, b: self.build("or", a, b), shuffles), True
+
+    def _column(self, tiles: Sequence[int], window: int, part: int) -> Value:
+        """That half or quarter of the 16 bytes at `window`, from each tile."""
+        count = len(tiles) * LANE128 // self.isa.vector_bytes
+        rows = [self.load([Place(tile, window) for tile in tiles[first::count]]) for first in range(count)]
+        if count == 4:
+            zip_words = "zip_high" if part >= 2 else "zip_low"
+            rows = [self.build(zip_words, *rows[:2]), self.build(zip_words, *rows[2:])]
+        return self.build("zip_high64" if part % 2 else "zip_low64", *rows)
 
     def load(self, windows: list[Place]) -> Value:
         if len(_starts({number * LANE128: window for number, window in enumerate(windows)})) == 1:
@@ -145,6 +180,14 @@ def _fields(layout: Layout, array: Array, elements: tuple[Element | None, ...]) 
             field.masks[lane] |= 1 << bit
             flips[lane] |= inverted[bit] << bit
     return [field for fields in by_shift.values() for field in fields], flips
+
+
+def _alike_in_each_tile(places: dict[int, Place], size: int, unit: int) -> tuple[list[int], dict[int, int]] | None:
+    """The tile of each `unit` bytes of a register, and the offset of each byte within those, if they all differ so."""
+    offsets = {lane: place.offset for lane, place in places.items() if lane < unit}
+    tiles = [places.get(first + min(offsets, default=0), Place(0, 0)).tile for first in range(0, size, unit)]
+    alike = {n * unit + byte: Place(tile, offset) for n, tile in enumerate(tiles) for byte, offset in offsets.items()}
+    return (tiles, offsets) if places == alike and len(set(tiles)) == len(tiles) else None
 
 
 def _shifted_byte(byte: int, right: int) -> int:

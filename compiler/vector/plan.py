@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from layoutc.compiler.ir.graph import Graph
-from layoutc.compiler.ir.operations import LANE128, MAGIC_BIAS_BITS, MAGIC_BIAS_RANGE, MAGIC_BIAS_STEPS
+from layoutc.compiler.ir.operations import LANE128, MAGIC_BIAS_BITS, MAGIC_BIAS_RANGE, MAGIC_BIAS_STEPS, WORD_SHUFFLES
 from layoutc.compiler.model import Factor, Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets.target import Dot, VectorIsa
@@ -25,7 +25,7 @@ INT32_MAX = 2**31 - 1
 RUN = 256  # weights that share a scale once they are rounded. A longer run's sum could pass MAGIC_BIAS_RANGE
 UNSIGNED_ZERO = 128  # a rounded weight's, for an instruction that takes them unsigned
 GEMV_VECTORS = (1, 2, 4)  # one core reads memory fastest in one stream, and another in four
-FETCHED_ROWS = 8  # of a gemv: look-ups bound it long before memory does, and more would only lengthen its code
+FEW_ROWS = 8  # of a gemv with look-ups, or a pointer for each row: more would only lengthen its code, or spill
 
 
 @dataclass(frozen=True)
@@ -200,8 +200,8 @@ class _MicrokernelPlanner:
         return self.isa.cheapest_dot(max(self.isa.gemv_tokens), self.most_depth).tokens
 
     def gemv(self, tokens: int, vectors: int) -> Microkernel:
-        if any(map(is_fetched, self.layout.format.factors)):
-            most_vectors = max(FETCHED_ROWS // self.isa.lanes, 1)
+        if self.layout.rows == 1 or any(map(is_fetched, self.layout.format.factors)):
+            most_vectors = max(FEW_ROWS // self.isa.lanes, 1)
         else:
             # Memory is faster in several streams of rows, but past two passes the code outgrows the decoder's cache.
             most_vectors = _power_of_two_at_most(2 * self.isa.accumulators // tokens)
@@ -337,9 +337,8 @@ def _operand_cost(layout: Layout, isa: VectorIsa, operands: Sequence[Operand], c
     operations = [value.operation.name for value in build.needed_for(results)]
     # A fetch puts its entries in any lanes, and takes about two operations for each.
     entries = sum(int(name.removeprefix("fetch")) for name in operations if name.startswith("fetch"))
-    return _OperandCost(
-        shuffles=0 if codebooks else operations.count("shuffle"), operations=len(operations) + 2 * entries
-    )
+    shuffles = sum(name == "shuffle" or name in WORD_SHUFFLES for name in operations)
+    return _OperandCost(shuffles=0 if codebooks else shuffles, operations=len(operations) + 2 * entries)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ _AHEAD = Variable("ahead", Type.INDEX)
 
 def levels_for(plan: KernelPlan, kernel: Microkernel) -> tuple[int, ...]:
     """The caches that a gemv microkernel can prefetch into. Each is a function: a branch in the loop would spill."""
+    if plan.layout.rows == 1:
+        return (2,)  # it fetches a whole call ahead, which can be more than the L1 cache holds
     if kernel.tokens == 1:
         return 1, 2
     return (plan.schedule.prefetch_level if kernel.tokens <= _MOST_FAR_TOKENS else 1,)
@@ -34,12 +36,20 @@ def with_prefetches(
 ) -> Sequence[Statement]:
     """`outside` is the code before the loop over `blocks`, of which `left` remain."""
     tiles, tile_bytes = plan.tiles(kernel), plan.layout.tile_bytes
-    offsets = range(0, max(tile_bytes - CACHE_LINE // 4, 1), CACHE_LINE)
-    share = outside.let("share", chosen("prefetch") // len(tiles))
+    if plan.layout.rows == 1:
+        # So many streams would defeat the memory. The next call's rows lie end to end, and are fetched as one.
+        streams, step = tiles[:1], len(tiles) * tile_bytes
+        ahead = blocks * (2 * step - tile_bytes) - left * (step - tile_bytes)
+    else:
+        # At the end of its rows, each pointer looks ahead to the rows that it will read in the next call.
+        streams, step, share = tiles, tile_bytes, outside.let("share", chosen("prefetch") // len(tiles))
+        leap = select(less(share, left * tile_bytes), 0, blocks * (tiles[-1] * tile_bytes))
+        ahead = share + leap if len(tiles) > 1 else share
+    offsets = range(0, max(step - CACHE_LINE // 4, 1), CACHE_LINE)
     operation = "prefetch_far" if level == 2 else "prefetch_near"
 
     def among(others: Sequence[Statement], places: Iterable[Index]) -> list[Statement]:
-        spread = [Do(apply(operation, tile_pointer(tile), _AHEAD + at)) for at in places for tile in tiles]
+        spread = [Do(apply(operation, tile_pointer(tile), _AHEAD + at)) for at in places for tile in streams]
         mixed = list(others)
         for number, prefetch in reversed(list(enumerate(spread))):
             mixed.insert(number * len(others) // len(spread), prefetch)
@@ -54,8 +64,7 @@ def with_prefetches(
         statements = [in_each_iteration(rerolled) if each is rerolled else each for each in statements]
     else:
         statements = among(statements, offsets)
-    # At the end of its rows, each pointer looks ahead to the rows that it will read in the next call.
-    body, leap = Body(), select(less(share, left * tile_bytes), 0, blocks * (tiles[-1] * tile_bytes))
-    body.let(_AHEAD.name, share + leap if len(tiles) > 1 else share)
+    body = Body()
+    body.let(_AHEAD.name, ahead)
     body.add(statements)
     return body.statements

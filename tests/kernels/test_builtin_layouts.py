@@ -2,7 +2,7 @@
 
 import pytest
 
-from layoutc.compiler.language.builtin import source_layouts
+from layoutc.compiler.language.builtin import source_layout, source_layouts
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.runtime.sources import read_layouts
 from tests.support.folders import ROOT
@@ -29,6 +29,11 @@ def with_compilers(names, every=1):
 def test_default_layout(format, target, compiler):
     machine = check_layout(layout_named(format, target), target, compiler)
     assert not machine.text.warnings
+
+
+@pytest.mark.parametrize(("format", "target", "compiler"), with_compilers(FORMATS, every=7))
+def test_source_layout(format, target, compiler):
+    check_layout(source_layout(format), target, compiler)
 
 
 @pytest.mark.parametrize(("name", "target", "compiler"), with_compilers(KNOWN, every=2))
