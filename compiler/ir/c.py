@@ -1,5 +1,6 @@
 """A program as C, in terms of one macro for each operation that it uses. It needs scalar.HELPERS before it."""
 
+import re
 from collections.abc import Iterator
 
 from layoutc.compiler.ir.nodes import (
@@ -69,10 +70,12 @@ class _CPrinter(Printer):
         yield f"{head}({', '.join(map(self.declaration, function.parameters))}) {{"
         if function.fills_registers:
             yield "    align_frame();"
-        yield from self.block(function.body)
+        lines = list(self.block(function.body))
         if function.result is not None:
-            yield f"    return {self.expression(function.result)};"
-        yield "}"
+            lines.append(f"    return {self.expression(function.result)};")
+        used = set(re.findall(r"\w+", "\n".join(lines)))
+        yield from (f"    (void){each.name};" for each in function.parameters if each.name not in used)
+        yield from (*lines, "}")
 
     def statement(self, statement: Statement) -> Iterator[str]:
         text = self.expression

@@ -20,7 +20,7 @@ _LONG_SUM = 32  # steps, which repay the two operations that another sum costs
 
 
 class Accumulator(NamedTuple):
-    """The sums of a vector of rows (or, in chunks of 8, one half of them) against the instruction's tokens."""
+    """The sums of a vector of rows (or, in longer chunks, a half or a quarter of them) against the instruction's tokens."""
 
     vector: int
     half: int
@@ -71,7 +71,7 @@ class Lanes:
         self.build.phase = f"rows from {self.accumulators[0].vector * self.plan.isa.lanes}: {phase}"
 
     def name(self, role: str, acc: Accumulator) -> str:
-        return f"{role}_r{acc.vector * self.plan.isa.lanes + 2 * acc.half}_t{acc.token}"
+        return f"{role}_r{acc.vector * self.plan.isa.lanes + acc.half * LANE128 // self.kernel.chunk}_t{acc.token}"
 
     def accumulate(self, registers: Registers, acc: Accumulator, role: str, operation: str, *arguments: Node) -> None:
         name = self.name(role, acc)
@@ -90,6 +90,8 @@ class Lanes:
         def step(first: int) -> DotStep:
             @cache
             def operands(vector: int) -> Sequence[Value]:
+                if chunk == LANE128:
+                    return unpacker.sixteens(operand, bias, vector, ks[first : first + chunk])
                 if stored_chunk == 8:
                     halves = unpacker.eights(operand, bias, vector, ks[first & ~7 :][:8])
                     return halves if chunk == 8 else [build("odd_words" if first & 4 else "even_words", *halves)]
@@ -112,7 +114,8 @@ class Lanes:
             sums = self.wide_sums(sums, steps)
         if not partial:
             return sums
-        whole = {acc: self._add_pairs(sums[acc], sums[acc._replace(half=1)]) for acc in self.accumulators}
+        parts = range(steps[0].chunk // 4)
+        whole = {acc: self._add_across([sums[acc._replace(half=part)] for part in parts]) for acc in self.accumulators}
         return {acc: self.build("add", start[acc], value) if start else value for acc, value in whole.items()}
 
     def wide_sums(self, start: Mapping[Accumulator, Node], steps: list[DotStep]) -> Registers:
@@ -168,9 +171,18 @@ class Lanes:
         # A lone token fills every place of its group, so for it too a load gives the same bytes over again.
         if step.chunk * self.plan.activations.group == LANE128:
             return self.dot.operation, self._aligned_load(acc, offset)
+        if step.chunk == LANE128:
+            halves = (self._aligned_load(acc, offset + self.plan.activations.byte(k)) for k in (0, 8))
+            return self.dot.operation, self.build("zip_low64", *halves)
         if self._by_lane and step.chunk == self._by_lane.depth:
             return self._by_lane.operation, self._aligned_load(acc, offset), offset % LANE128 // step.chunk
         return self.dot.operation, self._repeated(acc, offset, step.chunk)
+
+    def _add_across(self, partials: Sequence[Value]) -> Value:
+        """One sum for each row, from two or four registers of partial ones."""
+        while len(partials) > 1:
+            partials = [self._add_pairs(a, b) for a, b in zip(partials[::2], partials[1::2], strict=True)]
+        return partials[0]
 
     def _add_pairs(self, a: Value, b: Value) -> Value:
         if self._adds_pairs:

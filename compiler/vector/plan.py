@@ -231,13 +231,14 @@ class _MicrokernelPlanner:
 
     def _exact(self, tokens: int, vectors: int, *, accumulators: int, from_panel: bool) -> Microkernel:
         dot = self.isa.cheapest_dot(tokens, self.most_depth)
-        # One token meets each operand once, so adding up two partial sums a row beats regrouping the operands.
-        chunk = max(dot.depth, self.stored_chunk) if tokens == 1 and not from_panel else dot.depth
+        chunk = self._chunk_for_one_token(dot) if tokens == 1 and not from_panel else dot.depth
         regrouped = from_panel or chunk != self.stored_chunk
         terms = _TermPlanner(self.layout, self.isa, dot, chunk, self.group, from_panel, regrouped).terms(self.products)
         magic_biased = self._magic_bias_is_cheaper() and all(map(_suits_magic_bias, terms))
         vectors = self._in_whole_tiles(vectors)
         accumulators_per_vector = (tokens // dot.tokens) * (chunk // 4)
+        if chunk == LANE128:
+            accumulators //= 2  # each row's operands wait in registers of their own
         return Microkernel(
             dot=dot,
             chunk=chunk,
@@ -247,6 +248,23 @@ class _MicrokernelPlanner:
             magic_biased=magic_biased,
             terms=tuple(map(_magic_biased, terms)) if magic_biased else terms,
         )
+
+    def _chunk_for_one_token(self, dot: Dot) -> int:
+        """It meets each operand once, so adding up a row's partial sums beats regrouping the operands."""
+        return LANE128 if self._gains_along_k(dot) else max(dot.depth, self.stored_chunk)
+
+    def _gains_along_k(self, dot: Dot) -> bool:
+        """Where a tile is one row, a register of 128 bits can hold that row alone, and nothing is transposed."""
+        operands = [product.operand for product in self.products if product.operand]
+        scaled = digits_of(scale for product in self.products if product.operand for scale in product.scales)
+        if self.layout.rows > 1 or self.isa.vector_bytes > LANE128 or dot.narrow:
+            return False
+        if any((1 << digit) < LANE128 for digit in scaled) or any(operand.has_codebook for operand in operands):
+            return False
+        along_k, across = (
+            _operand_cost(self.layout, self.isa, operands, each) for each in (LANE128, self.stored_chunk)
+        )
+        return along_k.operations < 2 * across.operations
 
     def _in_whole_tiles(self, vectors: int) -> int:
         return _round_up(vectors, max(self.layout.rows // self.isa.lanes, 1))
@@ -323,14 +341,16 @@ class _OperandCost(NamedTuple):
 
 
 def _operand_cost(layout: Layout, isa: VectorIsa, operands: Sequence[Operand], chunk: int) -> _OperandCost:
-    """Of gathering eight weights of a vector of rows in this chunk."""
+    """Of gathering eight weights of a vector of rows in this chunk, or one chunk if that is longer."""
     build = Graph(isa)
     unpacker = Unpacker(Factors(build, layout, isa))
     results = []
     codebooks = [operand for operand in operands if any(map(is_fetched, operand.factors))]
     stored = [Operand.of(Factor(factor.array)) for operand in operands for factor in operand.factors]
     for operand in codebooks or stored:
-        if chunk == 8:
+        if chunk == LANE128:
+            results += unpacker.sixteens(operand, 0, 0, range(chunk))
+        elif chunk == 8:
             results += unpacker.eights(operand, 0, 0, range(8))
         else:
             results += [unpacker.fours(operand, 0, 0, range(first, first + 4)) for first in (0, 4)]

@@ -35,6 +35,10 @@ class Unpacker:
         halves = ([row for row in self.factors.rows(vector) if row & 2 == half] for half in (0, 2))
         return [self._bytes(operand, bias, [Element(row, k) for row in rows for k in ks]) for rows in halves]
 
+    def sixteens(self, operand: Operand, bias: int, vector: int, ks: Sequence[int]) -> list[Value]:
+        """A register of 128 bits for each row."""
+        return [self._bytes(operand, bias, [Element(row, k) for k in ks]) for row in self.factors.rows(vector)]
+
     def _bytes(self, operand: Operand, bias: int, elements: Sequence[Element]) -> Value:
         if operand.scale:
             scales = self.factors.spread(operand.scale, operand.negated, elements)

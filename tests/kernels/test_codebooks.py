@@ -150,7 +150,7 @@ def test_every_nvfp4_scale_in_each_of_a_blocks_four_places(target):
             blocks[..., :4] = codes.reshape(256, count, 4)
             blocks = blocks.reshape(256, -1)
             x = rng.integers(-126, 127, (MANY, 64 * count)).astype(np.float32)
-            x[:, ::64] = 127
+            x[:, ::32] = 127
             weights = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4).astype(np.float64)
             for tokens in (1, 3, MANY):
                 got = machine.matmul(machine.pack(blocks), x[:tokens])

@@ -144,7 +144,7 @@ def test_repacking_needs_no_compiler(case, monkeypatch, compiled):
     [
         ("{ pack(dst", "{ unpack(dst", "pack"),
         ("(int)(row % 4)", "0", "look-up"),
-        ("total * a->scale", "total * a->scale * 1.001", "matmul"),
+        ("product = total0 *", "product = 1.001 * total0 *", "matmul"),
     ],
 )
 def test_the_check_finds_a_wrong_kernel(right, wrong, what):
