@@ -7,8 +7,10 @@
 
 enum { ALIGNMENT = 64, CACHE_LINE = 128 /* the longest, which Apple's cores have */ };
 
+/* Rounded up, so that a lone row goes to the first thread, in whose cache ggml's last op has left it. */
 static inline struct layoutc_range lc_own_share(const struct layoutc_team *team, int64_t length) {
-    return layoutc_even_share(length, team->thread, team->threads);
+    return (struct layoutc_range){CEIL_DIV(length * team->thread, team->threads),
+                                  CEIL_DIV(length * (team->thread + 1), team->threads)};
 }
 
 /* barrier.c. Its state starts as zeros, and serves any number of times. */
