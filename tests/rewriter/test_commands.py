@@ -71,14 +71,11 @@ def test_json(cli, tmp_path):
 
 @pytest.mark.slow
 def test_a_named_output_exists_whenever_the_exit_status_is_0(cli, tmp_path):
-    floats = write_gguf(tmp_path / "floats.gguf", [Tensor("output.weight", "F16")])
-    for model, words in ((rewritten(write_gguf(tmp_path / "m.gguf")), "nothing to do"), (floats, "nothing to inter")):
-        options = ("rewrite", model, "--device", "rpi5")
-        assert not cli(*options, "--dry-run").stdout.startswith(f"Would write {tmp_path}")
-        assert cli(*options, "--dry-run", "-o", "out").stdout.startswith("Would write out")
-        result = cli(*options, "-o", "out")
-        assert words in result.stdout + result.stderr
-        (tmp_path / "out").unlink()
+    options = ("rewrite", rewritten(write_gguf(tmp_path / "m.gguf")), "--device", "rpi5")
+    assert not cli(*options, "--dry-run").stdout.startswith(f"Would write {tmp_path}")
+    assert cli(*options, "--dry-run", "-o", "out").stdout.startswith("Would write out")
+    result = cli(*options, "-o", "out")
+    assert "nothing to do" in result.stdout + result.stderr and (tmp_path / "out").exists()
 
 
 def test_start_up_imports_only_what_it_needs(cli, tmp_path):

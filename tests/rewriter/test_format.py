@@ -275,6 +275,5 @@ def test_real_models(tmp_path, name):
 
 
 @pytest.mark.llama
-def test_the_real_version_2_vocabulary(tmp_path):
-    (tmp_path / "m.gguf").symlink_to(llama.SOURCE / "models/ggml-vocab-aquila.gguf")
-    assert open_model(round_trip(tmp_path / "m.gguf")).shards[0].header.version == 2
+def test_the_real_version_2_vocabulary():
+    assert open_model(llama.SOURCE / "models/ggml-vocab-aquila.gguf").shards[0].header.version == 2

@@ -25,7 +25,7 @@ def fresh_detection():
 
 LIST_RUNNABLE = """
 int main(void) {
-    for (const struct lc_target *target = lc_targets; target->name; target++) {
+    for (const struct lc_target *target = lc_matmul_targets; target->name; target++) {
         const struct lc_feature *feature = target->features;
         while (feature->name && lc_cpu_has(feature)) feature++;
         if (!feature->name) puts(target->name);
@@ -35,8 +35,7 @@ int main(void) {
 
 
 def targets_of_the_bridge(*flags):
-    detection = next(path for path in core_files() if path.name == "cpu.c")
-    source = detection.read_text() + registry_text({name: [] for name in TARGET_NAMES}) + LIST_RUNNABLE
+    source = core_files()["base/cpu.c"].read_text() + registry_text(TARGET_NAMES) + LIST_RUNNABLE
     flags = [*flags, *include_flags()]
     return tuple(subprocess.check_output(compile_c(source, compiler_named("host"), flags, ".exe"), text=True).split())
 
