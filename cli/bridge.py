@@ -3,7 +3,7 @@
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
@@ -11,6 +11,7 @@ from layoutc.cli.instructions import preloading_command
 from layoutc.cli.messages import say
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.errors import LayoutcError
+from layoutc.grammars import builtin_texts
 
 if TYPE_CHECKING:
     from layoutc.compiler.attention.cache_types import CacheTypes
@@ -50,9 +51,9 @@ def command(
 ) -> None:
     """Build the llama.cpp bridge ahead of time, for a machine with no Python and no compiler.
 
-    It holds the layouts of the models named, or with none every target's default layouts, and picks the best of its
-    targets when it runs. By default those are all of this machine's architecture, or with --source all that there are.
-    It holds attention for KV caches of f16, q8_0, q8_0/f16 and q4_0.
+    It holds the kernels for the models named, plain or rewritten. With none, it serves any plain model, and every
+    target's default layouts. It picks the best of its targets when it runs. By default those are all of this machine's
+    architecture, or with --source all that there are. It holds attention for KV caches of f16, q8_0, q8_0/f16 and q4_0.
 
     \b
     Examples:
@@ -75,24 +76,30 @@ def command(
     chosen = chosen or (targets_of(host_architecture()) if output else list(TARGET_NAMES))
     if output is not None:
         _check_output(output)
-        _build(_layouts(models, chosen, everything), caches, chosen, output, machine.system if machine else None)
+        _build(_weights(models, chosen, everything), caches, chosen, output, machine.system if machine else None)
     elif source is not None:
         _check_folder(source)
-        _write(_layouts(models, chosen, everything), caches, chosen, source)
+        _write(_weights(models, chosen, everything), caches, chosen, source)
 
 
-def _layouts(paths: tuple[str, ...], targets: list[str], everything: bool) -> list["Layout"]:
+class _Weights(NamedTuple):
+    layouts: list["Layout"]  # of rewritten models
+    formats: list[str]  # of plain ones
+
+
+def _weights(paths: tuple[str, ...], targets: list[str], everything: bool) -> _Weights:
     from layoutc.rewriter.model import open_model
     from layoutc.rewriter.plan import Options, plan_model
     from layoutc.runtime.hardware.defaults import default_layouts
 
     layouts = [layout for target in TARGET_NAMES if everything or not paths for layout in default_layouts(target)]
+    formats = [layout.format.name for layout in layouts]
     for model in map(open_model, paths):
         layouts += model.layouts
         if not any(shard.stamp for shard in model.shards):
-            say(f"warning: {model.path} is plain, so this holds what `layoutc rewrite` would give it.", err=True)
             layouts += (layout for target in targets for layout in plan_model(model, Options(target)).layouts)
-    return layouts
+            formats += (tensor.type.name for tensor in model.tensors if tensor.type.name in builtin_texts("formats"))
+    return _Weights(layouts, formats)
 
 
 def _check_output(output: Path) -> None:
@@ -116,13 +123,11 @@ def _check_folder(folder: Path) -> None:
         raise LayoutcError(f"{folder} is not an empty folder, nor one that --source wrote. Give it one of its own.")
 
 
-def _build(
-    layouts: list["Layout"], caches: list["CacheTypes"], targets: list[str], output: Path, system: str | None
-) -> None:
+def _build(weights: _Weights, caches: list["CacheTypes"], targets: list[str], output: Path, system: str | None) -> None:
     from layoutc.runtime.bridge.library import build_library
     from layoutc.runtime.bridge.systems import OLD_GLIBC, OLD_MACOS
 
-    built = build_library(layouts, targets, output, _progress(), system, caches)
+    built = build_library(weights.layouts, targets, output, _progress(), system, caches, weights.formats)
     oldest = {"linux": f"glibc {OLD_GLIBC}", "macos": f"macOS {OLD_MACOS}"}
     needs = f"{oldest[built.system]} or later" if built.old_system else _AS_NEW[built.system]
     say(f"Wrote {output}: {', '.join(targets)} kernels, for {built.architecture} with {needs}.")
@@ -132,10 +137,10 @@ def _build(
         say("warning: a device with an older C library cannot load it: install the [zig] extra, and unset CC", err=True)
 
 
-def _write(layouts: list["Layout"], caches: list["CacheTypes"], targets: list[str], folder: Path) -> None:
+def _write(weights: _Weights, caches: list["CacheTypes"], targets: list[str], folder: Path) -> None:
     from layoutc.runtime.bridge.library import CMAKE_FILE, write_source
 
-    write_source(layouts, targets, folder, _progress(), caches)
+    write_source(weights.layouts, targets, folder, _progress(), caches, weights.formats)
     say(f"Wrote {folder}: {', '.join(targets)} kernels. After add_subdirectory(llama.cpp), add to your CMakeLists.txt:")
     say(f'  include("{folder.absolute() / CMAKE_FILE}")\n  layoutc_bridge(llama)')
 

@@ -11,7 +11,7 @@ from layoutc.errors import LayoutcError, printable
 
 _Line = tuple[bool, str, str]  # fine or not, topic, text
 _ATTENTION_MODES = {
-    "auto": ", for rewritten models. LAYOUTC_ATTENTION=always gives them to plain ones too.",
+    "auto": ", for every model that layoutc runs.",
     "always": ", for every model, as LAYOUTC_ATTENTION is always.",
     "off": " are not used, as LAYOUTC_ATTENTION is off.",
 }
@@ -20,15 +20,16 @@ _ATTENTION_MODES = {
 @click.command("doctor", short_help="Say what is installed, what is missing, and if your llama.cpp will do.")
 @click.argument("program", required=False)
 def command(program: str | None) -> None:
-    """Say what is installed and what is missing, and whether a llama.cpp can run rewritten models.
+    """Say what is installed and what is missing, and whether a program will gain.
 
-    PROGRAM is a llama.cpp program or library; by default, the one on the PATH. The exit status is 1 only if a
-    PROGRAM is named and cannot be used.
+    PROGRAM is a program or library that uses ggml; by default, the llama.cpp on the PATH. The exit status is 1 only if
+    a PROGRAM is named and cannot be used.
 
     \b
     Examples:
       layoutc doctor
       layoutc doctor ~/llama.cpp/build/bin/llama-server
+      layoutc doctor ollama
     """
     from layoutc.runtime.bridge.diagnosis import diagnose
 
@@ -103,7 +104,13 @@ def _compilers() -> Iterator[_Line]:
     from layoutc.runtime.hardware.cpu import host_architecture
     from layoutc.runtime.toolchain import ARCHITECTURES, find_compiler
 
-    needs = [(None, "C compiler", "rewrite and restore work without one, more slowly; run, bench and tune do not.")]
+    needs = [
+        (
+            None,
+            "C compiler",
+            "rewrite and restore work without one, more slowly; run gains nothing, and bench and tune fail.",
+        )
+    ]
     crosses = [
         (architecture, f"for {architecture}", f"Only needed to build for an {architecture} device on this machine.")
         for architecture in ARCHITECTURES

@@ -45,11 +45,11 @@ class LazyGroup(click.Group):
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="layoutc")
 def cli() -> None:
-    """Interleave a GGUF model's weights once, and run it faster in an unmodified llama.cpp.
+    """Run a GGUF model faster, in the llama.cpp or other ggml program that you have.
 
     \b
     Examples:
-      layoutc run --auto -- llama-server -hf ggml-org/gemma-3-1b-it-GGUF:Q4_K_M
+      layoutc run -- llama-server -hf ggml-org/gemma-3-1b-it-GGUF:Q4_K_M
       layoutc compare model.gguf
       layoutc report model.gguf --device rpi5
       layoutc rewrite model.gguf

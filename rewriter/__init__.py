@@ -11,7 +11,7 @@ __all__ = ["Restored", "Rewritten", "Verified", "inspect", "restore", "rewrite",
 
 
 def __getattr__(name: str) -> object:
-    """Imports on demand, so that `run --auto` finds a stored copy without loading numpy."""
+    """Imports on demand, so that `run --auto` opens its store without loading numpy."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "checking" if name in ("Verified", "inspect", "verify") else "operations"

@@ -1,15 +1,18 @@
 #!/usr/bin/env bash
 # Builds the llama.cpp copies that the tests and benchmarks use. Finished steps are skipped.
-#   setup_llama_cpp.sh [native] [aarch64] [conda] [bindings] [asserts] [archs] [musl] [tsan]
-# By default it builds all but the last two.
+#   setup_llama_cpp.sh [native] [aarch64] [conda] [bindings] [asserts] [archs] [plugins] [musl] [tsan] [ollama] [whisper]
+# By default it builds all but the last four.
 # native    the peer: every tool, built for this CPU          -> $cache/native/bin
 # aarch64   the libraries alone, for Armv8.0, to run in qemu  -> $cache/aarch64/bin
 # conda     conda-forge's older build, if it can be had       -> $cache/conda/bin
 # bindings  llama-cpp-python, to use with the native build    -> $cache/bindings
 # asserts   the libraries alone, without NDEBUG               -> $cache/asserts/bin
 # archs     a small random model of each architecture         -> $cache/archs/*.gguf
-# musl      the libraries alone, built by .venv's zig        -> $cache/musl/bin
-# tsan      ggml alone, built by gcc with ThreadSanitizer   -> $cache/tsan/bin
+# plugins   the libraries alone, with CPU and RPC plug-ins    -> $cache/plugins/bin
+# musl      the libraries alone, built by .venv's zig         -> $cache/musl/bin
+# tsan      ggml alone, built by gcc with ThreadSanitizer     -> $cache/tsan/bin
+# ollama    conda-forge's Ollama, if it can be had            -> $cache/ollama/bin
+# whisper   its whisper.cpp, if that can be had               -> $cache/whisper/bin
 # It needs cmake, ninja and clang with its OpenMP runtime; on x86-64, also g++-aarch64-linux-gnu.
 set -euo pipefail
 cache=${LAYOUTC_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/layoutc-dev}
@@ -86,15 +89,30 @@ archs() {
   archs/generate --seed 1 --stdev 0.05 --out archs # about 1 / sqrt(width): larger weights make them chaotic
 }
 
-conda() {
-  local create=(micromamba create -q -y -p "$PWD/conda" -c conda-forge "llama.cpp=$conda_build=cpu*")
-  rm -rf conda
+plugins() {
+  setup native
+  cmake -S llama.cpp -B plugins "${common[@]}" "${libraries_only[@]}" -DGGML_NATIVE=OFF -DGGML_RPC=ON \
+    -DGGML_BACKEND_DL=ON -DGGML_BACKEND_DIR="$PWD/plugins/bin" -DGGML_LLAMAFILE=OFF \
+    -DCMAKE_C_FLAGS_RELEASE="-O1 -DNDEBUG" -DCMAKE_CXX_FLAGS_RELEASE="-O1 -DNDEBUG"
+  cmake --build plugins -j "$(nproc)" --target ggml ggml-cpu ggml-rpc
+  # libllama is the same in both builds, and takes minutes to compile.
+  find native/src/CMakeFiles -name '*.o' -exec "$clangxx" -shared -o plugins/bin/libllama.so -Lplugins/bin \
+    -Wl,-rpath,"$PWD/plugins/bin" -lggml -lggml-base {} +
+}
+
+from_conda_forge() {
+  local create=(micromamba create -q -y -p "$PWD/$1" -c conda-forge "${@:2}")
+  rm -rf "$1"
   if ! "${create[@]}" --dry-run >/dev/null 2>&1; then # no micromamba, or no build for this architecture
-    echo "conda-forge's llama.cpp b$conda_build is not available here; its tests will be skipped" >&2
+    echo "conda-forge's $2 is not available here; its tests will be skipped" >&2
     exit 0
   fi
   "${create[@]}"
 }
+
+conda() { from_conda_forge conda "llama.cpp=$conda_build=cpu*"; }
+ollama() { from_conda_forge ollama "ollama=0.24=cpu*"; }
+whisper() { from_conda_forge whisper whisper.cpp=1.8.3; }
 
 bindings() {
   rm -rf bindings
@@ -110,9 +128,9 @@ setup() {
 }
 
 mkdir -p "$cache" && cd "$cache"
-builds=(native aarch64 conda bindings asserts archs)
+builds=(native aarch64 conda bindings asserts archs plugins)
 [ $# -gt 0 ] || set -- "${builds[@]}"
-builds+=(musl tsan)
+builds+=(musl tsan ollama whisper)
 for build in "$@"; do
   [[ " ${builds[*]} " = *" $build "* ]] || { echo "unknown build '$build': choose from ${builds[*]}" >&2 && exit 2; }
   setup "$build"

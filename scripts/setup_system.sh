@@ -6,7 +6,7 @@ if ! command -v apt-get >/dev/null; then
   exit 0
 fi
 packages() {
-  echo build-essential cmake ninja-build git python3-venv qemu-user libsimde-dev musl-tools
+  echo build-essential cmake ninja-build git python3-venv qemu-user libsimde-dev musl-tools espeak-ng
   echo "clang-$1 llvm-$1 lld-$1 libclang-rt-$1-dev libomp-$1-dev"
   [ "$(uname -m)" = aarch64 ] || echo gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross
 }

@@ -15,7 +15,7 @@ def is_hugging_faces_choice() -> bool:
     return endpoint() == constants.ENDPOINT
 
 
-def token_to_send(typed: str | None) -> str | Literal[False] | None:
+def token_to_send() -> str | Literal[False] | None:
     """A given one goes to any endpoint, as in llama.cpp. None leaves it to huggingface_hub, and False sends none."""
-    given = "".join((typed or os.environ.get("HF_TOKEN", "")).split())
+    given = "".join(os.environ.get("HF_TOKEN", "").split())
     return given or (None if is_hugging_faces_choice() else False)

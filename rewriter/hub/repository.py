@@ -87,10 +87,10 @@ class Repository:
                 fresh.replace(fresh.with_name("main"))
 
 
-def open_repository(name: str, say: Say, token: str | None = None, offline: bool = False) -> Repository:
+def open_repository(name: str, say: Say) -> Repository:
     """llama.cpp's own variables count too, so that both find the same files."""
-    api = HfApi(access.endpoint(), access.token_to_send(token))
-    if offline or constants.HF_HUB_OFFLINE:
+    api = HfApi(access.endpoint(), access.token_to_send())
+    if constants.HF_HUB_OFFLINE:
         if cached := _from_cache(name, say):
             return cached
         raise LayoutcError(f"{name}: {OFFLINE}")

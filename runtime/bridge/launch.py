@@ -1,10 +1,8 @@
 """Puts the bridge into a process. This copy holds no kernels: it has each built when a model first needs it."""
 
 import ctypes
-import errno
 import hashlib
 import os
-import shutil
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -54,7 +52,7 @@ def _kernels_folder(name: str) -> Path:
 
 
 def bridged_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """`base`, changed so that a program started with it can load rewritten files."""
+    """`base`, changed so that a program started with it has the bridge."""
     library, settings = on_demand_bridge()
     environment = {**base, **settings}
 
@@ -72,12 +70,6 @@ def bridged_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
     return environment
 
 
-def require_program(name: str) -> None:
-    """So that a typo costs no waiting."""
-    if not (shutil.which(name) or os.path.exists(name)):
-        raise _cannot_run(name, os.strerror(errno.ENOENT))
-
-
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -85,11 +77,7 @@ def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
         os.execvpe(command[0], list(command), environment)
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is no program's name"
-        raise _cannot_run(command[0], cause) from error
-
-
-def _cannot_run(name: str, cause: str | None) -> LayoutcError:
-    return LayoutcError(f"cannot run '{name}': {cause}. Give the path of a llama.cpp program.")
+        raise LayoutcError(f"cannot run '{command[0]}': {cause}. Give the path of a llama.cpp program.") from error
 
 
 @cache

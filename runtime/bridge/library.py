@@ -16,6 +16,7 @@ from layoutc.compiler.operators.generate import OPERATORS
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
 from layoutc.runtime.bridge import core
+from layoutc.runtime.bridge.choices import WAYS, Choice
 from layoutc.runtime.bridge.systems import tools_for
 from layoutc.runtime.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime.objects import AttentionObject, KernelObject, MatmulObject, OperatorObject
@@ -41,11 +42,12 @@ def build_library(
     progress: Progress | None = None,
     system: str | None = None,
     caches: Iterable[CacheTypes] = (),
+    formats: Iterable[str] = (),
 ) -> Built:
-    """Every layout and cache for every target. By default the library's name says for which system: see `tools_for`."""
+    """Every layout, cache and format of plain weights, for every target. `tools_for` says for which system."""
     architecture = _one_architecture(targets)
     tools = tools_for(system, architecture, out)
-    kernels, registry = _contents(layouts, caches, targets)
+    kernels, registry = _contents(layouts, caches, formats, targets)
     with tempfile.TemporaryDirectory(prefix=".layoutc-", dir=out.parent) as scratch:
         objects = _in_parallel(lambda kernel: kernel.compile(tools.compiler), kernels, progress)
         fresh = Path(scratch, "bridge.dylib" if tools.system == "macos" else "bridge.so")
@@ -60,9 +62,10 @@ def write_source(
     folder: Path,
     progress: Progress | None = None,
     caches: Iterable[CacheTypes] = (),
+    formats: Iterable[str] = (),
 ) -> None:
     """The same as C, with a CMake file that builds those targets that suit the architecture in hand."""
-    kernels, registry = _contents(layouts, caches, targets)
+    kernels, registry = _contents(layouts, caches, formats, targets)
     texts = _in_parallel(lambda kernel: kernel.source(), kernels, progress)
     (folder / "kernels").mkdir(parents=True, exist_ok=True)
     for name, path in core.core_files().items():
@@ -83,17 +86,20 @@ def write_source(
 
 
 def _contents(
-    layouts: Iterable[Layout], caches: Iterable[CacheTypes], targets: Sequence[str]
+    layouts: Iterable[Layout], caches: Iterable[CacheTypes], formats: Iterable[str], targets: Sequence[str]
 ) -> tuple[list[KernelObject], str]:
     """With the registry that lists them."""
-    distinct = {digest(layout): layout for layout in layouts}
+    distinct, names = {digest(layout): layout for layout in layouts}, dict.fromkeys(targets)
+    choices = [Choice(*each) for each in product(WAYS, dict.fromkeys(formats), filter(core.serves_plain, names))]
     float_targets = dict.fromkeys(each.name for target in targets for each in target_named(target).float_targets)
     kernels: list[KernelObject] = [
-        *(MatmulObject(layout, target) for target in dict.fromkeys(targets) for layout in distinct.values()),
+        *(MatmulObject(layout, target) for target in names for layout in distinct.values()),
+        *(choice.kernel for choice in choices),
         *(AttentionObject(*pair) for pair in product(dict.fromkeys(caches), float_targets)),
         *(OperatorObject(*pair) for pair in product(OPERATORS, float_targets)),
     ]
-    return kernels, core.registry_text(targets, kernels)
+    kernels = list({kernel.symbol: kernel for kernel in kernels}.values())
+    return kernels, core.registry_text(targets, kernels, choices)
 
 
 def _in_parallel(

@@ -13,6 +13,8 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.language import parse_standalone
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
+from layoutc.runtime.bridge import core
+from layoutc.runtime.bridge.choices import WAYS, Choice
 from layoutc.runtime.building import C_FLAGS
 from layoutc.runtime.cache import cache_folders, scratch_dir
 from layoutc.runtime.objects import AttentionObject, KernelObject, MatmulObject, OperatorObject
@@ -29,13 +31,22 @@ def _layout_with(wanted: str, text: bytes) -> Layout:
     raise LayoutcError("a layout in the model does not match its digest, so the file is damaged.")
 
 
-def _build(kernel: KernelObject, library: Path) -> None:
+def _entry_text(kernel: KernelObject, choice: Choice | None) -> str:
+    lines = [
+        '#include "registry/registry.h"',
+        f"extern const struct {kernel.c_type} {kernel.symbol};",
+        choice.definition() if choice else "",
+        f"const void *const layoutc_kernel_entry = &{(choice or kernel).symbol};",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _build(kernel: KernelObject, choice: Choice | None, library: Path) -> None:
     compiler = find_compiler()
     with scratch_dir() as scratch:
         entry, fresh = Path(scratch, "entry.c"), Path(scratch, library.name)
-        declaration = f"extern const struct anything {kernel.symbol};"
-        entry.write_text(f"{declaration}\nconst void *const layoutc_kernel_entry = &{kernel.symbol};\n")
-        compiler.run([*C_FLAGS, "-shared", entry, kernel.compile(compiler), "-o", fresh])
+        entry.write_text(_entry_text(kernel, choice))
+        compiler.run([*C_FLAGS, *core.include_flags(), "-shared", entry, kernel.compile(compiler), "-o", fresh])
         code = fresh.read_bytes()
     code += xxh3_128_hexdigest(code).encode()  # loaders ignore it; c/registry/on_demand.c checks it
     folders, places = cache_folders(), {library.parent}
@@ -57,10 +68,11 @@ def _kernel(kind: str, key: str, target: str, fast: bool) -> KernelObject:
 
 def main(library: str, kind: str, key: str, target: str, *options: str) -> int:
     try:
-        kernel = _kernel(kind, key, target, "--fast" in options)
+        choice = Choice(kind, key, target, "--fast" in options) if kind in WAYS else None
+        kernel = choice.kernel if choice else _kernel(kind, key, target, "--fast" in options)
         _say(f"compiling {kernel}, once")
-        _build(kernel, Path(library))
-        for warning in kernel.warnings():
+        _build(kernel, choice, Path(library))
+        for warning in () if choice else kernel.warnings():  # the user chose no layout, so has none to mend
             _say(f"warning: {warning}")
     except (LayoutcError, OSError) as error:
         _say(error)

@@ -39,6 +39,17 @@ def reason_to_stay_plain(source: "Layout", target: str) -> str | None:
     return reason
 
 
+def fewest_mapped_tokens(source: "Layout", target: str) -> int:
+    """For fewer, llama.cpp's own kernel may be faster than ours for weights that stay in their source order."""
+    by_tokens = _by_name()["mapped"][target].items()
+    return next((int(tokens) for tokens, names in by_tokens if source.format.name in names), 1)
+
+
+def pays_at_load(source: "Layout", target: str) -> bool:
+    """Whether to interleave plain weights, which must be no slower for it in any phase."""
+    return "loses" not in _choice(source, target)
+
+
 def default_layouts(target: str) -> tuple["Layout", ...]:
     from layoutc.compiler.language.builtin import source_layouts
 

@@ -4,6 +4,11 @@
    DRIVER_SEQUENCES  how many run side by side (1)   DRIVER_NO_REPACK  turns llama.cpp's repacking off
    DRIVER_FLASH      1 or 0, for flash attention     DRIVER_SAVE       saves the model instead
    DRIVER_CACHE      the KV cache's type id          DRIVER_LORA       applies that adapter
+   DRIVER_READ       maps no file                    DRIVER_SAVE_AFTER saves the model there at the end
+   DRIVER_BACKEND    loads that plug-in              DRIVER_RPC        uses that server
+   DRIVER_LAYERS     how many are offloaded (all)    DRIVER_ON_CPU     keeps the tensors that match on the CPU
+   DRIVER_PEAK       prints /proc/self/status        DRIVER_MAPS       prints /proc/self/maps
+   DRIVER_LOCK       locks the mapped file in memory
    DRIVER_TRACE      prints each node's op, and the weights that it reads
    DRIVER_REJECT     ends the step of 4 in that token, and then removes it, as one does a rejected draft
    DRIVER_CONTEXT    only makes a context of that length for each sequence, as llama.cpp's programs do */
@@ -15,8 +20,32 @@
 
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
+static void add_devices(void) {
+    if (getenv("DRIVER_BACKEND")) ggml_backend_load(getenv("DRIVER_BACKEND"));
+    if (!getenv("DRIVER_RPC")) return;
+    ggml_backend_reg_t (*connect)(const char *) =
+        ggml_backend_reg_get_proc_address(ggml_backend_reg_by_name("RPC"), "ggml_backend_rpc_add_server");
+    ggml_backend_register(connect(getenv("DRIVER_RPC")));
+}
+
+static void print_file(const char *path) {
+    FILE *file = fopen(path, "r");
+    for (int byte; (byte = getc(file)) != EOF;) putchar(byte);
+}
+
 static struct llama_model *load(const char *path) {
+    add_devices();
+    static struct llama_model_tensor_buft_override on_cpu[2];
     struct llama_model_params params = llama_model_default_params();
+    if (getenv("DRIVER_ON_CPU")) {
+        on_cpu[0] = (struct llama_model_tensor_buft_override){getenv("DRIVER_ON_CPU"), ggml_backend_cpu_buffer_type()};
+        params.tensor_buft_overrides = on_cpu;
+    }
+    params.n_gpu_layers = setting("DRIVER_LAYERS", params.n_gpu_layers);
+#ifdef HAS_LOAD_MODE
+    if (getenv("DRIVER_READ")) params.load_mode = LLAMA_LOAD_MODE_NONE;
+    if (getenv("DRIVER_LOCK")) params.load_mode = LLAMA_LOAD_MODE_MMAP_MLOCK;
+#endif
     params.use_extra_bufts = !getenv("DRIVER_NO_REPACK");
     if (getenv("DRIVER_FILE")) return llama_model_load_from_file_ptr(fopen(path, "rb"), params);
     return llama_model_load_from_file(path, params);
@@ -85,5 +114,8 @@ int main(int argc, char **argv) {
         if (rejects) llama_memory_seq_rm(llama_get_memory(context), -1, --position + steps[step], -1);
         for (int i = 0; i < batch.n_tokens; i++) fwrite(llama_get_logits_ith(context, i), 4, vocabulary, out);
     }
+    if (getenv("DRIVER_SAVE_AFTER")) llama_model_save_to_file(model, getenv("DRIVER_SAVE_AFTER"));
+    if (getenv("DRIVER_PEAK")) print_file("/proc/self/status");
+    if (getenv("DRIVER_MAPS")) print_file("/proc/self/maps");
     return fclose(out) != 0;
 }

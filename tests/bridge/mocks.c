@@ -53,7 +53,36 @@ void *ggml_flash_attn_ext(void *ctx, void *q, void *k, void *v, void *mask, floa
     return real(ctx, q, k, v, mask, scale == 2 ? 0.5f : scale, bias, cap);
 }
 #elif defined(NUMA)
+#include <fcntl.h>
+#include <stdio.h>
 _Bool ggml_is_numa(void) { return 1; }
+int posix_fadvise(int file, off_t offset, off_t size, int advice) {
+    if (advice == POSIX_FADV_DONTNEED) fputs("mock: evicted\n", stderr);
+    return 0;
+}
+#elif defined(LITTLE_MEMORY)
+#include <stdio.h>
+FILE *fopen(const char *path, const char *mode) {
+    static char text[] = "MemTotal: 9000000 kB\nMemAvailable: 100 kB\n";
+    if (!strcmp(path, "/proc/meminfo")) return fmemopen(text, sizeof text - 1, "r");
+    return ((__typeof__(fopen) *)dlsym(RTLD_NEXT, "fopen"))(path, mode);
+}
+#elif defined(FULL_DISK)
+#include <sys/statvfs.h>
+int statvfs(const char *path, struct statvfs *status) {
+    *status = (struct statvfs){.f_frsize = 4096, .f_bavail = 1};
+    return 0;
+}
+#elif defined(FROZEN_STAMPS) /* as in two images that were built with fixed times */
+#include <sys/stat.h>
+int stat(const char *path, struct stat *status) {
+    int failed = ((__typeof__(stat) *)dlsym(RTLD_NEXT, "stat"))(path, status);
+    if (strstr(path, ".gguf")) status->st_ctim = status->st_mtim, status->st_ino = 1;
+    return failed;
+}
+#elif defined(NO_LOCKS)
+#include <errno.h>
+int flock(int file, int operation) { return errno = ENOLCK, -1; }
 #elif defined(LARGER_TENSOR)
 size_t ggml_tensor_overhead(void) { return 384; }
 #elif defined(MOVED_FIELD)

@@ -95,7 +95,7 @@ def test_the_command_holds_the_models_named_and_on_request_the_defaults(tmp_path
     cli("bridge", models["named"], "--all", "--target", "portable", "-o", "lib.so")
 
     bare = {"bridged": False, "env": {"LD_PRELOAD": tmp_path / "lib.so", "PATH": ""}}
-    expected, _ = logits(tmp_path, driver(), sample.plain)
+    expected, _ = logits(tmp_path, driver(), sample.plain, bridged=False)
     for name in ("default", "named"):
         assert_close(logits(tmp_path, driver(), models[name], **bare)[0], expected)
     result = run(driver(), models["other"], tmp_path / "out", ok=False, **bare)

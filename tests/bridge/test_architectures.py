@@ -1,4 +1,4 @@
-"""Every architecture that llama.cpp can make a random model of, rewritten, against stock.
+"""Every architecture that llama.cpp can make a random model of, rewritten and plain, against stock.
 
 A fixed sample runs with the other tests, and scripts/sweep.sh runs them all.
 """
@@ -15,7 +15,18 @@ from layoutc import rewriter
 from layoutc.rewriter.model import open_model
 from layoutc.rewriter.roles import Role, role_of
 from tests.support import llama
-from tests.support.bridge import assert_says, driver, logits, run, said, token_errors, write_adapter
+from tests.support.bridge import (
+    assert_says,
+    driver,
+    logits,
+    mock_gpu,
+    needs_vectors,
+    run,
+    said,
+    token_errors,
+    way_of,
+    write_adapter,
+)
 from tests.support.rewriting import patch, stored_bytes
 
 pytestmark = pytest.mark.llama
@@ -89,9 +100,23 @@ def test_the_graph_and_the_logits_are_stock_llama_cpps(tmp_path, model, setting)
     assert agree(ours, theirs, unquantised, env)
 
 
+@needs_vectors
+@pytest.mark.parametrize("case", ["interleaved", "read into memory", "mapped", "beside a GPU"])
+def test_so_are_those_of_the_plain_file(tmp_path, model, case):
+    env = USUAL | {"DRIVER_NO_REPACK": 1} if case in ("mapped", "beside a GPU") else USUAL
+    if case == "beside a GPU":  # which takes the prompt, and leaves the other steps to the CPU
+        env = env | {"DRIVER_BACKEND": mock_gpu(), "DRIVER_LAYERS": 0, "DRIVER_SEQUENCES": 2, "DRIVER_PROMPT": 40}
+    env = env | {"DRIVER_READ": 1} if case == "read into memory" else env
+    theirs, stock = logits(tmp_path, driver(), model.plain, env=env, bridged=False)
+    ours, result = logits(tmp_path, driver(), model.plain, env=env)
+    assert ("mapped" if "DRIVER_NO_REPACK" in env else "interleaved") in way_of(result)
+    assert result.stdout.splitlines() == stock.stdout.splitlines()
+    assert agree(ours, theirs, logits(tmp_path, driver(), model.floats, env=env, bridged=False)[0], env)
+
+
 def test_our_attention_gives_the_logits_of_llama_cpps_without_flash_attention(tmp_path, model):
     theirs, _ = logits(tmp_path, driver(), model.floats, env=USUAL | {"DRIVER_FLASH": 0}, bridged=False)
-    env = USUAL | {"DRIVER_FLASH": 1, "LAYOUTC_ATTENTION": "always", "LAYOUTC_VERBOSE": 1}
+    env = USUAL | {"DRIVER_FLASH": 1, "LAYOUTC_ATTENTION": "always", "LAYOUTC_VERBOSE": 1, "LAYOUTC_PLAIN": "off"}
     ours, result = logits(tmp_path, driver(), model.floats, env=env)
     assert np.linalg.norm(ours - theirs) < 0.002 * np.linalg.norm(theirs)
     assert [line.split()[1] for line in said(result)] == ["using"] * ("FLASH_ATTN_EXT" in result.stdout)
@@ -110,7 +135,9 @@ def test_nearly_all_architectures_get_our_attention(tmp_path):
 
 @pytest.mark.parametrize("model", SAMPLE[:1], indirect=True)
 def test_any_one_wrong_tensor_would_be_noticed(tmp_path, model):
-    theirs, unquantised = (logits(tmp_path, driver(), path, env=USUAL)[0] for path in (model.plain, model.floats))
+    theirs, unquantised = (
+        logits(tmp_path, driver(), path, env=USUAL, bridged=False)[0] for path in (model.plain, model.floats)
+    )
     (shard,), stored = open_model(model.rewritten).shards, stored_bytes(model.rewritten)
     for record, tensor in zip(shard.header.records, shard.tensors, strict=True):
         if tensor.layout:

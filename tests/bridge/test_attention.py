@@ -11,7 +11,7 @@ from layoutc import rewriter
 from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.hardware.cpu import runnable_float_targets
 from tests.support import llama
-from tests.support.bridge import assert_close, assert_says, driver, logits, mock, run, said
+from tests.support.bridge import assert_close, assert_says, driver, logits, mock, needs_vectors, run, said
 from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, write_gguf
 
@@ -58,7 +58,7 @@ def test_an_observer_sees_the_stock_node_with_our_result(build):
         (("usual", "a new parameter"), ALWAYS, "a parameter that is new"),
         (("usual", "a new input"), ALWAYS, "an input that is new"),
         (("usual", "small heads"), ALWAYS, "fewer than 32"),
-        (("usual",), {}, "a plain model"),
+        (("usual",), {"LAYOUTC_PLAIN": "off"}, "a plain model"),
         (("usual",), {"LAYOUTC_ATTENTION": "off"}, "is off"),
     ],
 )
@@ -104,11 +104,17 @@ def test_a_forced_target_holds_for_attention_too():
     [("rewritten", "", True), ("rewritten", "off", False), ("plain", "auto", False), ("plain", "always", True)],
 )
 def test_which_models_get_it(tmp_path, build, sample, file, mode, used):
-    ours, result = logits(tmp_path, driver(build), getattr(sample, file), env={"LAYOUTC_ATTENTION": mode})
+    env = {"LAYOUTC_ATTENTION": mode, "LAYOUTC_PLAIN": "off"}
+    ours, result = logits(tmp_path, driver(build), getattr(sample, file), env=env)
     stock, _ = logits(tmp_path, driver(build), sample.plain, bridged=False)
     assert attends(result) == used
     assert_close(ours, stock)
     assert np.array_equal(ours, stock) == (file == "plain" and not used)
+
+
+@needs_vectors
+def test_a_plain_model_that_we_run_gets_it(tmp_path, build, sample):
+    assert attends(logits(tmp_path, driver(build), sample.plain)[1])
 
 
 def write_overflowing_model(path):

@@ -34,4 +34,5 @@ def test_the_server_answers(tmp_path, build, rewritten, flags):
 
 def test_it_diverges_no_more_than_llama_cpps_two_paths(tmp_path, plain, rewritten):
     divergence = Divergence(tmp_path, "native", plain, 24)
-    assert divergence(rewritten) <= KL_MARGIN * divergence(plain, bridged=False)
+    ours = divergence(rewritten), divergence(plain), divergence(plain, "--no-repack")
+    assert max(ours) <= KL_MARGIN * divergence(plain, bridged=False)

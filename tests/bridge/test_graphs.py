@@ -17,7 +17,7 @@ from layoutc.runtime.hardware.cpu import host_target, runnable_targets
 from layoutc.runtime.toolchain import find_program
 from tests.bridge.scenarios import DENSE, EXPERTS, FEW_BITS, TENSORS
 from tests.support import llama
-from tests.support.bridge import assert_says, mock, run, said
+from tests.support.bridge import assert_says, mock, needs_vectors, run, said, way_of
 from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, write_gguf
 from tests.support.harness import compiler_named
@@ -48,6 +48,7 @@ def files(tmp_path_factory):
 def scenario(files, tmp_path):
     def play(name, *args, build="native", files=files, file="host", module="scenarios", env=None, cpu=None, **options):
         env = {"LD_PRELOAD": bridged_environment()["LD_PRELOAD"], "PYTHONPATH": ROOT, **(env or {})}
+        env["LAYOUTC_PLAIN"] = "auto" if file == "plain" else "off"  # otherwise the plain file is the oracle
         env["LD_PRELOAD"] += f":{cpu or llama.library_dir(build) / 'libggml-cpu.so'}"
         env |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": 1}  # many threads may share two cores
         command = [sys.executable, "-m", f"tests.bridge.{module}", name, files["plain"], files[file], *args]
@@ -80,6 +81,21 @@ def scenario(files, tmp_path):
 def test_right_answers(scenario, build, name):
     (line,) = said(scenario(name, build=build))
     assert line.startswith(f"layoutc: using {host_target()} kernels for ")
+
+
+@needs_vectors
+@pytest.mark.parametrize(
+    "name",
+    ["leftover_batches", "last_rows", "batched_and_strided_activations", "stacked_weights"],
+)
+def test_right_answers_on_bytes_left_alone(scenario, name):
+    assert way_of(scenario(name, file="plain")) == "mapped"
+
+
+@needs_vectors
+@pytest.mark.parametrize("name", ["read", "looked_up", "viewed", "aliased", "written", "written_in_a_graph"])
+def test_other_users_of_an_interleaved_plain_tensor_meet_its_own_bytes(scenario, name):
+    assert "interleaved" in way_of(scenario(name, file="plain", module="plain_scenarios"))
 
 
 def test_codebooks_and_ternary_weights_give_the_sums_of_ggmls_own_decoding(scenario, tmp_path):

@@ -21,12 +21,21 @@ from layoutc.runtime.cache import package_version
 from layoutc.runtime.hardware.cpu import host_architecture, host_target
 from layoutc.runtime.toolchain import find_compiler
 from tests.support import llama
-from tests.support.bridge import assert_close, assert_says, driver, logits, mock, mock_library, run, said
+from tests.support.bridge import (
+    LAYOUTC_RUN,
+    assert_close,
+    assert_says,
+    driver,
+    logits,
+    mock,
+    mock_library,
+    run,
+    said,
+    way_of,
+)
 from tests.support.folders import INSTALLED
 from tests.support.harness import compile_c, llvm
 from tests.support.rewriting import layout_file
-
-LAYOUTC_RUN = (sys.executable, "-m", "layoutc", "run", "--")
 
 
 def test_run_becomes_the_command(cli):
@@ -35,10 +44,10 @@ def test_run_becomes_the_command(cli):
     cli("run", "sh", "-c", "kill -PIPE $$", status=-signal.SIGPIPE)
 
 
-def test_run_needs_a_command_and_a_compiler(cli):
+def test_run_needs_a_command_but_no_compiler(cli):
     cli("run", status=2)
     assert "cannot run 'no-such-program'" in cli("run", "--", "no-such-program", status=1).stderr
-    assert "CC" in cli("run", "--", "true", env={"CC": "false"}, status=1).stderr
+    assert "CC" in cli("run", "--", "true", env={"CC": "false"}).stderr
 
 
 def test_run_keeps_other_preloads_and_nests(cli):
@@ -69,7 +78,7 @@ def test_the_bridges_files_and_folders_call_each_other_in_no_circle():
     callees = {file: {homes[each] for each in symbols(file, "undefined") if each in homes} for file in objects}
     order = list(TopologicalSorter(callees).static_order())
     assert order.index("parallel/scheduler.c") < order.index("operators/experts.c") < order.index("graph/plan.c")
-    layers = ["base", "ggml", "parallel", "autotuner", "model", "registry", "operators", "graph", "entry"]
+    layers = ["base", "ggml", "parallel", "autotuner", "model", "registry", "plain", "operators", "graph", "entry"]
     height = {file: layers.index(file.partition("/")[0]) for file in objects}
     assert not [(file, callee) for file in objects for callee in callees[file] if height[callee] > height[file]]
 
@@ -83,7 +92,7 @@ def test_only_the_first_use_compiles_and_only_what_the_model_needs(tmp_path, sam
     (first, cold), (second, warm) = (
         logits(tmp_path, *LAYOUTC_RUN, driver(), model, bridged=False, env=env) for _ in range(2)
     )
-    assert_close(first, logits(tmp_path, driver(), sample.plain)[0])
+    assert_close(first, logits(tmp_path, driver(), sample.plain, bridged=False)[0])
     assert (first == second).all()
     assert cold.stderr.count("layoutc: compiling") == 3 and "layoutc: compiling" not in warm.stderr
     kernels, attention = said(warm)
@@ -183,7 +192,7 @@ def test_a_cache_on_a_noexec_mount_gives_way_or_is_named(tmp_path, cli, temporar
     (tmp_path / "mounted").mkdir()
     env = {"LAYOUTC_CACHE": tmp_path / "mounted/cache", "TMPDIR": tmp_path / ("mounted" if temporary_too else "")}
     env |= mock("NOEXEC", bridged=False)
-    result = cli("run", "--", "printenv", "LAYOUTC_KERNELS", env=env, status=int(temporary_too))
+    result = cli("run", "--", "printenv", "LAYOUTC_KERNELS", env=env, status=int(temporary_too))  # printenv finds none
     if temporary_too:
         assert "mounted noexec" in result.stderr and "LAYOUTC_CACHE" in result.stderr
     else:
@@ -214,17 +223,19 @@ import sys, layoutc.runtime
 layoutc.runtime.preload()
 layoutc.runtime.preload()
 from llama_cpp import Llama
-model = Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=False)
+model = Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=True)
 print(model("The capital of France is", max_tokens=4, temperature=0)["choices"][0]["text"])
 """
 
 
 @pytest.mark.llama
 @pytest.mark.models
+@pytest.mark.parametrize("file", ["plain", "rewritten"])
 @pytest.mark.parametrize("bridged", [False, True], ids=["the call alone", "under layoutc run too"])
-def test_llama_cpp_python(smollm2, bridged):
+def test_llama_cpp_python(smollm2, bridged, file):
     """It opens its libraries with RTLD_LOCAL."""
-    assert "Paris" in python(COMPLETE, smollm2.rewritten, bridged=bridged).stdout
+    result = python(COMPLETE, getattr(smollm2, file), bridged=bridged)
+    assert "Paris" in result.stdout and (way_of(result) == "interleaved" or host_target() == "portable")
 
 
 @pytest.mark.llama
@@ -244,7 +255,7 @@ def test_two_copies_of_ggml_are_refused(tmp_path, sample):
 @pytest.mark.llama
 def test_doctor_accepts_a_shared_build(build):
     first, attention, *more = diagnose(llama.program("llama-server", build))
-    assert first.ok and "can run rewritten models" in first.text
+    assert first.ok and "will gain on plain and rewritten models" in first.text
     assert attention.ok and "can compute its attention" in attention.text
     has_gpu = any(llama.library_dir(build).glob("libggml-vulkan*"))
     assert ["-dev none" in finding.text for finding in more] == [True] * has_gpu

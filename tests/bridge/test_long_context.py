@@ -23,5 +23,5 @@ def divergence(plain, tmp_path_factory):
 def test_our_attention_diverges_no_more_than_llama_cpps_own(tmp_path, plain, divergence, cache):
     options = ("-fa", "on", "-ctk", cache, "-ctv", cache)
     theirs = divergence(plain, *options, bridged=False)
-    assert divergence(plain, *options, LAYOUTC_ATTENTION="always") <= KL_MARGIN * theirs
+    assert divergence(plain, *options, LAYOUTC_ATTENTION="always", LAYOUTC_PLAIN="off") <= KL_MARGIN * theirs
     assert divergence(rewriter.rewrite(plain, tmp_path / "rewritten.gguf").paths[0], *options) <= KL_MARGIN * theirs

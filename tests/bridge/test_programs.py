@@ -17,6 +17,8 @@ from tests.support.programs import KL_MARGIN, ONE_THREAD, TEXT, Divergence, serv
 
 pytestmark = pytest.mark.llama
 
+STOCK_IF_PLAIN = {"LAYOUTC_PLAIN": "off"}
+
 
 def complete(build, model, *options, prompt="The capital of France is", **more):
     program = llama.program("llama-completion", build)
@@ -115,7 +117,7 @@ def test_speculation_mixes_plain_and_rewritten(tmp_path, build, smollm2, order):
 def test_embeddings(tmp_path, build, sample):
     vectors = []
     for model in sample:
-        with server(tmp_path, build, "-m", model, "--embeddings", "--pooling", "mean") as request:
+        with server(tmp_path, build, "-m", model, "--embeddings", "--pooling", "mean", env=STOCK_IF_PLAIN) as request:
             vectors.append(request("/v1/embeddings", {"input": "a row of the tile"})["data"][0]["embedding"])
     assert np.dot(*vectors) > 0.999
 
@@ -142,7 +144,7 @@ def test_logits(request, tmp_path, build, model, variable):
 
 @pytest.mark.models
 def test_lora(tmp_path, build, moe):
-    adapted = {"DRIVER_LORA": write_adapter(tmp_path / "adapter.gguf", moe.rewritten)}
+    adapted = {"DRIVER_LORA": write_adapter(tmp_path / "adapter.gguf", moe.rewritten)} | STOCK_IF_PLAIN
     ours, theirs = (logits(tmp_path, driver(build), model, env=adapted)[0] for model in moe[::-1])
     assert_close(ours, theirs)
     with pytest.raises(AssertionError):
@@ -151,8 +153,8 @@ def test_lora(tmp_path, build, moe):
 
 def test_the_first_releases_file_runs(tmp_path, build):
     write_sample(tmp_path / "plain.gguf", layers=1)
-    ours, theirs = (logits(tmp_path, driver(build), model)[0] for model in (RELEASE_FILE, tmp_path / "plain.gguf"))
-    assert_close(ours, theirs)
+    theirs, _ = logits(tmp_path, driver(build), tmp_path / "plain.gguf", bridged=False)
+    assert_close(logits(tmp_path, driver(build), RELEASE_FILE)[0], theirs)
 
 
 @pytest.mark.models
@@ -168,13 +170,6 @@ def test_shard_sets_run_whole_or_half_rewritten(tmp_path, build, moe):
         half, result = logits(tmp_path, driver(build), shards[0])
         assert_close(half, whole)
         assert_says(result, "using")
-
-
-@pytest.mark.models
-def test_plain_models_are_untouched(tmp_path, build, moe):
-    with_bridge, result = logits(tmp_path, driver(build), moe.plain)
-    assert (with_bridge == logits(tmp_path, driver(build), moe.plain, bridged=False)[0]).all()
-    assert result.stderr.count("layoutc: ") == 1 and "is plain, so its weights gain nothing" in result.stderr
 
 
 def test_stock_llama_cpp_refuses_the_file(tmp_path, build, sample):
@@ -212,16 +207,17 @@ def test_tools_that_would_write_garbage_stop(tmp_path, build, moe, tool):
 
 @pytest.mark.models
 def test_imatrix_collects_the_same_statistics(tmp_path, build, moe):
-    def collect(model):
+    def collect(model, bridged):
         out = tmp_path / f"{model.stem}.imatrix.gguf"
         options = ("-f", TEXT, "-c", "128", "--chunks", "4", "-o", out, *ONE_THREAD)
-        run(llama.program("llama-imatrix", build), "-m", model, *options)
+        run(llama.program("llama-imatrix", build), "-m", model, *options, bridged=bridged)
         return {tensor.name: tensor.data for tensor in GGUFReader(out).tensors if not tensor.name.endswith(".stats")}
 
-    theirs, ours = map(collect, moe)
-    assert ours.keys() == theirs.keys() >= {"blk.0.attn_q.weight.in_sum2", "blk.1.ffn_down_exps.weight.counts"}
-    for name, expected in theirs.items():
-        assert np.linalg.norm(ours[name] - expected) < 0.05 * np.linalg.norm(expected), name
+    theirs = collect(moe.plain, False)
+    for ours in (collect(model, True) for model in moe):
+        assert ours.keys() == theirs.keys() >= {"blk.0.attn_q.weight.in_sum2", "blk.1.ffn_down_exps.weight.counts"}
+        for name, expected in theirs.items():
+            assert np.linalg.norm(ours[name] - expected) < 0.05 * np.linalg.norm(expected), name
 
 
 @pytest.mark.models

@@ -117,10 +117,12 @@ def test_doctor_fails_for_a_program_that_is_not_llama_cpp(cli):
 
 
 @pytest.mark.parametrize(
-    ("mode", "mark", "words"), [("", "ok", "for rewritten models"), ("off", "no", "not used"), ("1", "no", "set it to")]
+    ("mode", "mark", "words"), [("", "ok", "for every model"), ("off", "no", "not used"), ("1", "no", "set it to")]
 )
 def test_doctor_knows_the_mode_of_attention(cli, mode, mark, words):
     (line,) = (
-        line for line in cli("doctor", env={"LAYOUTC_ATTENTION": mode}).stdout.splitlines() if "_ATTENTION" in line
+        line
+        for line in cli("doctor", env={"LAYOUTC_ATTENTION": mode}).stdout.splitlines()
+        if line[4:].startswith("attention")
     )
     assert line.startswith(f"{mark}  attention") and words in line

@@ -4,14 +4,17 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from gguf import GGUFValueType as Kind
 
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.bridge import core
 from layoutc.runtime.bridge.launch import bridged_environment
+from layoutc.runtime.hardware.cpu import host_target
 from layoutc.runtime.toolchain import Compiler, find_compiler
 from tests.support import llama
 from tests.support.folders import ROOT
@@ -21,6 +24,9 @@ from tests.support.rewriting import stored_bytes
 
 HERE = ROOT / "tests/bridge"
 RELEASE_FILE = ROOT / "tests/data/sample-0.1.0.layoutc.gguf"
+LAYOUTC_RUN = (sys.executable, "-m", "layoutc", "run", "--")
+
+needs_vectors = pytest.mark.skipif(host_target() == "portable", reason="plain models are left to ggml on this CPU")
 
 
 def run(*command, bridged=True, ok=True, env=None, **options):
@@ -44,20 +50,26 @@ def run(*command, bridged=True, ok=True, env=None, **options):
 def said(result):
     """The bridge's lines, without those that come only while it fills its cache, or say what share gains."""
     lines = [line[line.index("layoutc: ") :] for line in result.stderr.splitlines() if "layoutc: " in line]
-    return [
-        line for line in lines if not re.match(r"layoutc: (compiling|warning|[\d.]+% of the|.* is plain, so)", line)
-    ]
+    return [line for line in lines if not re.match(r"layoutc: (compiling|warning|[\d.]+% of the)", line)]
+
+
+def way_of(result):
+    """Whether the matmuls that were announced read interleaved weights, mapped ones, or both."""
+    lists = re.findall(rf"layoutc: using {host_target()} kernels for (.*)", result.stderr)
+    names = (name for each in lists for name in each.split(", "))
+    return " and ".join(sorted({"interleaved" if re.search(r"_r\d+c\d+$", name) else "mapped" for name in names}))
 
 
 def assert_says(result, *words):
     assert any(all(word in line for word in words) for line in said(result)), result.stderr[-3000:]
 
 
-def driver(build="native", compiler=None):
+def driver(build="native", compiler=None, shared=False):
     """tests/bridge/driver.c, linked with that build's libraries."""
     folder = llama.library_dir(build)
     includes = [f"-I{each}" for each in llama.include_dirs(build)]
-    flags = [*includes, f"-L{folder}", f"-Wl,-rpath,{folder}", "-Wl,--allow-shlib-undefined", "-lllama", "-lggml-base"]
+    flags = [*includes, f"-L{folder}", f"-Wl,-rpath,{folder}", "-Wl,--allow-shlib-undefined", "-lllama", "-lggml"]
+    flags += ["-lggml-base", *["-shared", "-fPIC"] * shared, *["-DHAS_LOAD_MODE"] * (build != "conda")]
     return compile_c((HERE / "driver.c").read_text(), compiler or find_compiler(), flags, ".driver")
 
 
@@ -144,6 +156,12 @@ def build_simulated_cpu(path):
 def mock_library(name, *flags):
     """One of the pretences in tests/bridge/mocks.c."""
     return compile_c((HERE / "mocks.c").read_text(), find_compiler(), ["-shared", "-fPIC", f"-D{name}", *flags], ".so")
+
+
+def mock_gpu():
+    flags = ["-shared", "-fPIC", *(f"-I{llama.SOURCE}/ggml/{each}" for each in ("include", "src"))]
+    flags.append(f'-DCPU_LIBRARY="{llama.library_dir() / "libggml-cpu.so"}"')
+    return compile_c((HERE / "mock_gpu.c").read_text(), find_compiler(), flags, ".so")
 
 
 def mock(name, bridged=True):

@@ -1,5 +1,6 @@
 """Finds the llama.cpp builds and the real models that scripts/ keeps in $LAYOUTC_DEV_CACHE."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,17 +16,22 @@ BUILDS = ("native", "conda")  # f5e6915 and b9222, both for this host
 
 
 def build_dir(build):
-    """CI must have built all but `conda`. conda-forge has no build for some hosts."""
+    """conda-forge has no builds for some hosts, and the others must be there."""
     require("llama")
     folder = DEV_CACHE / build
     if not (folder / "ready").exists():
-        stop = pytest.skip if build == "conda" else pytest.fail
+        stop = pytest.skip if build in ("conda", "ollama", "whisper") else pytest.fail
         stop(f"the {build} build of llama.cpp is missing: run scripts/setup_llama_cpp.sh {build}")
     return folder
 
 
 def program(name, build="native"):
     return build_dir(build) / "bin" / name
+
+
+def compiler():
+    """The clang++ that built it."""
+    return re.search(r"CMAKE_CXX_COMPILER:\w+=(.*)", (build_dir("native") / "CMakeCache.txt").read_text())[1]
 
 
 def library_dir(build="native"):

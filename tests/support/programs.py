@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import os
 import re
+import signal
 import socket
 import subprocess
 import time
@@ -34,11 +36,14 @@ class Divergence:
         return float(mean[1])
 
 
-@contextmanager
-def server(folder, build, *options, prefix=(), env=None):
-    """Gives a function that posts to it."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+@contextmanager
+def listening(command, env, folder, port, health):
+    """Starts a server, waits until that path answers, and gives a function that posts to it."""
 
     def request(path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
@@ -48,20 +53,25 @@ def server(folder, build, *options, prefix=(), env=None):
         finally:
             connection.close()
 
-    command = [llama.program("llama-server", build), "--host", "127.0.0.1", "--port", port, "--no-webui"]
-    command = [*prefix, *command, *["--offline"] * ("-hf" not in options), "-c", "1024", *ONE_THREAD, *options]
-    environment = bridged_environment() | {name: str(value) for name, value in (env or {}).items()}
-    log = folder / "server.log"
+    log, environment = folder / "server.log", {name: str(value) for name, value in env.items()}
     with log.open("w") as out:
-        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=out, stderr=out)
+        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=out, stderr=out, process_group=0)
     try:
         for _ in range(6000):
             assert process.poll() is None, log.read_text(errors="replace")
             with suppress(ConnectionError):
-                if request("/health").get("status") == "ok":
+                if "error" not in request(health):
                     break
             time.sleep(0.1)
         yield request
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # a router has children
         process.wait()
+
+
+def server(folder, build, *options, prefix=(), env=None):
+    port = free_port()
+    command = [llama.program("llama-server", build), "--host", "127.0.0.1", "--port", port, "--no-webui"]
+    command = [*prefix, *command, "--offline", "-c", "1024", *ONE_THREAD, *options]
+    return listening(command, bridged_environment() | (env or {}), folder, port, "/health")

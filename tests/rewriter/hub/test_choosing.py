@@ -50,14 +50,6 @@ def test_every_model_has_a_tag_that_picks_it():
     assert list(tags.values()) == ["BF16", "F16", "Q8_0", "Q4_K_XL", "m-Q4_K_XL", "Q4_K_M"]
 
 
-def test_a_companion_is_from_the_nearest_folder_with_the_closest_bits():
-    assert choosing.best_companion(FILES, "m-F16.gguf", "mmproj") == "mmproj-m-F16.gguf"
-    assert choosing.best_companion(FILES, "m-Q8_0.gguf", "mmproj") == "mmproj-m-Q4_K_M.gguf"
-    assert choosing.best_companion(FILES, "other/m-F16.gguf", "mmproj") == "other/mmproj-Q8_0.gguf"
-    assert choosing.best_companion(FILES, "big/m.gguf", "mtp-", "q4_k_m") == "mtp-m-Q4_K_M.gguf"
-    assert choosing.best_companion(FILES, "m-F16.gguf", "eagle3-") is None
-
-
 @pytest.mark.parametrize("name", ["", "repo", "a/b/c", "https://host/a/b", "a/b c", "/a"])
 def test_other_names_are_refused(name):
     with pytest.raises(LayoutcError, match="USER/REPO"):

@@ -44,14 +44,6 @@ def test_no_token_follows_a_redirect_to_another_server(hub, other, reach, token)
     assert {sent for _, sent in hub.seen} == {token} and set(other.seen) == {("range", None), ("download", None)}
 
 
-def test_a_typed_token_goes_to_the_model_endpoint(cli, hub, other, tmp_path):
-    (tmp_path / "llama-server").write_text("#!/bin/sh\n")
-    (tmp_path / "llama-server").chmod(0o755)
-    env = hub.env | {"MODEL_ENDPOINT": other.address, "HF_TOKEN": "hf_overridden", "LAYOUTC_STORE": tmp_path / "store"}
-    cli("run", "--auto", "--", "./llama-server", "-hf", "user/small", "-hft", TOKEN, env=env)
-    assert {sent for _, sent in other.seen} == {TOKEN} and not hub.seen
-
-
 def test_logging_in_is_not_advised_where_it_would_not_help(hub, other, reach):
     other.gated.add("user/small")
     message = reach("range", {"MODEL_ENDPOINT": other.address}, status=1).stderr

@@ -1,6 +1,5 @@
 """An empty variable counts as unset, as in llama.cpp."""
 
-import json
 import os
 import pwd
 import subprocess
@@ -48,15 +47,6 @@ huggingface_hub.HfApi.hf_hub_download = lambda *_, **__: str("HF_XET_CACHE" in o
 print(repository.open_repository("user/small", len).fetch("m.gguf"), "HF_XET_CACHE" in os.environ)
 """
     assert printed_by(code, hub.env | {"HF_XET_CACHE": ""}) == ["False", "True"]
-
-
-def test_the_command_that_is_run_gets_them_as_they_were(cli, hub, reach, tmp_path):
-    program = tmp_path / "llama-server"
-    program.write_text(f"#!{sys.executable}\nimport json, os\nprint(json.dumps(dict(os.environ)))")
-    program.chmod(0o755)
-    env = hub.env | EMPTY | {"HOME": tmp_path / "home", "LAYOUTC_STORE": tmp_path / "store"}
-    given = json.loads(cli("run", "--auto", "--", program, "-hf", "user/small", env=env).stdout)
-    assert ("download", None) in hub.seen and {name: given.get(name) for name in EMPTY} == EMPTY
 
 
 def test_a_time_limit_that_is_no_number(reach):

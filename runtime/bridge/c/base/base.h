@@ -36,6 +36,7 @@ static inline bool lc_is_fast(void) { return lc_switch("LAYOUTC_FAST", false); }
 /* checksum.c: is this the XXH3-128 of those bytes? Never so for 16 bytes or fewer, which nothing here is. */
 enum { CHECKSUM_DIGITS = 32 };
 bool lc_checksum_matches(const char digits[CHECKSUM_DIGITS], const void *bytes, size_t size);
+uint64_t lc_hash(const void *bytes, size_t size); /* its low half, of 17 bytes or more */
 
 /* cpu.c */
 struct lc_feature {

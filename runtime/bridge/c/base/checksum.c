@@ -84,9 +84,15 @@ static struct halves hash_long(const char *bytes, size_t size) {
     return (struct halves){merge(lanes, size * P64_1, secret + 11), merge(lanes, ~(size * P64_2), last_key - 11)};
 }
 
+static struct halves hash_of(const char *bytes, size_t size) {
+    return size <= 240 ? hash_short(bytes, size) : hash_long(bytes, size);
+}
+
+uint64_t lc_hash(const void *bytes, size_t size) { return size > 16 ? hash_of(bytes, size).low : 0; }
+
 bool lc_checksum_matches(const char digits[CHECKSUM_DIGITS], const void *bytes, size_t size) {
     if (size <= 16) return false;
-    struct halves hash = size <= 240 ? hash_short(bytes, size) : hash_long(bytes, size);
+    struct halves hash = hash_of(bytes, size);
     char found[CHECKSUM_DIGITS + 1];
     snprintf(found, sizeof found, "%016" PRIx64 "%016" PRIx64, hash.high, hash.low);
     return memcmp(found, digits, CHECKSUM_DIGITS) == 0;

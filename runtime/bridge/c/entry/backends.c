@@ -4,9 +4,29 @@
 
 /* The model loader asks this. On a no, it leaves the tensor in the mapped file, and does not repack it. */
 bool WRAPPER(ggml_backend_dev_supports_op)(device *asked, const tensor *node) {
+    ENTER();
     const tensor *weights = lc_active ? lc_interleaved_source(node) : NULL;
     if (weights && (REAL(ggml_backend_dev_type)(asked) != DEVICE_CPU || !lc_is_plain_memory(weights))) return false;
-    return REAL(ggml_backend_dev_supports_op)(asked, node);
+    const bool supported = REAL(ggml_backend_dev_supports_op)(asked, node);
+    return !lc_takes_offer(asked, node, supported) && supported;
+}
+
+/* Once it has opened a model, a loader asks this of each device that it will use, before it places any tensor. */
+void *WRAPPER(ggml_backend_dev_buffer_type)(device *used) {
+    ENTER();
+    lc_note_device(used);
+    return REAL(ggml_backend_dev_buffer_type)(used);
+}
+
+static bool say_yes(void) { return true; }
+
+/* llama.cpp asks whether the machine is NUMA for one purpose: if so, it maps a model without reading it all. */
+void *WRAPPER(ggml_backend_reg_get_proc_address)(void *registry, const char *name) {
+    ENTER();
+    if (!strcmp(name, "ggml_backend_cpu_is_numa") && lc_model_is_in_store()) return (void *)say_yes;
+    void *address = REAL(ggml_backend_reg_get_proc_address)(registry, name);
+    if (address && !strcmp(name, "ggml_backend_dev_get_extra_bufts")) lc_note_wish_to_repack();
+    return address;
 }
 
 static bool admit_backend(backend *on, graph *nodes) {
@@ -27,6 +47,7 @@ static bool admit_scheduler(scheduler *sched, graph *nodes) {
 /* ggml_opt drives a scheduler from inside ggml, and a rewritten file may yet be opened. So this cannot wait. */
 scheduler *WRAPPER(ggml_backend_sched_new)(backend **backends, void **types, int count, size_t size, bool parallel,
                                            bool offloads) {
+    ENTER();
     for (int i = 0; i < count && !lc_probe()->problem; i++)
         if (lc_active || lc_type_of(backends[i]) == DEVICE_CPU || lc_type_of(backends[i]) == DEVICE_CPU_HELPER)
             lc_secure_backend(backends[i]);
@@ -35,39 +56,47 @@ scheduler *WRAPPER(ggml_backend_sched_new)(backend **backends, void **types, int
 
 bool WRAPPER(ggml_backend_compare_graph_backend)(backend *one, backend *other, graph *nodes, void *callback,
                                                  void *userdata, const tensor *const *tested, size_t count) {
+    ENTER();
     return admit_backend(one, nodes) && admit_backend(other, nodes) &&
            REAL(ggml_backend_compare_graph_backend)(one, other, nodes, callback, userdata, tested, count);
 }
 
 bool WRAPPER(ggml_backend_sched_reserve)(scheduler *sched, graph *nodes) {
+    ENTER();
     if (!admit_scheduler(sched, nodes)) return false;
-    lc_check_graph(nodes);
-    lc_announce_share(nodes);
+    if (lc_takes_part()) lc_check_graph(nodes), lc_announce_share(nodes);
     return REAL(ggml_backend_sched_reserve)(sched, nodes);
 }
 
 bool WRAPPER(ggml_backend_sched_alloc_graph)(scheduler *sched, graph *nodes) {
+    ENTER();
     return admit_scheduler(sched, nodes) && REAL(ggml_backend_sched_alloc_graph)(sched, nodes);
 }
 
 int WRAPPER(ggml_backend_sched_graph_compute)(scheduler *sched, graph *nodes) {
+    ENTER();
     return admit_scheduler(sched, nodes) ? REAL(ggml_backend_sched_graph_compute)(sched, nodes) : STATUS_FAILED;
 }
 
 int WRAPPER(ggml_backend_sched_graph_compute_async)(scheduler *sched, graph *nodes) {
+    ENTER();
     return admit_scheduler(sched, nodes) ? REAL(ggml_backend_sched_graph_compute_async)(sched, nodes) : STATUS_FAILED;
 }
 
 int WRAPPER(ggml_backend_graph_compute)(backend *on, graph *nodes) {
+    ENTER();
     return admit_backend(on, nodes) ? REAL(ggml_backend_graph_compute)(on, nodes) : STATUS_FAILED;
 }
 
-int WRAPPER(ggml_backend_graph_compute_async)(backend *on, graph *nodes) {
-    return admit_backend(on, nodes) ? REAL(ggml_backend_graph_compute_async)(on, nodes) : STATUS_FAILED;
+int WRAPPER(ggml_backend_graph_compute_async)(backend *on, graph *nodes, int batch) {
+    ENTER();
+    return admit_backend(on, nodes) ? REAL(ggml_backend_graph_compute_async)(on, nodes, batch) : STATUS_FAILED;
 }
 
 /* Such a plan is computed by another method, which only ggml_graph_compute's wrapper sees. */
 void *WRAPPER(ggml_backend_graph_plan_create)(backend *on, graph *nodes) {
+    ENTER();
+    lc_keep_originals(nodes);
     const tensor *weights = lc_interleaved_in(nodes);
     if (weights && (lc_type_of(on) != DEVICE_CPU || lc_is_bypassed(on)))
         lc_stop("tensor '%s' is interleaved, and in this build the bridge cannot serve a back end's graph plan; call "

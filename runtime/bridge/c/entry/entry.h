@@ -2,7 +2,7 @@
 #ifndef LAYOUTC_ENTRY_H
 #define LAYOUTC_ENTRY_H
 
-#include "ggml/ggml.h"
+#include "ggml/tensors.h"
 
 /* A wrapper's name depends on who routes calls to it: the linker's --wrap, dyld's interposing or LD_PRELOAD. */
 #if defined(LAYOUTC_WRAP) || defined(__APPLE__)
@@ -13,6 +13,8 @@
 #define DECLARE_WRAPPER(result, name, parameters) EXPORTED result WRAPPER(name) parameters;
 WRAPPED_FUNCTIONS(DECLARE_WRAPPER)
 WRAPPED_CPU_FUNCTIONS(DECLARE_WRAPPER)
+/* Every wrapper starts with this. */
+#define ENTER() lc_enter(__builtin_return_address(0))
 
 /* graphs.c: how many graphs have reached ggml_graph_compute's wrapper on this thread. */
 extern _Thread_local unsigned lc_arrivals;

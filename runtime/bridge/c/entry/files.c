@@ -4,8 +4,7 @@
 #include <sys/stat.h>
 
 #include "entry/entry.h"
-#include "model/model.h"
-#include "registry/registry.h"
+#include "plain/plain.h"
 
 struct disguise {
     FILE *file;
@@ -59,15 +58,17 @@ static bool tag_tensors(context *ctx, const struct lc_header *header, matmul_ker
         }
         lc_tag(weights, code);
     }
+    lc_leave_the_rest(ctx);
     return true;
 }
 
 static gguf *open_rewritten(FILE *file, const char *path, const struct lc_header *header,
                             struct gguf_init_params params) {
-    if (lc_probe()->problem) {
+    lc_require_one_ggml();
+    if (lc_problem_with_rewritten()) {
         lc_say("%s: tensor '%s' is interleaved, and the bridge cannot work with this ggml: %s; use a llama.cpp from "
                "b9222 on with the latest layoutc, or " USE_THE_ORIGINAL, path, header->records->name,
-               lc_probe()->problem);
+               lc_problem_with_rewritten());
         return NULL;
     }
     if (!lc_header_is_intact(header, file, path)) return NULL;
@@ -101,7 +102,7 @@ static bool open_if_rewritten(FILE *file, const char *path, const void *caller, 
     struct lc_header *header = malloc(sizeof *header); /* the caller's stack may be small */
     if (!header) lc_stop("out of memory");
     bool rewritten = lc_read_header(file, header);
-    lc_survey_libraries(rewritten);
+    if (header->shard == 0) lc_start_model();
     if (header->problem) lc_say("%s %s", path, header->problem);
     bool stray = !lc_shard_belongs(header, path);
     if (stray || !rewritten) fseeko(file, start, SEEK_SET);
@@ -114,22 +115,10 @@ static bool open_if_rewritten(FILE *file, const char *path, const void *caller, 
     return rewritten || stray;
 }
 
-/* Under `layoutc run` alone: a library may be preloaded for all of a service's programs. Adapters and projectors have
-   no vocabulary, nor has any shard but the first. */
-static gguf *noting_plain(gguf *opened, const char *path, struct gguf_init_params params) {
-#ifdef LAYOUTC_ON_DEMAND
-    if (opened && params.ctx && REAL(gguf_find_key)(opened, "tokenizer.ggml.model") >= 0 &&
-        REAL(gguf_find_key)(opened, VERSION_KEY) < 0)
-        lc_say_once("%s is plain, so its weights gain nothing; see `layoutc run --auto` and `layoutc rewrite`", path);
-#else
-    (void)path, (void)params;
-#endif
-    return opened;
-}
-
 static _Thread_local bool known_plain; /* the real path variant calls the FILE variant, which is us again */
 
 gguf *WRAPPER(gguf_init_from_file)(const char *path, struct gguf_init_params params) {
+    ENTER();
     struct stat status;
     FILE *file = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? fopen(path, "rbe") : NULL;
     gguf *opened = NULL;
@@ -139,24 +128,30 @@ gguf *WRAPPER(gguf_init_from_file)(const char *path, struct gguf_init_params par
     known_plain = true;
     opened = REAL(gguf_init_from_file)(path, params);
     known_plain = false;
-    return noting_plain(opened, path, params);
+    if (opened && params.ctx) lc_note_plain_file(*params.ctx, path);
+    return opened;
 }
 
 gguf *WRAPPER(gguf_init_from_file_ptr)(FILE *file, struct gguf_init_params params) {
+    ENTER();
     gguf *opened = NULL;
     const void *caller = __builtin_return_address(0);
     if (!file || known_plain) return REAL(gguf_init_from_file_ptr)(file, params);
     if (open_if_rewritten(file, "the model", caller, params, &opened)) return opened;
-    return noting_plain(REAL(gguf_init_from_file_ptr)(file, params), "the model", params);
+    opened = REAL(gguf_init_from_file_ptr)(file, params);
+    if (opened && params.ctx) lc_note_plain_file(*params.ctx, NULL);
+    return opened;
 }
 
 /* Writers see the source type ids too, and would save interleaved bytes under them. */
 
 void WRAPPER(gguf_add_tensor)(gguf *file, const tensor *added) {
+    ENTER();
     const tensor *weights = lc_interleaved(added);
     if (weights)
         lc_stop("tensor '%s' is interleaved, and this program would write it to a file as if it were not; "
                 USE_THE_ORIGINAL, weights->name);
+    lc_keep_original(added);
     REAL(gguf_add_tensor)(file, added);
 }
 
@@ -167,16 +162,19 @@ static void refuse_to_write(const gguf *file) {
 }
 
 bool WRAPPER(gguf_write_to_file)(const gguf *file, const char *path, bool only_header) {
+    ENTER();
     refuse_to_write(file);
     return REAL(gguf_write_to_file)(file, path, only_header);
 }
 
 bool WRAPPER(gguf_write_to_file_ptr)(const gguf *file, FILE *stream, bool only_header) {
+    ENTER();
     refuse_to_write(file);
     return REAL(gguf_write_to_file_ptr)(file, stream, only_header);
 }
 
 void WRAPPER(gguf_get_meta_data)(const gguf *file, void *out) {
+    ENTER();
     refuse_to_write(file);
     REAL(gguf_get_meta_data)(file, out);
 }

@@ -18,17 +18,20 @@ static int call_ggml(graph *nodes, void *argument) {
 }
 
 int WRAPPER(ggml_graph_compute)(graph *nodes, struct ggml_cplan *plan) {
+    ENTER();
     struct call call = {*lc_cpu_backend(__builtin_return_address(0)), .plan = plan};
     lc_arrivals++;
-    return lc_takes_part() ? lc_compute(nodes, plan->n_threads, call_ggml, &call) : call_ggml(nodes, &call);
+    if (!lc_takes_part()) return call_ggml(nodes, &call);
+    return lc_compute(nodes, (struct lc_computer){call_ggml, &call, plan->n_threads});
 }
 
 /* The real one calls the other from the same object file, which may or may not reach us. If it does, it finds nothing
    left to match. */
 int WRAPPER(ggml_graph_compute_with_ctx)(context *ctx, graph *nodes, int threads) {
+    ENTER();
     enum { GGML_DEFAULT_THREADS = 4 };
     struct call call = {*lc_cpu_backend(__builtin_return_address(0)), .ctx = ctx, .threads = threads};
     if (!lc_takes_part()) return call_ggml(nodes, &call);
     if (threads <= 0) call.threads = GGML_DEFAULT_THREADS;
-    return lc_compute(nodes, call.threads, call_ggml, &call);
+    return lc_compute(nodes, (struct lc_computer){call_ggml, &call, call.threads});
 }

@@ -8,7 +8,7 @@
 #include "graph/graph.h"
 
 typedef void (*method)(void);
-typedef int (*compute_method)(backend *, graph *);
+typedef int (*compute_method)(backend *, graph *, int);
 typedef bool (*supports_method)(device *, const tensor *);
 
 /* The tables differ between versions. So ggml is given an object whose every method tells its own place. */
@@ -51,13 +51,21 @@ static bool replace(device *owner, void *object, method ours) {
 }
 
 static bool supports(device *asked, const tensor *node) {
-    return !lc_interleaved_source(node) && ((supports_method)real_method(asked, (method)supports))(asked, node);
+    if (lc_interleaved_source(node) || lc_will_be_copied(node->src[0])) return false;
+    return ((supports_method)real_method(asked, (method)supports))(asked, node);
 }
 
-static int compute(backend *on, graph *nodes);
+static int compute(backend *on, graph *nodes, int batch);
 
-static int call_real(graph *nodes, void *on) {
-    return ((compute_method)real_method(REAL(ggml_backend_get_device)(on), (method)compute))(on, nodes);
+struct call {
+    backend *on;
+    int batch; /* Ollama's: see abi.h */
+};
+
+static int call_real(graph *nodes, void *argument) {
+    const struct call *call = argument;
+    method real = real_method(REAL(ggml_backend_get_device)(call->on), (method)compute);
+    return ((compute_method)real)(call->on, nodes, call->batch);
 }
 
 static context *small_context(void) {
@@ -79,9 +87,11 @@ static int threads_of(backend *cpu) {
     return threads;
 }
 
-static int compute(backend *on, graph *nodes) {
-    if (lc_type_of(on) != DEVICE_CPU) return lc_refuses_backend(on, nodes) ? STATUS_FAILED : call_real(nodes, on);
-    return lc_takes_part() ? lc_compute(nodes, threads_of(on), call_real, on) : call_real(nodes, on);
+static int compute(backend *on, graph *nodes, int batch) {
+    struct call call = {on, batch};
+    if (lc_type_of(on) != DEVICE_CPU) return lc_refuses_backend(on, nodes) ? STATUS_FAILED : call_real(nodes, &call);
+    if (!lc_takes_part()) return call_real(nodes, &call);
+    return lc_compute(nodes, (struct lc_computer){call_real, &call, threads_of(on)});
 }
 
 /* An empty graph shows it, and starts no thread. */
@@ -92,7 +102,7 @@ bool lc_is_bypassed(backend *cpu) {
     if (real_method(owner, (method)compute)) return true;
     const unsigned before = lc_arrivals;
     context *ctx = small_context();
-    REAL(ggml_backend_graph_compute_async)(cpu, REAL(ggml_new_graph_custom)(ctx, 1, false));
+    REAL(ggml_backend_graph_compute_async)(cpu, REAL(ggml_new_graph_custom)(ctx, 1, false), -1);
     REAL(ggml_free)(ctx);
     if (lc_arrivals != before) direct = owner;
     return lc_arrivals == before;
@@ -103,7 +113,7 @@ bool lc_secure_backend(backend *any) {
     const bool is_cpu = lc_type_of(any) == DEVICE_CPU;
     if (is_cpu && !lc_is_bypassed(any)) return true;
     called = -1;
-    REAL(ggml_backend_graph_compute_async)((backend *)tellers, NULL);
+    REAL(ggml_backend_graph_compute_async)((backend *)tellers, NULL, -1);
     if (!replace(owner, any, (method)compute)) return false;
     if (is_cpu) return true;
     called = -1;

@@ -1,20 +1,31 @@
-/* What may be done to an interleaved tensor outside a graph. */
+/* What may be done to a tensor outside a graph, if it is interleaved or has an interleaved copy. */
 #include "entry/entry.h"
-#include "model/model.h"
+#include "plain/plain.h"
 
 tensor *WRAPPER(ggml_dup_tensor)(context *ctx, const tensor *original) {
+    ENTER();
     tensor *copy = REAL(ggml_dup_tensor)(ctx, original);
     matmul_kernel *code = lc_kernel_of(original);
     if (code) {
         lc_tag(copy, code);
         memcpy(copy->name, original->name, sizeof copy->name); /* for our messages */
         copy->op_params[SEALED] = original->buffer && original->data;
+    } else {
+        lc_keep_original(original); /* the duplicate may be pointed at its bytes, as in ggml_opt */
+        lc_pass_mark(ctx, original, copy);
     }
     return copy;
 }
 
+void WRAPPER(ggml_free)(context *ctx) {
+    ENTER();
+    lc_forget_copies(ctx);
+    REAL(ggml_free)(ctx);
+}
+
 /* It is given no tensor, so it cannot be told which bytes are interleaved, and takes them for invalid scales. */
 bool WRAPPER(ggml_validate_row_data)(int type, const void *bytes, size_t size) {
+    ENTER();
     static atomic_flag explained = ATOMIC_FLAG_INIT;
     bool valid = REAL(ggml_validate_row_data)(type, bytes, size);
     if (!valid && lc_active && !atomic_flag_test_and_set(&explained))
@@ -23,7 +34,9 @@ bool WRAPPER(ggml_validate_row_data)(int type, const void *bytes, size_t size) {
     return valid;
 }
 
-static void refuse(const tensor *any, const char *verb) {
+/* Admits the use of a plain tensor. */
+static void refuse_interleaved(const tensor *any, const char *verb) {
+    lc_keep_original(any);
     const tensor *weights = lc_interleaved(any);
     if (weights)
         lc_stop("tensor '%s' is interleaved, and this program %s its bytes as if it were not; rewrite the model with "
@@ -55,80 +68,100 @@ static void read_unpacked(const tensor *weights, matmul_kernel *code, char *out,
 static bool read_if_interleaved(const tensor *from, void *out, size_t offset, size_t size) {
     matmul_kernel *code = lc_kernel_of(from);
     if (code) read_unpacked(from, code, out, offset, size);
-    else refuse(from, "views");
+    else refuse_interleaved(from, "views");
     return code != NULL;
 }
 
 void WRAPPER(ggml_backend_tensor_get)(const tensor *from, void *out, size_t offset, size_t size) {
+    ENTER();
     if (!read_if_interleaved(from, out, offset, size)) REAL(ggml_backend_tensor_get)(from, out, offset, size);
 }
 
 void WRAPPER(ggml_backend_tensor_get_async)(backend *on, const tensor *from, void *out, size_t offset, size_t size) {
+    ENTER();
     if (!read_if_interleaved(from, out, offset, size)) REAL(ggml_backend_tensor_get_async)(on, from, out, offset, size);
 }
 
 /* Loaders fill a tagged tensor with the file's bytes, so that must pass. */
-static void refuse_if_sealed(const tensor *to) {
+static void admit_write(const tensor *to) {
+    lc_drop_copy(to);
     const tensor *weights = lc_interleaved(to);
-    if (weights && weights->op_params[SEALED]) refuse(weights, "replaces");
+    if (weights && weights->op_params[SEALED]) refuse_interleaved(weights, "replaces");
 }
 
 void WRAPPER(ggml_backend_tensor_set)(tensor *to, const void *bytes, size_t offset, size_t size) {
-    refuse_if_sealed(to);
+    ENTER();
+    admit_write(to);
     REAL(ggml_backend_tensor_set)(to, bytes, offset, size);
 }
 
+void WRAPPER(ggml_backend_tensor_memset)(tensor *to, uint8_t value, size_t offset, size_t size) {
+    ENTER();
+    admit_write(to);
+    REAL(ggml_backend_tensor_memset)(to, value, offset, size);
+}
+
 void WRAPPER(ggml_backend_tensor_set_async)(backend *on, tensor *to, const void *bytes, size_t offset, size_t size) {
-    refuse_if_sealed(to);
+    ENTER();
+    admit_write(to);
     REAL(ggml_backend_tensor_set_async)(on, to, bytes, offset, size);
 }
 
 void WRAPPER(ggml_backend_tensor_set_2d)(tensor *to, const void *bytes, size_t offset, size_t size, size_t count,
                                          size_t to_stride, size_t bytes_stride) {
-    refuse_if_sealed(to);
+    ENTER();
+    admit_write(to);
     REAL(ggml_backend_tensor_set_2d)(to, bytes, offset, size, count, to_stride, bytes_stride);
 }
 
 void WRAPPER(ggml_backend_tensor_set_2d_async)(backend *on, tensor *to, const void *bytes, size_t offset, size_t size,
                                                size_t count, size_t to_stride, size_t bytes_stride) {
-    refuse_if_sealed(to);
+    ENTER();
+    admit_write(to);
     REAL(ggml_backend_tensor_set_2d_async)(on, to, bytes, offset, size, count, to_stride, bytes_stride);
 }
 
 void WRAPPER(ggml_backend_tensor_get_2d)(const tensor *from, void *out, size_t offset, size_t size, size_t count,
                                          size_t from_stride, size_t out_stride) {
-    refuse(from, "reads");
+    ENTER();
+    refuse_interleaved(from, "reads");
     REAL(ggml_backend_tensor_get_2d)(from, out, offset, size, count, from_stride, out_stride);
 }
 
 void WRAPPER(ggml_backend_tensor_get_2d_async)(backend *on, const tensor *from, void *out, size_t offset, size_t size,
                                                size_t count, size_t from_stride, size_t out_stride) {
-    refuse(from, "reads");
+    ENTER();
+    refuse_interleaved(from, "reads");
     REAL(ggml_backend_tensor_get_2d_async)(on, from, out, offset, size, count, from_stride, out_stride);
 }
 
 void WRAPPER(ggml_backend_tensor_get_n)(const tensor *const *from, void *out, const size_t *offsets,
                                         const size_t *sizes, const size_t *out_offsets, size_t count) {
-    for (size_t i = 0; i < count; i++) refuse(from[i], "reads");
+    ENTER();
+    for (size_t i = 0; i < count; i++) refuse_interleaved(from[i], "reads");
     REAL(ggml_backend_tensor_get_n)(from, out, offsets, sizes, out_offsets, count);
 }
 
-static void refuse_copy(const tensor *from, const tensor *to) {
-    refuse(from, "copies");
-    refuse(to, "replaces");
+static void admit_copy(const tensor *from, const tensor *to) {
+    refuse_interleaved(from, "copies");
+    refuse_interleaved(to, "replaces");
+    lc_drop_copy(to);
 }
 
 void WRAPPER(ggml_backend_tensor_copy)(const tensor *from, tensor *to) {
-    refuse_copy(from, to);
+    ENTER();
+    admit_copy(from, to);
     REAL(ggml_backend_tensor_copy)(from, to);
 }
 
 void WRAPPER(ggml_backend_tensor_copy_async)(backend *from_on, backend *to_on, const tensor *from, tensor *to) {
-    refuse_copy(from, to);
+    ENTER();
+    admit_copy(from, to);
     REAL(ggml_backend_tensor_copy_async)(from_on, to_on, from, to);
 }
 
 void WRAPPER(ggml_backend_tensor_copy_n)(const tensor *const *from, tensor *const *to, size_t count) {
-    for (size_t i = 0; i < count; i++) refuse_copy(from[i], to[i]);
+    ENTER();
+    for (size_t i = 0; i < count; i++) admit_copy(from[i], to[i]);
     REAL(ggml_backend_tensor_copy_n)(from, to, count);
 }

@@ -71,7 +71,6 @@ struct custom_params {
 /* X(result, name, parameters) for the functions that the bridge only calls. It needs them all. */
 #define CALLED_FUNCTIONS(X)                                                                                           \
     X(context *, ggml_init, (struct ggml_init_params))                                                                \
-    X(void, ggml_free, (context *))                                                                                   \
     X(size_t, ggml_tensor_overhead, (void))                                                                           \
     X(const char *, ggml_type_name, (int))                                                                            \
     X(int64_t, ggml_blck_size, (int))                                                                                 \
@@ -81,6 +80,9 @@ struct custom_params {
     X(const char *, ggml_op_desc, (const tensor *))                                                                   \
     X(tensor *, ggml_new_tensor_2d, (context *, int, int64_t, int64_t))                                               \
     X(tensor *, ggml_get_tensor, (context *, const char *))                                                           \
+    X(tensor *, ggml_get_first_tensor, (const context *))                                                             \
+    X(tensor *, ggml_get_next_tensor, (const context *, tensor *))                                                    \
+    X(tensor *, ggml_mul_mat, (context *, tensor *, tensor *))                                                        \
     X(tensor *, ggml_set_name, (tensor *, const char *))                                                              \
     X(tensor *, ggml_permute, (context *, tensor *, int, int, int, int))                                              \
     X(tensor *, ggml_custom_4d,                                                                                       \
@@ -95,6 +97,7 @@ struct custom_params {
     X(const char *, ggml_backend_name, (backend *))                                                                   \
     X(device *, ggml_backend_get_device, (backend *))                                                                 \
     X(int, ggml_backend_dev_type, (device *))                                                                         \
+    X(bool, ggml_backend_dev_offload_op, (device *, const tensor *))                                                  \
     X(bool, ggml_backend_buffer_is_host, (buffer *))                                                                  \
     X(const char *, ggml_backend_buffer_name, (buffer *))                                                             \
     X(int64_t, gguf_find_key, (const gguf *, const char *))                                                           \
@@ -115,7 +118,8 @@ struct custom_params {
     X(void, ggml_flash_attn_ext_set_n_kv_max, (tensor *, int32_t))                                                    \
     X(int, ggml_flash_attn_ext_get_prec, (const tensor *))
 
-/* Those that it stands in front of; `layoutc bridge --source` reads these two lists. No ggml has them all. */
+/* Those that it stands in front of; `layoutc bridge --source` reads these two lists. No ggml has them all.
+   Ollama's has a third parameter in ggml_backend_graph_compute_async, and passing it on does the others no harm. */
 #define WRAPPED_FUNCTIONS(X)                                                                                          \
     X(gguf *, gguf_init_from_file, (const char *, struct gguf_init_params))                                           \
     X(gguf *, gguf_init_from_file_ptr, (FILE *, struct gguf_init_params))                                             \
@@ -125,9 +129,12 @@ struct custom_params {
     X(void, gguf_get_meta_data, (const gguf *, void *))                                                               \
     X(bool, ggml_validate_row_data, (int, const void *, size_t))                                                      \
     X(tensor *, ggml_dup_tensor, (context *, const tensor *))                                                         \
+    X(void, ggml_free, (context *))                                                                                   \
+    X(void *, ggml_backend_reg_get_proc_address, (void *, const char *))                                              \
+    X(void *, ggml_backend_dev_buffer_type, (device *))                                                               \
     X(bool, ggml_backend_dev_supports_op, (device *, const tensor *))                                                 \
     X(int, ggml_backend_graph_compute, (backend *, graph *))                                                          \
-    X(int, ggml_backend_graph_compute_async, (backend *, graph *))                                                    \
+    X(int, ggml_backend_graph_compute_async, (backend *, graph *, int))                                               \
     X(void *, ggml_backend_graph_plan_create, (backend *, graph *))                                                   \
     X(bool, ggml_backend_compare_graph_backend,                                                                       \
       (backend *, backend *, graph *, void *, void *, const tensor *const *, size_t))                                 \
@@ -137,6 +144,7 @@ struct custom_params {
     X(int, ggml_backend_sched_graph_compute, (scheduler *, graph *))                                                  \
     X(int, ggml_backend_sched_graph_compute_async, (scheduler *, graph *))                                            \
     X(void, ggml_backend_tensor_set, (tensor *, const void *, size_t, size_t))                                        \
+    X(void, ggml_backend_tensor_memset, (tensor *, uint8_t, size_t, size_t))                                          \
     X(void, ggml_backend_tensor_set_async, (backend *, tensor *, const void *, size_t, size_t))                       \
     X(void, ggml_backend_tensor_set_2d, (tensor *, const void *, size_t, size_t, size_t, size_t, size_t))             \
     X(void, ggml_backend_tensor_set_2d_async,                                                                         \

@@ -12,6 +12,9 @@ struct lc_ggml {
     OPTIONAL_FUNCTIONS(DECLARE_POINTER)
     WRAPPED_FUNCTIONS(DECLARE_POINTER)
 };
+/* A process may hold several copies of ggml. Each call goes on to its caller's, and the bridge serves only one. */
+void lc_enter(const void *caller);
+bool lc_is_second_ggml(void);
 const struct lc_ggml *lc_ggml(void);
 _Noreturn void lc_missing(const char *name);
 #define REAL(name) (lc_ggml()->name ? lc_ggml()->name : (lc_missing(#name), lc_ggml()->name))
@@ -22,7 +25,7 @@ struct lc_cpu_backend {
 };
 const struct lc_cpu_backend *lc_cpu_backend(const void *caller);
 
-void lc_survey_libraries(bool rewritten);    /* call on opening a file: libraries come and go */
+void lc_require_one_ggml(void);              /* stops if several are loaded */
 bool lc_is_real_opener(const void *address); /* is it inside ggml's gguf_init_from_file? */
 bool lc_is_numa(void);
 
@@ -33,7 +36,7 @@ struct lc_probe {
     int32_t computed_flag; /* on the nodes of a graph that are to be computed; 0 where all are */
 };
 const struct lc_probe *lc_probe(void);
-
-static inline bool lc_is_op(const tensor *node, const char *name) { return !strcmp(REAL(ggml_op_desc)(node), name); }
+const char *lc_problem_with_rewritten(void); /* those files need a little more */
+bool lc_can_work(void);                      /* says once why not */
 
 #endif

@@ -11,7 +11,7 @@ static const char *missing_function(void) {
 #define REQUIRE(result, name, parameters) \
     if (!lc_ggml()->name) return "it lacks " #name;
     CALLED_FUNCTIONS(REQUIRE)
-    REQUIRE(, gguf_init_from_file_ptr, )
+    REQUIRE(, ggml_free, )
     return NULL;
 }
 
@@ -65,10 +65,26 @@ static const char *find_problem(void) {
 static void run_probe(void) { probe.problem = find_problem(); }
 
 const struct lc_probe *lc_probe(void) {
+    static const struct lc_probe second = {.problem = "another copy of ggml came first in this process"};
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (lc_is_second_ggml()) return &second;
     pthread_once(&once, run_probe);
     return &probe;
 }
 
+const char *lc_problem_with_rewritten(void) {
+    if (lc_probe()->problem) return lc_probe()->problem;
+    return lc_ggml()->gguf_init_from_file_ptr ? NULL : "it lacks gguf_init_from_file_ptr";
+}
+
+bool lc_can_work(void) {
+    static atomic_flag said = ATOMIC_FLAG_INIT;
+    const char *problem = lc_probe()->problem;
+    if (problem && !atomic_flag_test_and_set(&said))
+        lc_say("ggml computes everything itself, as the bridge cannot work with it: %s", problem);
+    return !problem;
+}
+
 /* For `layoutc doctor`: why the loaded ggml cannot be used, or NULL. */
 EXPORTED const char *layoutc_ggml_problem(void) { return lc_probe()->problem; }
+EXPORTED int layoutc_ggml_opens_rewritten(void) { return !lc_problem_with_rewritten(); }

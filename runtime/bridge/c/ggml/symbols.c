@@ -40,7 +40,11 @@ const struct lc_cpu_backend *lc_cpu_backend(const void *caller) {
     return &linked;
 }
 
-void lc_survey_libraries(bool rewritten) { (void)rewritten; }
+void lc_enter(const void *caller) { (void)caller; }
+
+bool lc_is_second_ggml(void) { return false; }
+
+void lc_require_one_ggml(void) {}
 
 bool lc_is_real_opener(const void *address) {
     (void)address; /* calls inside one library or object file never reach us */
@@ -104,36 +108,78 @@ static const char *file_of(const void *address) {
     return dladdr(address, &info) ? info.dli_fname : "?";
 }
 
-/* Calls meant for either copy arrive here, with nothing to tell them apart. */
-static void *only_ggml(void) {
+void lc_require_one_ggml(void) {
     struct definition found = find_loaded("ggml_init");
     if (found.rival)
-        lc_stop("two copies of ggml are loaded, %s and %s, and the bridge can serve only one; use them in separate "
-                "processes", file_of(found.address), file_of(found.rival));
-    return found.library;
+        lc_stop("two copies of ggml are loaded, %s and %s, and only one can run rewritten models; use them in "
+                "separate processes", file_of(found.address), file_of(found.rival));
 }
 
-static struct lc_ggml real;
-static bool in_global_scope;
-static bool (*_Atomic is_numa)(void);
-
-static void resolve(void) {
-    in_global_scope = dlsym(RTLD_NEXT, "ggml_init") != NULL;
-    void *library = in_global_scope ? RTLD_NEXT : only_ggml();
-    if (!library) return;
-#define RESOLVE(result, name, parameters) real.name = (result(*) parameters)dlsym(library, #name);
+static void resolve_in(void *library, struct lc_ggml *ggml) {
+#define RESOLVE(result, name, parameters) ggml->name = (result(*) parameters)dlsym(library, #name);
     CALLED_FUNCTIONS(RESOLVE)
     OPTIONAL_FUNCTIONS(RESOLVE)
     WRAPPED_FUNCTIONS(RESOLVE)
     dlerror();
 }
 
-const struct lc_ggml *lc_ggml(void) {
+static struct lc_ggml real;                        /* the one that is served */
+static atomic_bool in_global_scope;                /* then it would get every call without the bridge too */
+static _Thread_local const struct lc_ggml *second; /* of the latest call on this thread, unless that was `real` */
+static _Thread_local void *first_caller;
+
+static void resolve(void) {
+    const bool is_global = dlsym(RTLD_NEXT, "ggml_init") != NULL;
+    void *library = is_global ? RTLD_NEXT : first_caller ? first_caller : find_loaded("ggml_init").library;
+    if (library) resolve_in(library, &real);
+    in_global_scope = is_global;
+}
+
+static const struct lc_ggml *served(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     static atomic_bool is_resolved; /* a graph asks thousands of times */
     if (!is_resolved) pthread_once(&once, resolve), is_resolved = true;
     return &real;
 }
+
+const struct lc_ggml *lc_ggml(void) { return second ? second : served(); }
+
+bool lc_is_second_ggml(void) { return second; }
+
+struct call_site {
+    struct call_site *next;
+    const void *address;
+    bool tells; /* a tail call, or a binding such as ctypes, does not */
+    struct lc_ggml *second;
+};
+
+/* The handle stays open, so that no other library comes to lie at this address. */
+static struct call_site *examine(const void *caller) {
+    struct call_site *site = calloc(1, sizeof *site);
+    if (!site) lc_stop("out of memory");
+    void *library = dlopen(file_of(caller), RTLD_LAZY | RTLD_NOLOAD);
+    const void *its_ggml = library ? dlsym(library, "ggml_init") : NULL;
+    dlerror();
+    *site = (struct call_site){.address = caller, .tells = its_ggml != NULL};
+    if (its_ggml) first_caller = library;
+    if (its_ggml && its_ggml != (void *)served()->ggml_init && !in_global_scope) {
+        if (!(site->second = malloc(sizeof *site->second))) lc_stop("out of memory");
+        resolve_in(library, site->second);
+    }
+    return site;
+}
+
+void lc_enter(const void *caller) {
+    static _Atomic(struct call_site *) sites;
+    if (in_global_scope) return;
+    struct call_site *site = sites;
+    while (site && site->address != caller) site = site->next;
+    if (!site)
+        for (site = examine(caller); !atomic_compare_exchange_weak(&sites, &site->next, site);) continue;
+    if (site->tells) second = site->second;
+}
+
+static bool (*_Atomic is_numa)(void); /* it belongs to the CPU back end */
 
 static bool reaches_cpu_backend(void *library) {
     const void *address = dlsym(library, "ggml_graph_compute");
@@ -158,19 +204,10 @@ const struct lc_cpu_backend *lc_cpu_backend(const void *caller) {
     void *library = cpu_library(caller);
 #define RESOLVE_IN_CPU(result, name, parameters) cpu.name = (result(*) parameters)dlsym(library, #name);
     WRAPPED_CPU_FUNCTIONS(RESOLVE_IN_CPU)
+    if (!second) is_numa = (bool (*)(void))dlsym(library, "ggml_is_numa");
     dlerror();
     last_caller = caller;
     return &cpu;
-}
-
-void lc_survey_libraries(bool rewritten) {
-    lc_ggml();
-    /* A copy in the global scope would get every call without the bridge too, so plain models lose nothing. */
-    if (rewritten || !in_global_scope) only_ggml();
-    if (rewritten && !is_numa) { /* it belongs to the CPU backend, which may be a plug-in */
-        void *address = dlsym(RTLD_DEFAULT, "ggml_is_numa");
-        is_numa = (bool (*)(void))(address ? address : find_loaded("ggml_is_numa").address);
-    }
 }
 
 bool lc_is_real_opener(const void *address) {
@@ -179,7 +216,10 @@ bool lc_is_real_opener(const void *address) {
 }
 
 bool lc_is_numa(void) {
-    bool (*ask)(void) = atomic_load_explicit(&is_numa, memory_order_relaxed);
+    static atomic_bool has_looked; /* for a back end that never calls our wrapper */
+    if (!is_numa && !atomic_exchange(&has_looked, true))
+        is_numa = (bool (*)(void))find_loaded("ggml_is_numa").address;
+    bool (*ask)(void) = is_numa;
     return ask && ask();
 }
 

@@ -36,21 +36,21 @@ static bool find_step(graph *nodes, const struct plan *plan, int n, struct lc_st
     return false;
 }
 
-/* An operator may read interleaved bytes only as the weights that it has the kernel of. */
+/* An operator may read interleaved bytes only as the weights that it has the kernel of. Every other reader of a plain
+   tensor must find its own bytes. */
 static void check_sources(const tensor *node, const struct lc_step *step) {
     for (int i = 0; i < MAX_SOURCES; i++) {
-        if (!node->src[i] || !lc_interleaved(node->src[i])) continue;
-        const bool is_served = i == 0 && step && node == lc_result(step) && step->operator->takes_interleaved;
-        if (!is_served || !lc_is_plain_memory(node->src[i])) lc_refuse_node(node);
+        if (!node->src[i]) continue;
+        const bool is_served = i == 0 && step && node == lc_result(step) && step->operator->takes_weights;
+        if (!is_served) lc_keep_original(node->src[i]);
+        if (lc_interleaved(node->src[i]) && !(is_served && lc_is_plain_memory(node->src[i]))) lc_refuse_node(node);
     }
 }
 
 static void find_steps(graph *nodes, struct plan *plan) {
-    const int32_t computed = lc_probe()->computed_flag;
     for (int n = 0; n < plan->node_count;) {
-        const tensor *node = plan->stock[n];
         struct lc_step *step = &plan->steps[plan->step_count];
-        if ((node->flags & computed) != computed || node->ne[0] * lc_row_count(node) == 0) {
+        if (!lc_is_computed(plan->stock[n])) {
             n++;
         } else if (find_step(nodes, plan, n, step)) {
             for (int i = 0; i < step->count; i++) check_sources(plan->stock[n++], step);
@@ -124,29 +124,31 @@ static int no_memory(void) {
     return STATUS_NO_MEMORY;
 }
 
-static int compute_steps(graph *nodes, struct plan *plan, int (*compute)(graph *, void *), void *argument) {
+static int compute_steps(graph *nodes, struct plan *plan, struct lc_computer computer) {
     char *scratch = give_memory(plan);
     if (!scratch) return no_memory();
     tensor stand_in;
     list_stand_in(plan, &stand_in);
     lc_announce_matmuls();
     struct lc_tuning *tuning = lc_start_tuning(list_trials(plan), plan->threads);
-    const int status = compute(nodes, argument);
+    const int status = computer.compute(nodes, computer.argument);
     lc_finish_tuning(tuning);
     memcpy(plan->listed, plan->stock, (size_t)plan->node_count * sizeof *plan->stock);
     lc_return_scratch(scratch);
     return status;
 }
 
-int lc_compute(graph *nodes, int threads, int (*compute)(graph *nodes, void *argument), void *argument) {
-    const int count = REAL(ggml_graph_n_nodes)(nodes);
+int lc_compute(graph *nodes, struct lc_computer computer) {
+    lc_make_copies(nodes, computer);
+    const int count = REAL(ggml_graph_n_nodes)(nodes), threads = computer.threads;
     struct plan plan = {.listed = REAL(ggml_graph_nodes)(nodes), .node_count = count, .threads = threads};
     if (!(plan.steps = malloc((size_t)count * (sizeof *plan.steps + sizeof *plan.stock) + 1))) return no_memory();
     plan.stock = memcpy(plan.steps + count, plan.listed, (size_t)count * sizeof *plan.stock);
     const char *no_fusion = lc_setting("GGML_CPU_DISABLE_FUSION");
     plan.may_fuse = lc_ggml()->ggml_can_fuse_subgraph_ext && !(no_fusion && !strcmp(no_fusion, "1"));
     find_steps(nodes, &plan);
-    const int status = plan.step_count ? compute_steps(nodes, &plan, compute, argument) : compute(nodes, argument);
+    const int status =
+        plan.step_count ? compute_steps(nodes, &plan, computer) : computer.compute(nodes, computer.argument);
     free(plan.steps);
     return status;
 }

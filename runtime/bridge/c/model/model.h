@@ -2,7 +2,7 @@
 #ifndef LAYOUTC_MODEL_H
 #define LAYOUTC_MODEL_H
 
-#include "ggml/ggml.h"
+#include "ggml/tensors.h"
 #include "kernel.h"
 #include "model/header.h"
 

@@ -34,8 +34,7 @@ matmul_kernel *lc_kernel_of(const tensor *weights) {
 
 const tensor *lc_interleaved(const tensor *any) {
     if (!lc_active || !any) return NULL;
-    const tensor *root = any->view_src ? any->view_src : any;
-    return lc_kernel_of(root) ? root : NULL;
+    return lc_kernel_of(lc_root(any)) ? lc_root(any) : NULL;
 }
 
 const tensor *lc_interleaved_source(const tensor *node) {

@@ -19,11 +19,9 @@ static enum mode mode(void) {
 
 bool lc_wants_attention(void) {
     if (mode() == OFF) lc_explain("llama.cpp computes all attention, as LAYOUTC_ATTENTION is off");
-    else if (mode() == AUTO && !lc_active)
-        lc_explain("llama.cpp computes the attention of a plain model, unless LAYOUTC_ATTENTION is always");
-    else if (lc_probe()->problem)
-        lc_say_once("llama.cpp computes all attention, as the bridge cannot work with this ggml: %s",
-                    lc_probe()->problem);
+    else if (mode() == AUTO && !lc_is_wanted())
+        lc_explain("llama.cpp computes the attention of a plain model that is left to it, unless LAYOUTC_ATTENTION is "
+                   "always");
     else return true;
     return false;
 }

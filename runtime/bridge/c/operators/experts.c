@@ -51,7 +51,7 @@ static bool match(struct lc_step *step, int available) {
 }
 
 static bool match_gated(struct lc_step *step, int available) {
-    return lc_match_gate(step, available, "MUL_MAT_ID") && match(step, available) && step->input.bytes;
+    return lc_match_gated(step, available, "MUL_MAT_ID", match);
 }
 
 static struct layoutc_scratch scratch(const struct lc_step *step) {
@@ -73,7 +73,7 @@ static struct lc_slice sorted_slice(const struct lc_step *step, const struct lc_
     const struct expert_slice slice = routing->each[index];
     return (struct lc_slice){
         .tokens_before = slice.tokens_before, .tokens = slice.tokens,
-        .weights = lc_row(lc_result(step)->src[0], 0, slice.expert, 0),
+        .weights = lc_matrix(step, slice.expert, 0),
         .act = routing->act + lc_matmul_of(step)->act_size(slice.first_place, step->trial.k),
         .y = lc_result(step)->data, .y_index = routing->slots + slice.first_place,
     };
@@ -157,7 +157,7 @@ static struct lc_slice slot_slice(const struct lc_step *step, const struct lc_sl
     const tensor *node = lc_result(step), *x = node->src[1];
     const int64_t expert = expert_of(node, choice, 0);
     return (struct lc_slice){
-        .tokens_before = choice, .tokens = 1, .weights = expert == SKIP ? NULL : lc_row(node->src[0], 0, expert, 0),
+        .tokens_before = choice, .tokens = 1, .weights = expert == SKIP ? NULL : lc_matrix(step, expert, 0),
         .x = (const float *)lc_row(x, choice % x->ne[1], 0, 0), .y = (float *)lc_row(node, choice, 0, 0),
     };
 }
@@ -192,7 +192,7 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
 }
 
 const struct lc_operator lc_expert_matmul = {
-    .first_op = "MUL_MAT_ID", .takes_interleaved = true, .match = match, .scratch = scratch, .run = run};
+    .first_op = "MUL_MAT_ID", .takes_weights = true, .match = match, .scratch = scratch, .run = run};
 const struct lc_operator lc_gated_expert_matmul = {
-    .first_op = "GLU", .fusion = "SwiGLU and the quantiser", .takes_interleaved = true,
+    .first_op = "GLU", .fusion = "SwiGLU and the quantiser", .takes_weights = true,
     .match = match_gated, .scratch = scratch, .run = run};

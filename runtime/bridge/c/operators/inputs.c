@@ -16,7 +16,7 @@ static bool have_same_input(const struct lc_step *one, const struct lc_step *oth
    also compute a node twice. */
 static bool may_change_input(const tensor *node, const tensor *reader) {
     for (int i = 1; i <= 2; i++) {
-        const tensor *source = reader->src[i], *root = source && source->view_src ? source->view_src : source;
+        const tensor *source = reader->src[i], *root = source ? lc_root(source) : NULL;
         if (root && (node == root || node->view_src == root)) return true;
     }
     return false;

@@ -5,7 +5,8 @@
 
 static bool match(struct lc_step *step, int available) {
     (void)available;
-    matmul_kernel *code = lc_kernel_of(lc_result(step)->src[0]);
+    step->weights = lc_interleaved_weights(lc_result(step)->src[0]);
+    matmul_kernel *code = step->weights.code;
     if (code) step->code = &code->descriptor;
     return code && lc_has_float_rows(lc_result(step));
 }
@@ -24,7 +25,7 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
         if (row < 0 || row >= table->ne[1])
             lc_stop("the program looks up row %" PRId32 " of tensor '%s', which has %" PRId64 " rows; check its input",
                     row, table->name, table->ne[1]);
-        const char *matrix = lc_row(table, 0, i1, i2);
+        const char *matrix = lc_matrix(step, i1, i2);
         float *y = (float *)lc_nth_row(node, i);
         const bool is_tiled = row < lc_tiled_rows(table, code);
         if (!is_tiled) matrix = lc_pack_last_rows(table, code, matrix, team->own);
@@ -33,4 +34,4 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
 }
 
 const struct lc_operator lc_look_up = {
-    .first_op = "GET_ROWS", .takes_interleaved = true, .match = match, .scratch = scratch, .run = run};
+    .first_op = "GET_ROWS", .takes_weights = true, .match = match, .scratch = scratch, .run = run};

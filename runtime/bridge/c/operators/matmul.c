@@ -36,7 +36,7 @@ static bool match(struct lc_step *step, int available) {
 }
 
 static bool match_gated(struct lc_step *step, int available) {
-    return lc_match_gate(step, available, "MUL_MAT") && match(step, available) && step->input.bytes;
+    return lc_match_gated(step, available, "MUL_MAT", match);
 }
 
 static struct layoutc_scratch scratch(const struct lc_step *step) {
@@ -65,7 +65,7 @@ static struct lc_slice slice_at(const struct lc_step *step, const struct lc_slic
     const int64_t batch = index / per_batch, first = index % per_batch * slices->tile.tokens;
     const int64_t i2 = batch % x->ne[2] / (x->ne[2] / weights->ne[2]);
     const int64_t i3 = batch / x->ne[2] / (x->ne[3] / weights->ne[3]);
-    struct lc_slice slice = {.tokens_before = batch * batch_tokens + first, .weights = lc_row(weights, 0, i2, i3),
+    struct lc_slice slice = {.tokens_before = batch * batch_tokens + first, .weights = lc_matrix(step, i2, i3),
                              .tokens = MIN(slices->tile.tokens, batch_tokens - first)};
     slice.y = (float *)node->data + slice.tokens_before * node->ne[0];
     if (step->input.bytes)
@@ -87,7 +87,7 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
 }
 
 const struct lc_operator lc_matmul = {
-    .first_op = "MUL_MAT", .takes_interleaved = true, .match = match, .scratch = scratch, .run = run};
+    .first_op = "MUL_MAT", .takes_weights = true, .match = match, .scratch = scratch, .run = run};
 const struct lc_operator lc_gated_matmul = {
-    .first_op = "GLU", .fusion = "SwiGLU and the quantiser", .takes_interleaved = true,
+    .first_op = "GLU", .fusion = "SwiGLU and the quantiser", .takes_weights = true,
     .match = match_gated, .scratch = scratch, .run = run};

@@ -4,7 +4,7 @@
 
 #include "autotuner/autotuner.h"
 #include "parallel/parallel.h"
-#include "registry/registry.h"
+#include "plain/plain.h"
 
 /* Quantised activations, which outlive a step so that later products can read them too. */
 struct lc_input {
@@ -21,7 +21,8 @@ struct lc_step {
     tensor *const *nodes; /* the program's own, which are never changed */
     int count, threads;
     descriptor *code;
-    struct lc_trial trial; /* these two are zeros except in a product */
+    struct lc_weights weights; /* these three are zeros except in a product */
+    struct lc_trial trial;
     struct lc_input input;
 };
 
@@ -30,7 +31,7 @@ struct lc_step {
 struct lc_operator {
     const char *first_op;   /* ggml's name for it */
     const char *fusion;     /* what to call it, if it matches several nodes */
-    bool takes_interleaved; /* weights, as the first source of its last node */
+    bool takes_weights;     /* as the first source of its last node, which it reads through `weights` alone */
     /* Can it compute the first of these `available` nodes? If so, it sets `code`, and `count` if that is over 1. */
     bool (*match)(struct lc_step *step, int available);
     struct layoutc_scratch (*scratch)(const struct lc_step *step); /* for up to step->threads; NULL for none */
@@ -47,26 +48,5 @@ bool lc_wants_attention(void);
 int64_t lc_share_inputs(struct lc_step *steps, int count);
 
 static inline tensor *lc_result(const struct lc_step *step) { return step->nodes[step->count - 1]; }
-
-static inline char *lc_row(const tensor *any, int64_t i1, int64_t i2, int64_t i3) {
-    return (char *)any->data + i1 * any->nb[1] + i2 * any->nb[2] + i3 * any->nb[3];
-}
-
-/* Counting through all of its rows, whatever the strides. */
-static inline char *lc_nth_row(const tensor *any, int64_t n) {
-    return lc_row(any, n % any->ne[1], n / any->ne[1] % any->ne[2], n / any->ne[1] / any->ne[2]);
-}
-
-static inline int64_t lc_row_count(const tensor *any) { return any->ne[1] * any->ne[2] * any->ne[3]; }
-
-static inline bool lc_has_float_rows(const tensor *any) {
-    return any && any->type == TYPE_F32 && any->nb[0] == sizeof(float) &&
-           (any->nb[1] | any->nb[2] | any->nb[3]) % sizeof(float) == 0;
-}
-
-static inline bool lc_overlap(const tensor *a, const tensor *b) {
-    const uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
-    return first < second + REAL(ggml_nbytes)(b) && second < first + REAL(ggml_nbytes)(a);
-}
 
 #endif

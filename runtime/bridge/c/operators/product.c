@@ -3,8 +3,9 @@
 
 bool lc_match_product(struct lc_step *step, int64_t tokens, int64_t batch) {
     const tensor *weights = lc_result(step)->src[0];
-    matmul_kernel *code = lc_kernel_of(weights);
-    if (!code || !lc_has_float_rows(lc_result(step)->src[1])) return false;
+    step->weights = lc_weights_of(lc_result(step), batch);
+    matmul_kernel *code = step->weights.code;
+    if (!code) return false;
     if (code->rounding && batch >= code->fewest_rounded && lc_is_fast()) code = code->rounding;
     step->code = &code->descriptor;
     step->trial = (struct lc_trial){.code = code, .k = weights->ne[0], .rows = weights->ne[1],
@@ -15,11 +16,11 @@ bool lc_match_product(struct lc_step *step, int64_t tokens, int64_t batch) {
 /* Only whole register tiles of a large batch are rounded, so smaller tiles would make results depend on the threads. */
 struct lc_product_shape lc_shape_of(const struct lc_step *step, int threads) {
     const tensor *weights = lc_result(step)->src[0];
-    matmul_kernel *code = lc_matmul_of(step), *exact = lc_kernel_of(weights);
+    matmul_kernel *code = lc_matmul_of(step), *exact = step->weights.code;
     return (struct lc_product_shape){
         .rows = weights->ne[1], .row_bytes = MAX((int64_t)weights->nb[1], 1),
         .row_step = code->row_step, .token_step = code->token_step,
-        .fewest_rows = code == exact ? code->tile_rows : code->row_step,
+        .fewest_rows = code == exact && code->tile_rows > 1 ? code->tile_rows : code->row_step,
         .fewest_tokens = code == exact ? code->token_step : exact->fewest_rounded,
         .threads = threads, .is_numa = lc_is_numa(),
     };

@@ -1,10 +1,15 @@
-/* What the operators on interleaved weights have in common. A product's sources are the weights, x, and any ids. */
+/* What the operators on quantised weights have in common. A product's sources are the weights, x, and any ids. */
 #ifndef LAYOUTC_PRODUCT_H
 #define LAYOUTC_PRODUCT_H
 
 #include "operators/operator.h"
 
 static inline matmul_kernel *lc_matmul_of(const struct lc_step *step) { return (matmul_kernel *)step->code; }
+
+static inline const char *lc_matrix(const struct lc_step *step, int64_t i2, int64_t i3) {
+    const tensor *weights = lc_result(step)->src[0];
+    return step->weights.bytes + i2 * weights->nb[2] + i3 * weights->nb[3];
+}
 
 static inline int32_t lc_id(const tensor *ids, int64_t i0, int64_t i1, int64_t i2) {
     return *(const int32_t *)(lc_row(ids, i1, i2, 0) + i0 * ids->nb[0]);
@@ -38,7 +43,7 @@ struct lc_slices {
 void lc_multiply(const struct lc_step *step, const struct layoutc_team *team, const struct lc_slices *slices);
 
 /* quantising.c. A gated product is a fusion that starts with the SwiGLU which makes its x. */
-bool lc_match_gate(struct lc_step *step, int available, const char *product_op);
+bool lc_match_gated(struct lc_step *step, int available, const char *product_op, bool (*match)(struct lc_step *, int));
 int64_t lc_quantising_bytes(const struct lc_step *step);
 void lc_quantize(matmul_kernel *code, void *act, const float *x, int64_t x_stride, const int64_t *x_index,
                  int64_t tokens, int64_t k);

@@ -9,14 +9,14 @@ static bool has_rows_like(const tensor *any, const tensor *like) {
     return lc_has_float_rows(any) && !memcmp(any->ne, like->ne, sizeof any->ne);
 }
 
-/* Only a product whose threads share their input may go on to match. They quantise all of it before any writes a
-   result, so gate and up may lie under those. */
-bool lc_match_gate(struct lc_step *step, int available, const char *product_op) {
+/* Only a product whose threads share their input matches. They quantise all of it before any writes a result, so gate
+   and up may lie under those. */
+bool lc_match_gated(struct lc_step *step, int available, const char *product_op, bool (*match)(struct lc_step *, int)) {
     const tensor *gate = step->nodes[0], *product = available > 1 ? step->nodes[1] : NULL;
-    matmul_kernel *code = product && product->src[1] == gate ? lc_kernel_of(product->src[0]) : NULL;
     step->count = 2;
-    return code && code->swiglu && lc_is_op(product, product_op) && lc_is_op(gate, "SWIGLU") &&
-           has_rows_like(gate->src[0], gate) && has_rows_like(gate->src[1], gate);
+    return product && product->src[1] == gate && lc_is_op(product, product_op) && lc_is_op(gate, "SWIGLU") &&
+           has_rows_like(gate->src[0], gate) && has_rows_like(gate->src[1], gate) && match(step, available) &&
+           step->input.bytes && step->weights.code->swiglu;
 }
 
 /* A token group's offsets, or its floats, which then stay in the cache. */

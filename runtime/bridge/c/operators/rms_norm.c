@@ -9,7 +9,7 @@ static bool can_write_over(const tensor *y, const tensor *x) {
 
 static bool match(struct lc_step *step, int available) {
     const tensor *norm = step->nodes[0], *y = available > 1 ? step->nodes[1] : NULL;
-    if (!lc_active || !y || y->src[0] != norm || !lc_is_op(y, "MUL")) return false;
+    if (!lc_is_wanted() || !y || y->src[0] != norm || !lc_is_op(y, "MUL")) return false;
     const tensor *x = norm->src[0], *gains = y->src[1];
     step->count = 2;
     return lc_has_float_rows(x) && lc_has_float_rows(gains) && lc_has_float_rows(y) && gains != norm &&

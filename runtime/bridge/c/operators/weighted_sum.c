@@ -13,7 +13,7 @@ static bool match(struct lc_step *step, int available) {
     tensor *const *nodes = step->nodes;
     const tensor *product = nodes[0];
     const int64_t width = product->ne[0], choices = product->ne[1], tokens = product->ne[2];
-    if (!lc_active || choices < 2 || 2 * choices > available || width % LAYOUTC_OPERATOR_STEP ||
+    if (!lc_is_wanted() || choices < 2 || 2 * choices > available || width % LAYOUTC_OPERATOR_STEP ||
         !has_shape(product->src[1], 1, choices, tokens) || !has_shape(product->src[0], width, choices, tokens))
         return false;
     const tensor *total = nodes[1];

@@ -39,11 +39,16 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static matmul_kernel *in_use[4 * MAX_LAYOUTS];
 static atomic_int in_use_count, announced_count;
 
-static void note_in_use(matmul_kernel *code) {
+static bool is_in_use(matmul_kernel *code) {
+    int i = in_use_count;
+    while (i > 0 && strcmp(in_use[i - 1]->descriptor.key, code->descriptor.key)) i--;
+    return i > 0;
+}
+
+void lc_note_in_use(matmul_kernel *code) {
+    if (is_in_use(code)) return;
     pthread_mutex_lock(&lock);
-    int i = 0;
-    while (i < in_use_count && in_use[i] != code) i++;
-    if (i == in_use_count && i < COUNT(in_use)) in_use[in_use_count++] = code;
+    if (!is_in_use(code) && in_use_count < COUNT(in_use)) in_use[in_use_count] = code, in_use_count++;
     pthread_mutex_unlock(&lock);
 }
 
@@ -87,6 +92,6 @@ bool lc_find_matmuls(const struct lc_header *header, FILE *file, const char *pat
     free(requests);
     if (layout < end) explain_no_kernel(path, layout->user->name, target->name);
     for (int i = 0; layout == end && i < header->layout_count; i++)
-        if (layouts[i].user) note_in_use(found[i]);
+        if (layouts[i].user) lc_note_in_use(found[i]);
     return layout == end;
 }

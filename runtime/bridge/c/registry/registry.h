@@ -10,11 +10,13 @@ typedef const struct layoutc_descriptor descriptor;
 struct lc_target {
     const char *name;
     const char *owner; /* the value of LAYOUTC_TARGET that asks for it */
+    bool serves_plain; /* it is known to be faster than ggml's own code */
     const struct lc_feature *features;
 };
 extern const struct lc_target lc_matmul_targets[], lc_float_targets[]; /* best first */
 extern descriptor *const lc_built_in[];
 extern const char *const lc_cache_types[]; /* all that attention can be generated for */
+extern const char *const lc_formats[];     /* and products */
 
 struct lc_request {
     const char *kind, *key, *target; /* all three are safe in a path */
@@ -40,6 +42,17 @@ descriptor *lc_float_kernel(const char *kind, const char *key); /* looked for on
 
 /* layouts.c: fills in a kernel for each layout that the file uses, or says why not. */
 bool lc_find_matmuls(const struct lc_header *header, FILE *file, const char *path, matmul_kernel **found);
+void lc_note_in_use(matmul_kernel *code);
 void lc_announce_matmuls(void);
+
+/* formats.c. A choice names the kernel for plain weights: its kind is the way, and its key the format. */
+enum lc_way { INTERLEAVED, MAPPED, WAYS };
+struct lc_choice {
+    struct layoutc_descriptor descriptor;
+    matmul_kernel *code;
+    int32_t fewest_tokens; /* for fewer, ggml's own kernel may be faster */
+};
+void lc_expect_type(int type); /* so that its kernel is built beside the first that is needed */
+const struct lc_choice *lc_choice_for(int type, enum lc_way way); /* NULL if there is none */
 
 #endif

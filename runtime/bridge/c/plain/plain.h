@@ -1,0 +1,48 @@
+/* Plain weights: those that the program holds in their source order. They are multiplied from an interleaved copy where
+   the loader has offered to repack them, and otherwise where they lie. docs/architecture.md has the reasons. */
+#ifndef LAYOUTC_PLAIN_H
+#define LAYOUTC_PLAIN_H
+
+#include "registry/registry.h"
+
+/* mode.c */
+enum lc_plain_mode { PLAIN_AUTO = 1, PLAIN_MAPPED, PLAIN_OFF };
+enum lc_plain_mode lc_plain_mode(void);
+static inline bool lc_serves_plain(void) { return lc_plain_mode() != PLAIN_OFF && lc_can_work(); }
+static inline bool lc_is_wanted(void) { return lc_active || lc_plain_mode() != PLAIN_OFF; } /* for any model */
+void lc_note_device(device *used);
+
+/* loading.c follows a loader from its files to its tensors. */
+void lc_start_model(void);
+void lc_note_plain_file(context *ctx, const char *path); /* the path may be NULL */
+void lc_note_wish_to_repack(void);
+void lc_leave_the_rest(context *ctx);                    /* what a rewritten file keeps plain is ggml's */
+bool lc_takes_offer(device *asked, const tensor *node, bool is_supported);
+void lc_pass_mark(context *ctx, const tensor *original, tensor *duplicate);
+bool lc_model_is_in_store(void); /* so that little of its own files will be read */
+
+/* copies.c. Any tensor, a view or NULL may be given, and most have no copy. */
+bool lc_has_copies(void);
+bool lc_will_be_copied(const tensor *any); /* or has been */
+void lc_keep_original(const tensor *any);  /* before anything else reads it */
+void lc_drop_copy(const tensor *any);      /* before anything writes it */
+void lc_forget_copies(context *ctx);
+
+/* making.c. A computer has ggml compute a graph, on up to that many threads, and returns its status. */
+struct lc_computer {
+    int (*compute)(graph *nodes, void *argument);
+    void *argument;
+    int threads;
+};
+void lc_make_copies(graph *nodes, struct lc_computer computer); /* those that its products lack */
+
+/* weights.c. `batch` is how many tokens meet one matrix. */
+struct lc_weights {
+    matmul_kernel *code; /* NULL if the product is ggml's */
+    const char *bytes;   /* with the tensor's own strides */
+};
+struct lc_weights lc_interleaved_weights(const tensor *any); /* its own bytes or its copy, if either is interleaved */
+struct lc_weights lc_weights_of(const tensor *product, int64_t batch);
+bool lc_may_serve(const tensor *product); /* of plain weights, at some size of batch */
+
+#endif
