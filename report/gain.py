@@ -148,8 +148,17 @@ class Setup:
         cycles = mapped * constants.MAP_CYCLES + self._repacked_bytes(case) * constants.REPACK_CYCLES
         return cycles / self.machine.hertz
 
+    @property
+    def interleaving_seconds(self) -> float:
+        """What a plain file adds to a start, unless it is left alone."""
+        size = sum(totals.size for kind, totals in self.workload.groups.items() if kind.layout)
+        return size * constants.INTERLEAVE_CYCLES / self.machine.hertz / self.machine.big_core_equivalents(self.threads)
+
+    def _is_mapped(self, case: Case) -> bool:
+        return case == "layoutc" and self.scenario.mapped
+
     def _repacked_bytes(self, case: Case) -> int:
-        groups = self.workload.groups.items()
+        groups = () if self._is_mapped(case) else self.workload.groups.items()
         return sum(totals.size for kind, totals in groups if self.machine.kernel(kind, case).repacked)
 
     def _weights(self, kind: Kind, step: Step, case: Case) -> tuple[Limit, float]:
@@ -159,8 +168,9 @@ class Setup:
         multiplied = kind.multiplied
         if not multiplied:
             return Limit.BUS, totals.size * read / self.machine.bandwidth
-        kernel = self.machine.kernel(kind, case)
         tokens_per_matrix = max(tokens * multiplied / read, 1)
+        mapped = self._is_mapped(case)
+        kernel = self.machine.mapped_kernel(kind, tokens_per_matrix) if mapped else self.machine.kernel(kind, case)
         cycles = totals.weights * read * kernel.cycles(tokens_per_matrix, self.scenario.fast)
         cycles += totals.inputs * tokens * kernel.cost.quantize
         if kernel.by_row and tokens_per_matrix < _FEW_TOKENS:

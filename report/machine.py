@@ -13,7 +13,7 @@ from layoutc.report.constants import HOST_BARRIER, ROUNDED_MODELLED, ROUNDED_TIM
 from layoutc.report.uses import Kind, Use
 from layoutc.report.workload import TYPES_BY_NAME
 from layoutc.runtime.hardware.costs import Core, Cost, core_named
-from layoutc.runtime.hardware.defaults import default_layout
+from layoutc.runtime.hardware.defaults import default_layout, fewest_mapped_tokens
 from layoutc.runtime.hardware.devices import Device
 
 Case = Literal["plain", "runtime_repack", "layoutc"]
@@ -155,6 +155,14 @@ class Machine:
         if (kind, case) not in self._kernels:
             self._kernels[kind, case] = self._choose(kind, case)
         return self._kernels[kind, case]
+
+    def mapped_kernel(self, kind: Kind, tokens: float) -> PricedKernel:
+        """For weights that stay in their source order."""
+        if kind.layout and target_named(self.device.target).isa:
+            source = source_layout(kind.type)
+            if tokens >= fewest_mapped_tokens(source, self.device.target):
+                return self.kernel(replace(kind, layout=source), "layoutc")
+        return self.kernel(kind, "plain")
 
     def _choose(self, kind: Kind, case: Case) -> PricedKernel:
         tokens = _MODELLED_TOKENS if self.core.modelled else _TIMED_TOKENS

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from layoutc.compiler.targets import target_named
 from layoutc.report.constants import HOST_SPREAD
 from layoutc.report.gain import Setup, Timing
 from layoutc.report.machine import CASES, Case
@@ -104,6 +105,14 @@ class Summary:
         speed = speed_of(replace(self.setup, scenario=replace(self.setup.scenario, fast=True)), "prefill", "layoutc")
         return speed if speed.tps > NO_GAIN * self.speeds["prefill"]["layoutc"].tps else None
 
+    @property
+    def plain_load_seconds(self) -> float | None:
+        """Under `layoutc run`; None where it leaves plain files to llama.cpp."""
+        setup = self.setup
+        if not target_named(setup.machine.device.target).isa:
+            return None
+        return setup.load_seconds("layoutc") + (0 if setup.scenario.mapped else setup.interleaving_seconds)
+
     def gain(self, phase: Phase, over: Case | None = None) -> float:
         """By default, over llama.cpp at its best."""
         unfused = self.without_flash[phase].tps if self.without_flash and self.setup.workload.is_interleaved else 0
@@ -168,7 +177,9 @@ class Summary:
             notes.append(f"llama.cpp's {unmodelled} is not modelled.")
         if guessed:
             notes.append(f"No kernel was measured for {', '.join(sorted(guessed))}: a similar type stands in.")
-        if counted:
+        if self.setup.scenario.mapped:
+            notes.append("The cost of our kernels for bytes that are left alone is estimated from operation counts.")
+        elif counted:
             notes.append(f"The cost of {', '.join(sorted(counted))} is estimated from operation counts.")
         return notes
 
@@ -206,5 +217,6 @@ class Summary:
             result["useful_threads"] = self.useful_threads
             result["memory_bytes"] = {case: round(setup.memory_bytes(case)) for case in CASES}
             result["load_seconds"] = {case: setup.load_seconds(case) for case in CASES}
+            result["plain_load_seconds"] = self.plain_load_seconds
         offered = [{"name": each.name, "change": each.change, "tps": each.tps} for each in self.helpful_remedies]
         return result | {"remedies": offered, "assumptions": [*setup.workload.warnings, *self.assumptions]}

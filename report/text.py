@@ -49,6 +49,8 @@ def settings(setup: Setup) -> list[str]:
         shown.append(f"batch {scenario.batch}")
     if scenario.fast:
         shown.append("--fast")
+    if scenario.mapped:
+        shown.append("bytes left alone")
     return shown
 
 
@@ -99,14 +101,15 @@ def _left_plain(report: Summary) -> list[str]:
 
 def _gain(report: Summary, phase: Phase) -> str:
     gain, limit = report.gain(phase), report.timing(phase).limit
+    subject = "layoutc" if report.setup.scenario.mapped else "Rewriting"
     if gain < 1 / NO_GAIN:
-        return f"Rewriting will not speed {phase}: it slows it, to {gain:.2f}x llama.cpp at its best."
+        return f"{subject} will not speed {phase}: it slows it, to {gain:.2f}x llama.cpp at its best."
     if gain < NO_GAIN:
-        return f"Rewriting will not speed {phase}, which is bound by {limit.value}."
+        return f"{subject} will not speed {phase}, which is bound by {limit.value}."
     basis = ", as modelled" if report.setup.machine.is_modelled else ""
     fast = report.fast_prefill if phase == "prefill" else None
     beside = f" ({gain * fast.tps / report.speeds[phase]['layoutc'].tps:.2f}x with --fast)" if fast else ""
-    return f"Rewriting should speed {phase} to {gain:.2f}x llama.cpp at its best{beside}{basis}."
+    return f"{subject} should speed {phase} to {gain:.2f}x llama.cpp at its best{beside}{basis}."
 
 
 def case_rows(report: Summary) -> Rows:
@@ -129,7 +132,19 @@ def facts(report: Summary) -> list[str]:
         lines = _facts_of_a_reply(report)
     else:
         lines = [f"Prefill reads the input, and is bound by {setup.prefill().limit.value}."] if setup.detailed else []
-    return [*lines, f"It fits in {setup.machine.device.ram:.4g} GB."] if setup.fits else lines
+    if setup.fits:
+        lines.append(f"It fits in {setup.machine.device.ram:.4g} GB.")
+    if seconds := _plain_load_seconds(report):
+        lines.append(f"The plain file runs as fast, and loads in {seconds:.1f} s.")
+    return lines
+
+
+def _plain_load_seconds(report: Summary) -> float | None:
+    """Where `layoutc run` would interleave it at load."""
+    setup = report.setup
+    if setup.detailed and setup.workload.is_interleaved and not setup.scenario.mapped and setup.fits is not False:
+        return report.plain_load_seconds
+    return None
 
 
 def _facts_of_a_reply(report: Summary) -> list[str]:

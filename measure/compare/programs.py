@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from layoutc.errors import LayoutcError
 from layoutc.measure.bench_llama import ALL_IN_ONE
-from layoutc.runtime.bridge.diagnosis import examine_program
+from layoutc.runtime.bridge.diagnosis import require_rewritten
 
 _BUILD_FOLDERS = (".", "bin", "build/bin", "llama.cpp/build/bin")
 _LANDMARKS = ("llama-server", "llama-cli", "llama-completion")  # often linked onto the PATH, without the rest
@@ -22,7 +22,7 @@ def find_programs(place: Path | None) -> Programs:
     """`place` is a folder, or any program in it. Both come from one folder, so that they are of one build."""
     for folder in _folders(place):
         if bench := _tool(folder, "bench"):
-            examine_program(bench)
+            require_rewritten(bench)
             return Programs(bench, _tool(folder, "perplexity"))
     where = f"{place}: llama-bench is not there" if place else "llama.cpp's llama-bench is not on the PATH"
     raise LayoutcError(f"{where}. Give --llama-cpp the folder that holds it, such as llama.cpp/build/bin.")

@@ -1,6 +1,6 @@
 """What a comparison asks of llama.cpp, and the ways in which it runs the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from layoutc.compiler.attention.cache_types import CacheTypes
@@ -10,7 +10,8 @@ from layoutc.measure.compare.forms import Forms
 from layoutc.rewriter.model import Model
 
 DEFAULT, NO_REPACK, EXACT, FAST = "default", "--repack 0", "layoutc", "layoutc --fast"
-OURS = (EXACT, FAST)
+PLAIN_FILE = "layoutc, plain file"
+OURS = (EXACT, FAST, PLAIN_FILE)
 LONG_CONTEXT, PROMPT = 2048, 256
 _FLOAT_CACHES = ("f16", "bf16", "f32")
 
@@ -60,4 +61,8 @@ def contenders(forms: Forms, bench: Path, settings: Settings) -> dict[str, Conte
     stock = {DEFAULT: way(RUNTIME_REPACK)} | ({NO_REPACK: way(PLAIN)} if can_switch_repacking(bench) else {})
     if settings.cache.value in _FLOAT_CACHES:  # quantised values need flash attention
         stock |= {f"{name} -fa off".removeprefix(f"{DEFAULT} "): way(each.case, False) for name, each in stock.items()}
-    return stock | {EXACT: way(LAYOUTC), FAST: way(LAYOUTC, fast=True)}
+    return stock | {
+        EXACT: way(LAYOUTC),
+        FAST: way(LAYOUTC, fast=True),
+        PLAIN_FILE: replace(way(LAYOUTC), model=forms.plain),
+    }

@@ -24,11 +24,12 @@ if words == "--help":
     sys.exit(print("--device --repack"))
 with open(os.path.join(os.path.dirname(sys.argv[0]), "calls"), "a") as calls:
     print(words, file=calls)
-ours, plain, unfused = ".layoutc.gguf" in words, "--repack 0" in words, "-fa 0" in words
+ours, plain, unfused = "LAYOUTC_KERNELS" in os.environ, "--repack 0" in words, "-fa 0" in words
 if os.environ.get("NO_ROOM") and not (ours or plain):
     sys.exit("failed to allocate")
 fast = os.environ.get("LAYOUTC_FAST") == "1"
-prefill = 300 if fast else 240 if ours else 10 if plain and unfused else 120 if plain else 100
+stock = 10 if plain and unfused else 120 if plain else 100
+prefill = 300 if fast else 240 if ".layoutc.gguf" in words else 180 if ours else stock
 decode = 30 if ours else 1 if plain and unfused else 20 if unfused else 15
 for speed in prefill, decode:
     print(json.dumps(dict(avg_ts=speed, build_commit="abc`|<b>", build_number=7)))
@@ -66,8 +67,8 @@ def rows_of(markdown):
 @pytest.mark.slow
 def test_each_phase_meets_the_best_stock_setting(cli, folder, tmp_path):
     result = cli("compare", "m.gguf", "--llama-cpp", "llama.cpp", *BRIEF, "--kv-type", "q8_0/f16", "-o", "result")
-    rows = rows_of(result.stdout)
-    assert rows["Prefill at context 64, tokens/s"] == ["120 ±0%", "--repack 0", "240 ±0%", "2.00x", "300 ±0%", "2.50x"]
+    rows, ours = rows_of(result.stdout), ["240 ±0%", "2.00x", "300 ±0%", "2.50x", "180 ±0%", "1.50x"]
+    assert rows["Prefill at context 64, tokens/s"] == ["120 ±0%", "--repack 0", *ours]
     assert rows["Decode at context 0, tokens/s"][:4] == ["20.0 ±0%", "-fa off", "30.0 ±0%", "1.50x"]
     assert "has no llama-perplexity" in result.stdout and "`` abc`|<b> (build 7) ``" in result.stdout
     assert (tmp_path / "result.md").read_text() == result.stdout and str(tmp_path) not in result.stdout
@@ -85,7 +86,7 @@ def test_a_board_with_no_room_to_repack_and_a_model_that_is_rewritten_already(cl
     model = rewrite(tmp_path / "m.gguf").paths[0]
     options = ("--context", 0, "--rounds", 1, "--kv-type", "q8_0", "--json")
     figures = json.loads(cli("compare", model, "--llama-cpp", folder, *options, env={"NO_ROOM": 1}).stdout)
-    assert list(figures["start_seconds"]) == ["--repack 0", "layoutc", "layoutc --fast"]
+    assert list(figures["start_seconds"]) == ["--repack 0", "layoutc", "layoutc --fast", "layoutc, plain file"]
     assert "did not run with this setting: `default`" in figures["notes"][0]
     assert "-fa 0" not in (folder / "calls").read_text()
 
