@@ -10,7 +10,7 @@ from benchmarks.timing import machine
 
 # Each is a module of this package, with whether it takes --rounds from here.
 PARTS = {
-    **dict.fromkeys(("models", "attention", "few_bits", "formats", "loop_nest"), True),
+    **dict.fromkeys(("models", "plain", "mapped", "attention", "few_bits", "formats", "loop_nest"), True),
     **dict.fromkeys(("arm", "arm_attention", "balance", "fast", "rewrite", "forecast"), False),
 }
 
