@@ -20,7 +20,7 @@ _LONG_SUM = 32  # steps, which repay the two operations that another sum costs
 
 
 class Accumulator(NamedTuple):
-    """The sums of a vector of rows (or, in longer chunks, a half or a quarter of them) against the instruction's tokens."""
+    """The sums of a vector of rows (in longer chunks, of a half or a quarter) against the instruction's tokens."""
 
     vector: int
     half: int
