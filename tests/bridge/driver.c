@@ -8,7 +8,7 @@
    DRIVER_BACKEND    loads that plug-in              DRIVER_RPC        uses that server
    DRIVER_LAYERS     how many are offloaded (all)    DRIVER_ON_CPU     keeps the tensors that match on the CPU
    DRIVER_PEAK       prints /proc/self/status        DRIVER_MAPS       prints /proc/self/maps
-   DRIVER_LOCK       locks the mapped file in memory
+   DRIVER_LOCK       locks the mapped file in memory DRIVER_SUM        prints a hash of each product's weights
    DRIVER_TRACE      prints each node's op, and the weights that it reads
    DRIVER_REJECT     ends the step of 4 in that token, and then removes it, as one does a rejected draft
    DRIVER_CONTEXT    only makes a context of that length for each sequence, as llama.cpp's programs do */
@@ -60,6 +60,14 @@ static bool trace(struct ggml_tensor *node, bool ask, void *unused) {
     return false;
 }
 
+static bool sum_weights(struct ggml_tensor *node, bool ask, void *unused) {
+    if (ask) return node->op == GGML_OP_MUL_MAT && strstr(node->src[0]->name, ".weight");
+    unsigned long sum = 0;
+    for (size_t i = 0; i < ggml_nbytes(node->src[0]); i++) sum = 31 * sum + ((uint8_t *)node->src[0]->data)[i];
+    printf("%s %lu\n", node->src[0]->name, sum);
+    return true;
+}
+
 static void add_tokens(struct llama_batch *batch, int sequence, int first, int count, int vocabulary) {
     for (int position = first; position < first + count; position++) {
         int i = batch->n_tokens++;
@@ -87,6 +95,7 @@ int main(int argc, char **argv) {
     params.flash_attn_type = setting("DRIVER_FLASH", params.flash_attn_type);
     params.type_k = params.type_v = setting("DRIVER_CACHE", params.type_k);
     if (getenv("DRIVER_TRACE")) params.cb_eval = trace;
+    if (getenv("DRIVER_SUM")) params.cb_eval = sum_weights;
     if (getenv("DRIVER_CONTEXT")) {
         params.n_ctx = setting("DRIVER_CONTEXT", 0) * sequences;
         params.n_batch = params.n_ubatch = llama_context_default_params().n_ubatch;

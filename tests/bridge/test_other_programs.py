@@ -35,11 +35,12 @@ def count(folder, model, *prefix, **env):
         return complete(" ".join(f"{number}," for number in range(10, 70)))
 
 
-@pytest.mark.parametrize(("own_engine", "way"), [(0, "interleaved"), (1, "mapped")])
-def test_ollama(tmp_path, smollm2, own_engine, way):
+@pytest.mark.parametrize("own_engine", [0, 1])
+def test_ollama(tmp_path, smollm2, own_engine):
+    """Its loaders and their ggml are built in, so only its CPU plug-in reaches the bridge."""
     assert count(tmp_path, smollm2.plain, OLLAMA_NEW_ENGINE=own_engine) == " 70, 71, 72,"
     assert count(tmp_path, smollm2.plain, *LAYOUTC_RUN, OLLAMA_NEW_ENGINE=own_engine) == " 70, 71, 72,"
-    assert way in way_of(SimpleNamespace(stderr=(tmp_path / "server.log").read_text(errors="replace")))
+    assert way_of(SimpleNamespace(stderr=(tmp_path / "server.log").read_text(errors="replace"))) == "mapped"
 
 
 def test_ollama_with_a_library_built_ahead_of_time(tmp_path, cli, smollm2):

@@ -120,6 +120,13 @@ def test_a_model_that_has_run_is_saved_with_its_own_bytes(tmp_path, sample, read
     assert way_of(result) == "interleaved" and ours.read_bytes() == theirs.read_bytes()
 
 
+@pytest.mark.parametrize("reading", ["DRIVER_PATH", "DRIVER_READ"])
+def test_an_observer_that_reads_the_weights_itself_finds_their_own_bytes(tmp_path, sample, reading):
+    _, result = logits(tmp_path, driver(), sample.plain, env={reading: 1, "DRIVER_SUM": 1})
+    _, without = stock(tmp_path, sample.plain, DRIVER_NO_REPACK=1, DRIVER_SUM=1)
+    assert way_of(result) == "interleaved" and result.stdout == without.stdout and "ffn_up" in result.stdout
+
+
 @pytest.mark.models
 def test_lora(tmp_path, moe):
     adapted = {"DRIVER_LORA": write_adapter(tmp_path / "adapter.gguf", moe.rewritten)}

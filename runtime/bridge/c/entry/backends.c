@@ -54,6 +54,13 @@ scheduler *WRAPPER(ggml_backend_sched_new)(backend **backends, void **types, int
     return REAL(ggml_backend_sched_new)(backends, types, count, size, parallel, offloads);
 }
 
+/* An observer is handed each node, and may read the bytes of its weights with no call of ggml. */
+void WRAPPER(ggml_backend_sched_set_eval_callback)(scheduler *sched, void *observer, void *userdata) {
+    ENTER();
+    if (observer) lc_keep_every_original();
+    REAL(ggml_backend_sched_set_eval_callback)(sched, observer, userdata);
+}
+
 bool WRAPPER(ggml_backend_compare_graph_backend)(backend *one, backend *other, graph *nodes, void *callback,
                                                  void *userdata, const tensor *const *tested, size_t count) {
     ENTER();

@@ -140,6 +140,7 @@ struct custom_params {
       (backend *, backend *, graph *, void *, void *, const tensor *const *, size_t))                                 \
     X(scheduler *, ggml_backend_sched_new, (backend **, void **, int, size_t, bool, bool))                            \
     X(bool, ggml_backend_sched_reserve, (scheduler *, graph *))                                                       \
+    X(void, ggml_backend_sched_set_eval_callback, (scheduler *, void *, void *))                                      \
     X(bool, ggml_backend_sched_alloc_graph, (scheduler *, graph *))                                                   \
     X(int, ggml_backend_sched_graph_compute, (scheduler *, graph *))                                                  \
     X(int, ggml_backend_sched_graph_compute_async, (scheduler *, graph *))                                            \

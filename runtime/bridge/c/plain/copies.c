@@ -10,6 +10,7 @@ enum { AMPLE_TILES = 16 }; /* beside fewer, a matrix's last rows would cost more
 
 static struct lc_copy copies[1 << 14];
 static atomic_int used;
+static atomic_bool keeps_every_original;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 void lc_lock_copies(void) { pthread_mutex_lock(&lock); }
@@ -24,7 +25,7 @@ int lc_new_copy(context *owner, const tensor *weights, struct lc_mark mark) {
     if (place < COUNT(copies)) {
         struct lc_copy *copy = &copies[place];
         copy->state = OFFERED;
-        copy->keeps_original = false;
+        copy->keeps_original = keeps_every_original;
         copy->is_table = mark.is_table, copy->original_is_lost = false;
         copy->source = mark.source, copy->code = NULL, copy->bytes = NULL;
         copy->size = (int64_t)REAL(ggml_nbytes)(weights);
@@ -95,12 +96,26 @@ static void restore(const struct lc_copy *copy) {
     }
 }
 
+static void keep_original(struct lc_copy *copy) {
+    if (copy->original_is_lost && copy->original == copy->weights->data) restore(copy);
+    copy->original_is_lost = false;
+    copy->keeps_original = true;
+}
+
 void lc_keep_original(const tensor *any) {
     struct lc_copy *copy = lc_copy_of(any);
     if (!copy || copy->keeps_original) return;
     lc_lock_copies();
-    if (copy->original_is_lost && copy->original == copy->weights->data) restore(copy);
-    copy->original_is_lost = false, copy->keeps_original = true;
+    keep_original(copy);
+    lc_unlock_copies();
+}
+
+void lc_keep_every_original(void) {
+    if (keeps_every_original || lc_is_second_ggml()) return;
+    lc_lock_copies();
+    for (struct lc_copy *copy = copies; copy < copies + used; copy++)
+        if (copy->weights) keep_original(copy);
+    keeps_every_original = true;
     lc_unlock_copies();
 }
 

@@ -25,6 +25,7 @@ bool lc_model_is_in_store(void); /* so that little of its own files will be read
 bool lc_has_copies(void);
 bool lc_will_be_copied(const tensor *any); /* or has been */
 void lc_keep_original(const tensor *any);  /* before anything else reads it */
+void lc_keep_every_original(void);         /* from now on */
 void lc_drop_copy(const tensor *any);      /* before anything writes it */
 void lc_forget_copies(context *ctx);
 
