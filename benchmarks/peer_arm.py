@@ -75,20 +75,20 @@ def peer_cycles(type_name: str, target: str, repacked: bool, cores: Sequence[str
     return {core: PeerCycles(gemv[core], gemm[core], quantize[core]) for core in cores}
 
 
-def peer_attention(types: CacheTypes, shape: Shape, target: str, core: str) -> int:
-    """Cycles, with the better of clang and gcc."""
+def op_program(harness: Path, defines: Sequence[str], target: str, family: str) -> Path:
+    """A harness that includes peer_pool.h, and calls one of ggml's ops."""
     names = ("ggml.c", "ggml-quants.c", "ggml-cpu/ggml-cpu.c", "ggml-cpu/quants.c")
     kernels = ("ggml-cpu/ops.cpp", "ggml-cpu/vec.cpp", "ggml-cpu/arch/arm/quants.c")
-    defines = [f"-D{side}=GGML_TYPE_{name.upper()}" for side, name in zip(("KEY", "VALUE"), types, strict=True)]
     pool = [f"-Wl,--wrap=ggml_{name}" for name in ("barrier", "threadpool_chunk_set", "threadpool_chunk_add")]
+    objects = [_object(name, target, family) for name in (*names, *kernels)]
+    return cycles_kernel.link(arm_compiler(family), harness, objects, [*_flags(target), *defines, *pool, *_UNREACHED])
 
-    def run(family: str) -> int:
-        objects = [_object(name, target, family) for name in (*names, *kernels)]
-        flags = [*_flags(target), *defines, *pool, *_UNREACHED]
-        program = cycles_kernel.link(arm_compiler(family), _HARNESS.with_name("peer_attention.c"), objects, flags)
-        return program_cycles(program, shape, [core])[core]
 
-    return min(map(run, FAMILIES))
+def peer_attention(types: CacheTypes, shape: Shape, target: str, core: str) -> int:
+    """Cycles, with the better of clang and gcc."""
+    defines = [f"-D{side}=GGML_TYPE_{name.upper()}" for side, name in zip(("KEY", "VALUE"), types, strict=True)]
+    programs = (op_program(_HARNESS.with_name("peer_attention.c"), defines, target, family) for family in FAMILIES)
+    return min(program_cycles(program, shape, [core])[core] for program in programs)
 
 
 def _spelt(type_name: str) -> str:

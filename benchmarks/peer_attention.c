@@ -1,21 +1,12 @@
 /* Calls llama.cpp's flash attention on one thread, for the cycle model. -DKEY and -DVALUE name the cache's types. */
 #include "cycles_attention.h"
-#include "ggml-cpu-impl.h"
-#include "ops.h"
+#include "peer_pool.h"
 
 static struct ggml_tensor *tensor(struct ggml_context *ctx, int type, int64_t size, int64_t rows, int64_t heads) {
     struct ggml_tensor *made = ggml_new_tensor_3d(ctx, type, size, rows, heads);
     made->data = small_numbers(ggml_nbytes(made));
     return made;
 }
-
-/* A pool of one thread, which a static program can have without starting the backend. */
-void __wrap_ggml_barrier(struct ggml_threadpool *pool) {}
-static int next_chunk;
-void __wrap_ggml_threadpool_chunk_set(struct ggml_threadpool *pool, int chunk) { next_chunk = chunk; }
-int __wrap_ggml_threadpool_chunk_add(struct ggml_threadpool *pool, int step) { return (next_chunk += step) - step; }
-void ggml_critical_section_start(void) {}
-void ggml_critical_section_end(void) {}
 
 int main(int argc, char **argv) {
     if (argc != 6) return 2;

@@ -14,6 +14,7 @@ from layoutc.measure.bench_llama import LAYOUTC, PLAIN, RUNTIME_REPACK, Contende
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
 from layoutc.runtime.hardware.allowance import usable_cpus
+from scripts.make_shape import shape_file
 
 PROMPT, GENERATED, WIDTH = 128, 32, 4
 REWRITTEN, DEFAULT, MAPPED, STORED, NO_FLASH = "rewritten", "default", "mapped", "stored", "no flash attention"
@@ -78,8 +79,10 @@ def _rows(figures: Turns, mib: float) -> Iterator[list[str]]:
 @click.option("--threads", type=click.IntRange(1), default=usable_cpus, help="Default: every CPU.")
 @rounds_option(7)
 def command(models: Sequence[Path], threads: int, rounds: int) -> None:
-    usual = (("llama-1b-shape", "Q4_K_M"), ("granite-moe", "Q4_K_M"), ("smollm2-1.7b", "IQ3_M"))
-    for model in models or (peer_files.model(*each) for each in usual):
+    for model in models or (
+        *map(peer_files.model, ("llama-1b-shape", "granite-moe")),
+        shape_file("qwen3-0.6b", "IQ3_M"),
+    ):
         progress(model.stem)
         figures = measure(model, threads, rounds)
         heading(model.stem, f"{machine()}. {threads} threads. Medians of {rounds} turns; speeds are in tokens/s.")

@@ -21,5 +21,4 @@
     .stream_counts = $stream_counts,
     .fewest_rounded = $fewest_rounded,
     .rounding = $rounding,
-    .swiglu = $swiglu,
 };

@@ -44,7 +44,6 @@ class _Descriptor:
     quantize: str = "quantize"
     matmul: str = "matmul"
     matmul_as: str = "NULL"
-    swiglu: str = "NULL"
     access: str = "0"
     scratch_bytes: int = 0
     stream_counts: int = 0
@@ -121,7 +120,6 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
         token_step=plan.gemm.tokens,
         act_format=repr(plan.activations),
         matmul_as="matmul_as",
-        swiglu="swiglu",
         access=", ".join(map(str, Access.default(plan))),
         scratch_bytes=scratch_bytes(lowered),
         stream_counts=sum({count for count in map(len, map(plan.tiles, gemvs)) if count.bit_count() == 1}),

@@ -65,8 +65,6 @@ struct layoutc_kernel {
     int32_t fewest_rounded; /* tokens, for which `rounding` is worth it */
     /* NULL, or a kernel that is faster and not exact: it rounds the weights to int8. It needs its own `quantize`. */
     const struct layoutc_kernel *rounding;
-    /* NULL in plain C. x = gate / (1 + e^-gate) * up, for the k floats of one token. */
-    void (*swiglu)(float *x, const float *gate, const float *up, int64_t k);
 };
 
 #endif

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from layoutc.report.heads import guesses_windows, head_length, kv_heads, window_of
 from layoutc.report.layers import Layer
 from layoutc.report.settings import Settings
-from layoutc.report.states import is_recurrent, state_of
+from layoutc.report.states import Rule, is_recurrent, rule_of, state_of
 
 MICRO_BATCH = 512  # llama.cpp's default
 _CELL_STEP = 256
@@ -42,8 +42,12 @@ class Memory:
     """Of one sequence."""
 
     caches: Counter[Cache] = field(default_factory=Counter)
-    state: int = 0  # f32 values
+    states: Counter[Rule] = field(default_factory=Counter)  # f32 values
     notes: tuple[str, ...] = ()
+
+    @property
+    def state(self) -> int:
+        return self.states.total()
 
 
 def memory_of(settings: Settings, layers: Sequence[Layer]) -> Memory:
@@ -60,8 +64,11 @@ def memory_of(settings: Settings, layers: Sequence[Layer]) -> Memory:
         return Memory(Counter(replace(cache, heads=0, window=None) for cache in caches))
     if settings.traits.routing_cache:
         caches += [replace(cache, heads=1, multiply_adds=cache.key + cache.value) for cache in caches[:1]]
-    state = sum(state_of(settings, layer) + _compressor_state(settings, layer) for layer in layers)
-    return Memory(Counter(caches), state, tuple(_notes(settings, attending, caches, state)))
+    states: Counter[Rule] = Counter()
+    for layer in layers:
+        states[rule_of(layer)] += state_of(settings, layer)
+        states["other"] += _compressor_state(settings, layer)
+    return Memory(Counter(caches), states, tuple(_notes(settings, attending, caches, states.total())))
 
 
 def _notes(settings: Settings, attending: Sequence[Layer], caches: Sequence[Cache], state: int) -> Iterator[str]:

@@ -16,7 +16,11 @@ X86_ATTENTION_CYCLES = 1.5  # likewise; these three are from benchmarks.attentio
 TILED_ATTENTION_CYCLES = 0.2
 UNFUSED_ATTENTION_CYCLES = 0.4  # -fa off
 SVE_ATTENTION_CYCLES = 2.0  # SVE builds multiply tiles without vectors; from llama.cpp's issue 27086
-STATE_CYCLES = 0.5  # assumed, for each value of a recurrent state and each token
+
+# For each value of a recurrent state and each token, in the same cycles: in a batch, and for one token with any copies
+# of the state. They are the means of N1 and N2 in benchmarks.arm_recurrence, but for "other", which is assumed.
+PEER_STATE_CYCLES = {"delta net": (0.89, 1.56), "scan": (0.37, 0.6), "scan by row": (9.0, 9.2), "other": (0.5, 0.5)}
+OUR_STATE_CYCLES = {"delta net": (0.24, 0.45), "scan": (0.16, 0.33), "scan by row": (2.2, 3.1), "other": (0.5, 0.5)}
 
 # A --fast gemm's time, whatever the type, over that of the exact Q4_K one. From benchmarks.fast.
 ROUNDED_MODELLED, ROUNDED_TIMED = 0.77, 0.85

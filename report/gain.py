@@ -181,12 +181,22 @@ class Setup:
     def _attention(self, step: Step, case: Case) -> tuple[Limit, float]:
         ours = case == "layoutc" and self.workload.is_interleaved
         path: Path = "ours" if ours else "flash" if self.flash else "matmuls"
-        cycles = step.tokens * self.workload.memory.state * constants.STATE_CYCLES + sum(
+        cycles = self._recurrence_cycles(step, ours) + sum(
             count * step.cells(cache) * attention_cycles(cache, step, path, self.machine, self.scenario)
             for cache, count in self.workload.memory.caches.items()
         )
         stall = self.machine.own_stall if ours else self.machine.peer_stall
-        return self._stream(self.cache_bytes(step), self._evenly(cycles), stall)
+        written = self.workload.memory.state * _STATE_BYTES * step.sequences
+        return self._stream(self.cache_bytes(step) + written, self._evenly(cycles), stall)
+
+    def _recurrence_cycles(self, step: Step, ours: bool) -> float:
+        """A sequence's first token pays for fetching and storing the state."""
+        table = constants.OUR_STATE_CYCLES if ours else constants.PEER_STATE_CYCLES
+        cycles = 0.0
+        for rule, values in self.workload.memory.states.items():
+            in_a_batch, alone = table[rule]
+            cycles += values * (step.sequences * alone + (step.tokens - step.sequences) * in_a_batch)
+        return cycles
 
     def _overhead(self, step: Step) -> float:
         groups = [(kind, totals) for kind, totals in self.workload.groups.items() if kind.use is not Use.UNUSED]

@@ -130,6 +130,10 @@ class Machine:
         return HOST_BARRIER if self.calibration else self.constants.barrier
 
     @property
+    def serves_plain(self) -> bool:
+        return target_named(self.device.target).serves_plain
+
+    @property
     def has_byte_dots(self) -> bool:
         """As SDOT and VNNI are, with sums of 32 bits."""
         isa = target_named(self.device.target).isa
@@ -158,7 +162,7 @@ class Machine:
 
     def mapped_kernel(self, kind: Kind, tokens: float) -> PricedKernel:
         """For weights that stay in their source order."""
-        if kind.layout and target_named(self.device.target).isa:
+        if kind.layout and self.serves_plain:
             source = source_layout(kind.type)
             if tokens >= fewest_mapped_tokens(source, self.device.target):
                 return self.kernel(replace(kind, layout=source), "layoutc")

@@ -1,9 +1,12 @@
 """The state that a recurrent, linear-attention or convolution layer keeps for a sequence, in f32 values."""
 
+from typing import Literal
+
 from layoutc.report.heads import head_length, kv_heads
 from layoutc.report.layers import Layer
 from layoutc.report.settings import Settings
 
+Rule = Literal["delta net", "scan", "scan by row", "other"]
 _RECURRENT_TENSORS = ("ssm_", "shortconv", "time_mix")
 
 
@@ -28,6 +31,17 @@ def state_of(settings: Settings, layer: Layer) -> int:
         return 0
     history = _embedding_history(settings) if settings.lists("ple.layers", layer.place) else 0
     return _size(settings) + history
+
+
+def rule_of(layer: Layer) -> Rule:
+    """By which a token updates its state. layoutc has no operator for an "other", such as RWKV's."""
+    names = {suffix.partition(".")[0] for suffix in layer.suffixes}
+    if names & {"ssm_beta", "ssm_ba"}:
+        return "delta net"
+    if not {"ssm_a", "ssm_d"} <= names:
+        return "other"
+    # Mamba projects its own rates, as PLaMo 2 does, which has heads and no bias.
+    return "scan by row" if {"ssm_x.weight", "ssm_conv1d.bias"} <= layer.suffixes else "scan"
 
 
 def _has_recurrent_tensors(layer: Layer) -> bool:

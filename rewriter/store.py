@@ -10,6 +10,7 @@ import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ class Record(NamedTuple):
 class Entry:
     folder: Path
 
-    @property
+    @cached_property
     def record(self) -> Record | None:
         with suppress(OSError):
             if found := _RECORD.fullmatch(self._read("source")):

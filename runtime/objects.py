@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from layoutc.compiler.attention.cache_types import CacheTypes
 from layoutc.compiler.canonical import digest
@@ -19,8 +18,11 @@ from layoutc.runtime.toolchain import Compiler
 class KernelObject(ABC):
     """It defines `symbol`, a `struct c_type` that starts with a descriptor."""
 
-    c_type: ClassVar[str]
     target: str
+
+    @property
+    @abstractmethod
+    def c_type(self) -> str: ...
 
     @property
     @abstractmethod
@@ -119,12 +121,15 @@ class AttentionObject(KernelObject):
 
 @dataclass(frozen=True)
 class OperatorObject(KernelObject):
-    c_type = "layoutc_operator"
     name: str
     target: str
 
+    @property
+    def c_type(self) -> str:
+        return f"layoutc_{self.name}"
+
     def __str__(self) -> str:
-        return f"{self.name} for {self.target}"
+        return f"the operator {self.name} for {self.target}"
 
     @property
     def symbol(self) -> str:

@@ -12,6 +12,7 @@ enum { LINE = 64, LARGEST_HEAD = 4096, LARGEST_BIAS = 32 };
 enum { MOST_ROWS = 192 };              /* more would save under 1% in unpacking cells */
 enum { MOST_STATE = 256 * 1024 };      /* of a job: it stays in L2 */
 enum { LEAST_SPLIT = 256 };            /* cells; fewer do not repay merging */
+enum { FINEST_SPLIT = 64 };            /* unless threads would wait longer than that takes */
 enum { JOBS_A_THREAD = 4 };            /* so that a slow core holds up the others only briefly */
 enum { BALANCED = 108 };               /* the busiest thread's share, in hundredths of the mean */
 enum { FURTHEST_SPLITS = 16 };         /* from the count that is wanted: every thread repeats that search */
@@ -96,17 +97,27 @@ static int64_t splits_for(problem *p, int64_t unsplit_jobs, int64_t jobs) {
     return MIN(most_splits(p), ceil_div(jobs, unsplit_jobs));
 }
 
-/* The busiest thread's share over the mean, in hundredths, if no cell is hidden. */
+/* A short conversation's single token has too little work for finer splits. */
+static int64_t finest_splits(problem *p, int64_t unsplit_jobs, int threads) {
+    const bool is_short = p->tokens * p->cells < 16 * LEAST_SPLIT;
+    const int64_t finest = MAX(p->cells / (is_short ? LEAST_SPLIT : FINEST_SPLIT), 1);
+    return MIN(finest, ceil_div(2 * wanted_jobs(threads), unsplit_jobs));
+}
+
+/* The busiest thread's share over the mean, in hundredths. Under a causal mask the batch's tokens see half of
+   one another, but the last job sees them all. */
 static int64_t imbalance(problem *p, int64_t unsplit_jobs, int64_t splits, int threads) {
     const int64_t tiles = ceil_div(p->cells, prefill->tile), rounds = ceil_div(unsplit_jobs * splits, threads);
-    return 100 * ceil_div(rounds * tiles, splits) * threads / (unsplit_jobs * tiles);
+    const int64_t of_rounds = 100 * ceil_div(rounds * tiles, splits) * threads / (unsplit_jobs * tiles);
+    const int64_t of_last_job = 100 * ceil_div(tiles, splits) * threads / (unsplit_jobs * tiles);
+    return MAX(of_rounds, of_last_job * p->cells / (p->cells - MIN(p->tokens, p->cells) / 2));
 }
 
 /* The count nearest to the one wanted whose jobs fill whole rounds of threads, or else the one that comes closest. */
 static int64_t choose_splits(problem *p, int64_t unsplit_jobs, int threads) {
     const int64_t jobs = unsplit_jobs * splits_for(p, unsplit_jobs, wanted_jobs(threads));
     const int64_t wanted = MAX((jobs > threads ? jobs - jobs % threads : jobs) / unsplit_jobs, 1);
-    const int64_t most = splits_for(p, unsplit_jobs, 2 * wanted_jobs(threads));
+    const int64_t most = finest_splits(p, unsplit_jobs, threads);
     int64_t best = wanted, least = imbalance(p, unsplit_jobs, wanted, threads);
     for (int64_t distance = 1; distance <= FURTHEST_SPLITS && least > BALANCED; distance++)
         for (int64_t splits = wanted - distance; splits <= MIN(wanted + distance, most); splits += 2 * distance) {
@@ -152,7 +163,7 @@ static struct memory lay_out(problem *p, int threads) {
     /* No job has more state than that, and the fewer the jobs, the more splits `divide` may choose. */
     const int64_t results = all_tokens(p) * p->heads;
     const int64_t fewest_jobs = ceil_div(results * padded_dims(p) * (int64_t)sizeof(float), state_bytes);
-    const int64_t splits = splits_for(p, fewest_jobs, 2 * wanted_jobs(threads));
+    const int64_t splits = finest_splits(p, fewest_jobs, threads);
     m.shared = m.partials + (splits > 1 ? results * splits * row_bytes : 0);
     return m;
 }

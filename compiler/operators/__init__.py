@@ -1,1 +1,1 @@
-"""Small operators on floats, each one function in the IR."""
+"""Operators on floats, generated from the IR: the recurrent blocks, and the small ones that lie between products."""

@@ -2,11 +2,10 @@
    Build it as C11, with -O3 and $flags. */
 
 $pragmas
+#pragma GCC diagnostic error "-Wincompatible-pointer-types" /* holds each function to its type in operators.h */
 $abi
 $code
-_Static_assert(_Generic($name, layoutc_$name *: 1, default: 0), "operators.h declares its type");
-
-const struct layoutc_operator $symbol = {
+const struct layoutc_$name $symbol = {
     .descriptor = {LAYOUTC_KERNEL_ABI, "operator", "$name", "$target"},
-    .function = (void (*)(void))$name,
+$entries
 };

@@ -188,6 +188,11 @@ class Target:
         return frozenset(feature.name for feature in self.needs)
 
     @property
+    def serves_plain(self) -> bool:
+        """Whether plain models get its kernels. Plain C is not reliably faster than ggml's own code."""
+        return self.isa is not None
+
+    @property
     def chunk(self) -> int:
         """Of its default layouts."""
         return self.isa.chunk if self.isa else 4

@@ -41,7 +41,7 @@ def multiply_add(build: Build, isa: VectorIsa, total: Node | None, a: Node, b: N
 
 
 def powers_of_two(body: Body, isa: VectorIsa, name: str, xs: Sequence[Expression]) -> list[Variable]:
-    """2 ** x within 4e-7, for x up to 64. It is exactly 1 at 0 and 0 from -64 down, and a NaN stays one.
+    """2 ** x within 4e-7, for x up to 190. It is exactly 1 at 0 and 0 from -64 down, and a NaN stays one.
 
     They go in step, as each is one long chain, and a small core does not look far enough ahead to overlap two.
     """

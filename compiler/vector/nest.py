@@ -29,7 +29,6 @@ from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector import microkernels, quantiser
 from layoutc.compiler.vector.access import ACCESS, Access, chosen
 from layoutc.compiler.vector.activations import CACHE_LINE
-from layoutc.compiler.vector.gating import swiglu
 from layoutc.compiler.vector.microkernels import MOST_PANEL_BYTES, Lowered
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 from layoutc.compiler.vector.prefetching import levels_for
@@ -102,7 +101,7 @@ def scratch_bytes(lowered: Lowered) -> int:
 
 
 def whole_kernel(lowered: Lowered) -> Program:
-    """Its entry points are `act_size`, `round_scales`, `swiglu`, `quantize`, `matmul` and `matmul_as`.
+    """Its entry points are `act_size`, `round_scales`, `quantize`, `matmul` and `matmul_as`.
 
     If it can round weights, they are also `quantize_in_runs`, `matmul_rounded` and `matmul_rounded_as`."""
     plan = lowered.plan
@@ -123,7 +122,6 @@ def whole_kernel(lowered: Lowered) -> Program:
     functions = [
         quantiser.act_size(plan.activations),
         quantiser.round_scales(plan.activations),
-        swiglu(plan.isa),
         quantiser.quantize(plan),
         *chain(*gemvs.values()),
         gemv_loops,

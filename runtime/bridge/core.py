@@ -44,11 +44,6 @@ def targets_of(architecture: str) -> list[str]:
     return [name for name in TARGET_NAMES if target_named(name).architecture in (None, architecture)]
 
 
-def serves_plain(target: str) -> bool:
-    """Plain C is not reliably faster than ggml's own code."""
-    return target_named(target).architecture is not None
-
-
 def registry_text(
     target_names: Collection[str], kernels: Sequence["KernelObject"] = (), choices: Sequence["Choice"] = ()
 ) -> str:
@@ -84,7 +79,7 @@ def registry_text(
 
 def _row(owner: Target, target: Target | FloatTarget) -> list[str]:
     features = [f"        {_feature_text(feature)}," for feature in target.needs]
-    opening = f'    {{"{target.name}", "{owner.name}", {serves_plain(owner.name):d}, (const struct lc_feature[]){{'
+    opening = f'    {{"{target.name}", "{owner.name}", {owner.serves_plain:d}, (const struct lc_feature[]){{'
     return [opening, *features, "        {.name = NULL}}},"]
 
 

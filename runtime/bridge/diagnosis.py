@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
-from layoutc.runtime.bridge.core import serves_plain
 from layoutc.runtime.bridge.launch import on_demand_bridge
 from layoutc.runtime.hardware.cpu import host_target
 from layoutc.runtime.toolchain import NoCompilerError
@@ -91,7 +91,7 @@ def _examine(path: Path) -> list[Finding]:
         return [Finding(False, f"{path} could not be checked: {error}")]
     except LayoutcError as error:
         return [Finding(False, f"{path} cannot be used: {error}")]
-    gains_on_plain = serves_plain(host_target()) and os.environ.get("LAYOUTC_PLAIN") != "off"
+    gains_on_plain = target_named(host_target()).serves_plain and os.environ.get("LAYOUTC_PLAIN") != "off"
     verdict = _VERDICTS[gains_on_plain, opens_rewritten]
     findings = [Finding(gains_on_plain or opens_rewritten, f"{path}, with {base.resolve().name}, {verdict}")]
     findings.append(Finding(knows_attention, _OUR_ATTENTION if knows_attention else _ITS_ATTENTION))

@@ -90,7 +90,8 @@ def _contents(
 ) -> tuple[list[KernelObject], str]:
     """With the registry that lists them."""
     distinct, names = {digest(layout): layout for layout in layouts}, dict.fromkeys(targets)
-    choices = [Choice(*each) for each in product(WAYS, dict.fromkeys(formats), filter(core.serves_plain, names))]
+    serving = [name for name in names if target_named(name).serves_plain]
+    choices = [Choice(*each) for each in product(WAYS, dict.fromkeys(formats), serving)]
     float_targets = dict.fromkeys(each.name for target in targets for each in target_named(target).float_targets)
     kernels: list[KernelObject] = [
         *(MatmulObject(layout, target) for target in names for layout in distinct.values()),

@@ -39,6 +39,21 @@ static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t kind, size_t si
 static struct ggml_backend_buffer_type memory_type = {
     {.get_name = (void *)name, .alloc_buffer = allocate, .get_alignment = (void *)alignment}, &device};
 
+/* Pinned memory, in which a real GPU's host keeps the weights that it reads from the file. */
+static const char *host_name(void) { return "MockGPU_Host"; }
+
+static ggml_backend_buffer_t allocate_pinned(ggml_backend_buffer_type_t kind, size_t size) {
+    ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size);
+    buffer->buft = kind;
+    return buffer;
+}
+
+static struct ggml_backend_buffer_type pinned_type = {
+    {.get_name = (void *)host_name, .alloc_buffer = allocate_pinned, .get_alignment = (void *)alignment,
+     .is_host = (void *)yes}, &device};
+
+static ggml_backend_buffer_type_t pinned_memory(void) { return getenv("MOCK_PINNED") ? &pinned_type : NULL; }
+
 static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph *graph) {
     for (int n = 0; n < ggml_graph_n_nodes(graph); n++)
         printf("MockGPU %s %s\n", ggml_op_name(ggml_graph_node(graph, n)->op), ggml_graph_node(graph, n)->name);
@@ -77,6 +92,7 @@ ggml_backend_reg_t ggml_backend_init(void) {
     device = (struct ggml_backend_device){
         {.get_name = (void *)name, .get_description = (void *)name, .get_memory = memory, .get_type = (void *)type,
          .get_props = properties, .init_backend = (void *)start, .get_buffer_type = (void *)own_memory,
+         .get_host_buffer_type = (void *)pinned_memory,
          .supports_op = (void *)yes, .supports_buft = reads, .offload_op = wants}, &registry};
     registry = (struct ggml_backend_reg){GGML_BACKEND_API_VERSION,
         {.get_name = (void *)name, .get_device_count = (void *)one, .get_device = (void *)the_device}};

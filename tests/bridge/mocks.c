@@ -60,6 +60,17 @@ int posix_fadvise(int file, off_t offset, off_t size, int advice) {
     if (advice == POSIX_FADV_DONTNEED) fputs("mock: evicted\n", stderr);
     return 0;
 }
+#elif defined(READING_AHEAD) /* not a pretence either: it tells when a whole file is asked for */
+#include <stdio.h>
+#include <sys/mman.h>
+void *mmap(void *address, size_t size, int protection, int flags, int file, off_t offset) {
+    if (file >= 0 && flags & MAP_POPULATE) fputs("mock: read ahead\n", stderr);
+    return ((__typeof__(mmap) *)dlsym(RTLD_NEXT, "mmap"))(address, size, protection, flags, file, offset);
+}
+int posix_madvise(void *address, size_t size, int advice) {
+    if (advice == POSIX_MADV_WILLNEED) fputs("mock: read ahead\n", stderr);
+    return 0;
+}
 #elif defined(LITTLE_MEMORY)
 #include <stdio.h>
 FILE *fopen(const char *path, const char *mode) {

@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_bool, c_size_t
 
 import numpy as np
@@ -11,7 +13,7 @@ from tests.bridge.ggml import File, call, compute, context, from_array, new_tens
 from tests.bridge.scenarios import TALL, activations, assert_product, matrices, model, read_back
 
 
-def offered():
+def offered(is_used=True):
     """In ggml's own memory, after the question that llama.cpp's loader asks. Gives its bytes too."""
     described, ctx = File(sys.argv[2], load=False)[TALL], context(no_alloc=True)
     cpu = call("ggml_backend_get_device", call("ggml_backend_cpu_init"))
@@ -29,15 +31,35 @@ def offered():
     size = call("ggml_nbytes", weights, result=c_size_t)
     original = np.frombuffer(ctypes.string_at(model()[TALL].data, size), np.uint8)
     call("ggml_backend_tensor_set", weights, original, 0, size)
-    check(weights, matrices(TALL)[0])
-    assert not any(ctypes.string_at(weights.data + 2 * mmap.PAGESIZE, 64)), "its pages were not released"
+    if is_used:
+        check(weights, matrices(TALL)[0])
+        assert is_released(weights)
     return weights, original
+
+
+def is_released(weights):
+    return not any(ctypes.string_at(weights.data + 2 * mmap.PAGESIZE, 64))
 
 
 def check(weights, expected):
     for tokens in (1, 40):
         ctx, x = context(), activations(tokens, weights.ne[0])
         assert_product(compute(ctx, op("mul_mat", ctx, weights, from_array(ctx, x))), expected, x)
+
+
+def raced():
+    """Several contexts meet it in their first graphs, while one of them is releasing its pages."""
+    for _ in range(20):
+        (weights, _), x, start = offered(is_used=False), activations(5, 512), threading.Barrier(4)
+        contexts = [context() for _ in range(start.parties)]
+        nodes = [op("mul_mat", ctx, weights, from_array(ctx, x)) for ctx in contexts]
+        with ThreadPoolExecutor(start.parties) as pool:
+            results = list(
+                pool.map(lambda ctx, node, start=start: (start.wait(), compute(ctx, node))[1], contexts, nodes)
+            )
+        for result in results:
+            assert_product(result, matrices(TALL)[0], x)
+        assert is_released(weights)
 
 
 def read():

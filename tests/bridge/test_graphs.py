@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import listed_nodes
 from layoutc import rewriter
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.reference import random_blocks
@@ -17,7 +18,7 @@ from layoutc.runtime.hardware.cpu import host_target, runnable_targets
 from layoutc.runtime.toolchain import find_program
 from tests.bridge.scenarios import DENSE, EXPERTS, FEW_BITS, TENSORS
 from tests.support import llama
-from tests.support.bridge import assert_says, mock, needs_vectors, run, said, way_of
+from tests.support.bridge import assert_says, mock, needs_vectors, run, said, token_errors, way_of
 from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, write_gguf
 from tests.support.harness import compiler_named
@@ -48,7 +49,7 @@ def files(tmp_path_factory):
 def scenario(files, tmp_path):
     def play(name, *args, build="native", files=files, file="host", module="scenarios", env=None, cpu=None, **options):
         env = {"LD_PRELOAD": bridged_environment()["LD_PRELOAD"], "PYTHONPATH": ROOT, **(env or {})}
-        env["LAYOUTC_PLAIN"] = "auto" if file == "plain" else "off"  # otherwise the plain file is the oracle
+        env.setdefault("LAYOUTC_PLAIN", "auto" if file == "plain" else "off")  # otherwise the plain file is the oracle
         env["LD_PRELOAD"] += f":{cpu or llama.library_dir(build) / 'libggml-cpu.so'}"
         env |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": 1}  # many threads may share two cores
         command = [sys.executable, "-m", f"tests.bridge.{module}", name, files["plain"], files[file], *args]
@@ -93,7 +94,7 @@ def test_right_answers_on_bytes_left_alone(scenario, name):
 
 
 @needs_vectors
-@pytest.mark.parametrize("name", ["read", "looked_up", "viewed", "aliased", "written", "written_in_a_graph"])
+@pytest.mark.parametrize("name", ["read", "looked_up", "viewed", "aliased", "written", "written_in_a_graph", "raced"])
 def test_other_users_of_an_interleaved_plain_tensor_meet_its_own_bytes(scenario, name):
     assert "interleaved" in way_of(scenario(name, file="plain", module="plain_scenarios"))
 
@@ -173,6 +174,9 @@ def test_no_race_with_more_threads_than_cores(scenario, files, tmp_path, cli):
     cases += [(name, "fusion_scenarios") for name in ("gates", "skipped_slots", "sums", "norms", "attention_between")]
     for name, module in cases:
         assert_says(scenario(name, module=module, build="tsan", env=env, bridged=False), "using")
+    for name in ("delta_nets", "scans", "convolutions", "rotations", "random_graphs"):
+        plain = {"LAYOUTC_PLAIN": "auto"}
+        scenario(name, 5, module="operator_scenarios", build="tsan", env=env | plain, bridged=False)
     with pytest.raises(AssertionError, match="data race"):
         scenario("racing", module="fusion_scenarios", build="tsan", env=env, bridged=False)
 
@@ -245,11 +249,71 @@ def test_fast_rounds_large_batches_alone(scenario):
     assert_says(scenario("fast", env={"LAYOUTC_FAST": "yes"}, ok=False), "LAYOUTC_FAST", "1 or 0")
 
 
+@pytest.fixture
+def results(scenario, tmp_path):
+    """What one of operator_scenarios.py gives, and the ops that it leaves to ggml."""
+
+    def play(name, threads, bridged=True, file="plain"):
+        preloaded = [bridged_environment()["LD_PRELOAD"]] * bridged + [str(listed_nodes.library())]
+        result = scenario(
+            name, threads, file=file, module="operator_scenarios", env={"LD_PRELOAD": ":".join(preloaded)}
+        )
+        with np.load(tmp_path / "results.npz") as saved:
+            return list(saved.values()), listed_nodes.graphs_in(result.stderr)
+
+    return play
+
+
+@needs_vectors
+@pytest.mark.parametrize(
+    ("name", "tolerance", "left"),
+    [
+        ("delta_nets", 2e-5, {"SQR"}),
+        ("scans", 2e-5, {"SQR"}),
+        ("convolutions", 2e-6, {"SQR"}),
+        ("rotations", 2e-6, {"SQR", "ROPE"}),
+        ("row_operators", 1e-3, None),  # ggml's GELU has the precision of f16
+        ("unmatched", 2e-5, None),
+        ("observed", 2e-5, None),
+    ],
+)
+def test_operators_give_ggmls_results_on_any_number_of_threads(results, name, tolerance, left):
+    (theirs, stock), (alone, _), (ours, graphs) = results(name, 1, False), results(name, 1), results(name, 7)
+    for one, several, expected in zip(alone, ours, theirs, strict=True):
+        assert np.array_equal(one, several) and abs(one - expected).max() <= tolerance * abs(expected).max()
+    assert "CUSTOM" not in str(stock) and "CUSTOM" in str(graphs)
+    if left:  # a result that lies over the ids of the states keeps its gather
+        assert {op for graph in graphs for op in graph} - {"CUSTOM", "GET_ROWS"} == left
+        assert sum("GET_ROWS" in graph for graph in graphs) <= len(graphs) / 10
+        assert all(graph.count("ROPE") <= 2 for graph in graphs)
+
+
+@needs_vectors
+def test_operators_in_the_older_llama_cpp(scenario, tmp_path):
+    def play(mode):
+        env = {"LAYOUTC_PLAIN": mode, "LAYOUTC_VERBOSE": 1}
+        result = scenario("older", 3, build="conda", module="operator_scenarios", env=env)
+        with np.load(tmp_path / "results.npz") as saved:
+            return list(saved.values()), sum("are fused" in line for line in said(result))
+
+    (theirs, none), (ours, fusions) = play("off"), play("auto")
+    assert (none, fusions) == (0, 3)
+    assert all(abs(one - other).max() <= 2e-5 * abs(other).max() for one, other in zip(ours, theirs, strict=True))
+
+
+def test_no_barrier_that_is_needed_is_left_out(results):
+    (alone, _), (several, graphs) = (results("random_graphs", threads, file="host") for threads in (1, 7))
+    assert all(np.isfinite(one).all() and np.array_equal(one, other) for one, other in zip(alone, several, strict=True))
+    theirs, stock = results("random_graphs", 1, False)
+    errors = [token_errors(one[0, 0], other[0, 0]).max() for one, other in zip(alone, theirs, strict=True)]
+    assert np.median(errors) < 0.05 and sum(map(len, graphs)) < 0.6 * sum(map(len, stock))
+
+
 @pytest.mark.parametrize(
     ("name", "fused"),
     [
-        ("gates", "SwiGLU"),
-        ("skipped_slots", "SwiGLU"),
+        ("gates", "gate"),
+        ("skipped_slots", "gate"),
         ("sums", "weighted sum"),
         ("norms", "RMS norm"),
         ("other_readers", None),
@@ -260,5 +324,4 @@ def test_fast_rounds_large_batches_alone(scenario):
 )
 def test_fusions(scenario, build, name, fused):
     lines = said(scenario(name, module="fusion_scenarios", build=build, env={"LAYOUTC_VERBOSE": 1}))
-    possible = fused and not (fused == "SwiGLU" and host_target() == "portable")
-    assert [fused in line for line in lines if "fused" in line] == [True] * bool(possible)
+    assert [fused in line for line in lines if "fused" in line] == [True] * bool(fused)

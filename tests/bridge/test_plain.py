@@ -164,6 +164,19 @@ def test_a_gpu_is_given_the_same_nodes_as_without_us(tmp_path, moe, placed):
 
 
 @pytest.mark.models
+@pytest.mark.parametrize("reading", ["DRIVER_PATH", "DRIVER_READ"])
+def test_a_gpus_pinned_memory_keeps_plain_bytes(tmp_path, moe, reading):
+    env = LONG | {"DRIVER_BACKEND": mock_gpu(), "MOCK_PINNED": 1, "DRIVER_LAYERS": 1, reading: 1}
+    (theirs, without), (ours, result) = (
+        stock(tmp_path, moe.plain, **env),
+        logits(tmp_path, driver(), moe.plain, env=env),
+    )
+    assert reading == "DRIVER_PATH" or "MockGPU_Host model buffer" in result.stderr
+    assert result.stdout == without.stdout and "MockGPU MUL_MAT_ID" in result.stdout and way_of(result) == "mapped"
+    assert_close(ours, theirs)
+
+
+@pytest.mark.models
 def test_beside_a_gpu_we_run_the_cpus_share(tmp_path, moe):
     env = {"DRIVER_BACKEND": mock_gpu(), "DRIVER_NO_REPACK": 1, "DRIVER_LAYERS": 1}
     assert way_of(logits(tmp_path, driver(), moe.plain, env=env)[1]) == "mapped"

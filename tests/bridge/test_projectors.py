@@ -10,7 +10,7 @@ from layoutc.errors import LayoutcError
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.toolchain import find_compiler
 from tests.support import llama
-from tests.support.bridge import HERE, assert_says, run, token_errors
+from tests.support.bridge import HERE, assert_says, needs_vectors, run, token_errors, way_of
 from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, write_gguf
 from tests.support.harness import compile_c
@@ -99,6 +99,15 @@ def test_it_encodes_as_the_original_does(tmp_path, sample, sense, text_model):
     ours, result = embeddings(tmp_path, getattr(sample, text_model), rewritten)
     assert_says(result, "using")
     assert len(ours) >= 16 and token_errors(ours, theirs).max() < 0.02
+
+
+@needs_vectors
+@pytest.mark.parametrize("sense", PROJECTORS)
+def test_a_plain_one_is_multiplied_where_it_lies(tmp_path, sample, sense):
+    plain = write_projector(tmp_path / "mmproj.gguf", sense)
+    theirs, _ = embeddings(tmp_path, sample.plain, plain, bridged=False)
+    ours, result = embeddings(tmp_path, sample.plain, plain)
+    assert way_of(result) == "mapped" and token_errors(ours, theirs).max() < 0.02
 
 
 def test_stock_llama_cpp_refuses_it(tmp_path, sample):

@@ -117,6 +117,11 @@ def test_a_change_of_owner_writes_no_weights(store):
         assert all("using" in line for line in said(store.start())) and store.files() == files
 
 
+def test_the_original_is_read_whole_only_while_it_is_not_stored(store):
+    first, second = (store.start(**mock("READING_AHEAD", bridged=False)).stderr for _ in range(2))
+    assert "mock: read ahead" in first and "mock: read ahead" not in second
+
+
 def test_it_takes_no_lock(store):
     store.start(**mock("NO_LOCKS", bridged=False))
     assert store.states() == {"m.gguf": "ready"}

@@ -174,3 +174,22 @@ def test_a_large_table_may_stay_on_disk(figures, architecture, fits):
 )
 def test_absurd_counts_cost_no_time(figures, key):
     assert figures("novel", (Kind.UINT64, 1 << 60), {key: (Kind.UINT64, 1 << 60)})["decode"]["layoutc"]["tps"] > 0
+
+
+@pytest.mark.parametrize(
+    ("parts", "gains"),
+    [
+        (("ssm_beta.weight",), True),
+        (("ssm_a", "ssm_d"), True),
+        (("ssm_a", "ssm_d", "ssm_x.weight", "ssm_conv1d.bias"), True),
+        (("time_mix_first.weight",), False),
+    ],
+)
+def test_a_recurrent_block_costs_layoutc_less_if_it_has_the_operator(figures, parts, gains):
+    def seconds(state_size):
+        tensors = [*blocks([0]), *(Tensor(f"blk.0.{part}", "F32", (16,)) for part in parts)]
+        prefill = figures("mamba2", 1, SSM | {"ssm.state_size": state_size}, tensors)["prefill"]
+        return [1 / prefill[case]["tps"] for case in ("plain", "layoutc")]
+
+    theirs, ours = (large - small for large, small in zip(seconds(1024), seconds(16), strict=True))
+    assert 0 < ours < 0.5 * theirs if gains else ours == pytest.approx(theirs, rel=0.05)

@@ -14,6 +14,11 @@ def test_it_starts_later_than_the_rewritten_file_and_sooner_than_repacking():
     assert "plain file runs as fast" in " ".join(report.text().split())
 
 
+def test_a_type_that_is_not_interleaved_at_load_is_named():
+    text = " ".join(forecast("llama-3.2-1b:Q8_0", "rpi5").text().split())
+    assert "leaves its Q8_0 weights to llama.cpp" in text and "runs as fast" not in text
+
+
 def test_one_that_does_not_fit_is_promised_no_such_thing():
     assert "runs as fast" not in " ".join(forecast("llama-3.3-70b", "rpi5").text().split())
 

@@ -64,13 +64,13 @@ def assert_says(result, *words):
     assert any(all(word in line for word in words) for line in said(result)), result.stderr[-3000:]
 
 
-def driver(build="native", compiler=None, shared=False):
-    """tests/bridge/driver.c, linked with that build's libraries."""
+def driver(build="native", compiler=None, shared=False, source="driver.c"):
+    """A program of tests/bridge, linked with that build's libraries."""
     folder = llama.library_dir(build)
     includes = [f"-I{each}" for each in llama.include_dirs(build)]
     flags = [*includes, f"-L{folder}", f"-Wl,-rpath,{folder}", "-Wl,--allow-shlib-undefined", "-lllama", "-lggml"]
     flags += ["-lggml-base", *["-shared", "-fPIC"] * shared, *["-DHAS_LOAD_MODE"] * (build != "conda")]
-    return compile_c((HERE / "driver.c").read_text(), compiler or find_compiler(), flags, ".driver")
+    return compile_c((HERE / source).read_text(), compiler or find_compiler(), flags, ".driver")
 
 
 # Stands for add_subdirectory(llama.cpp), with the objects of a finished build, which take minutes to compile.
@@ -147,7 +147,8 @@ def like_termux(gcc, folder):
 
 
 def build_simulated_cpu(path):
-    parts = ("autotuner/autotuner", "autotuner/candidates", "autotuner/search", "autotuner/records", "base/settings")
+    tuner = (f"autotuner/{name}" for name in ("autotuner", "candidates", "search", "records"))
+    parts = (*tuner, "base/settings", "base/files")
     sources = [HERE / "simulated_cpu.c", *(core.FOLDER / f"{name}.c" for name in parts)]
     find_compiler().run(["-O1", "-pthread", *core.include_flags(), *sources, "-o", path])
     return path

@@ -69,8 +69,7 @@ static enum lc_batch batch_of(const struct lc_trial *trial) {
 
 static void settle(struct choice *choice, const struct lc_candidate *best, const char *how) {
     char text[CANDIDATE_TEXT];
-    lc_describe_candidate(text, best);
-    lc_explain("calibration %016llx %s: %s", (unsigned long long)choice->key, how, text);
+    lc_explain("calibration %016llx %s: %s", (unsigned long long)choice->key, how, lc_describe_candidate(text, best));
     free(choice->search);
     *choice = (struct choice){choice->key, best, NULL};
 }
@@ -148,7 +147,7 @@ struct layoutc_access lc_begin_trial(const struct lc_trial *trial, int thread) {
     const struct lc_candidate *candidate = trial->tuning->designs[design].best;
     struct sample *sample = sample_of(trial, thread);
     if (sample && trial->tuning->designs[design].shortlist.count && matrix_bytes(trial) >= LEAST_MATRIX) {
-        candidate = lc_candidates(trial->tuning->batch) + candidate_of(trial, design);
+        candidate = lc_candidates(trial->tuning->batch).first + candidate_of(trial, design);
         *sample = (struct sample){.nanoseconds = -nanoseconds(), .design = design, .is_timed = true};
     }
     return candidate ? lc_access_of(candidate, trial->code) : trial->code->access;

@@ -15,12 +15,9 @@ static const struct lc_candidate for_many[] = {{0}, WITH_EACH_L2_BLOCK(20), WITH
                                                WITH_EACH_L2_BLOCK(48)};
 _Static_assert(COUNT(for_one) <= MOST_CANDIDATES, "the longest list fits a shortlist");
 
-const struct lc_candidate *lc_candidates(enum lc_batch batch) {
-    return batch == ONE_TOKEN ? for_one : batch == FEW_TOKENS ? for_few : for_many;
-}
-
-int lc_candidate_count(enum lc_batch batch) {
-    return batch == ONE_TOKEN ? COUNT(for_one) : batch == FEW_TOKENS ? COUNT(for_few) : COUNT(for_many);
+struct lc_candidates lc_candidates(enum lc_batch batch) {
+#define ALL_OF(list) (struct lc_candidates){list, list + COUNT(list)}
+    return batch == ONE_TOKEN ? ALL_OF(for_one) : batch == FEW_TOKENS ? ALL_OF(for_few) : ALL_OF(for_many);
 }
 
 struct layoutc_access lc_access_of(const struct lc_candidate *candidate, const struct layoutc_kernel *code) {
@@ -33,7 +30,7 @@ struct layoutc_access lc_access_of(const struct lc_candidate *candidate, const s
     return access;
 }
 
-void lc_describe_candidate(char text[CANDIDATE_TEXT], const struct lc_candidate *each) {
+const char *lc_describe_candidate(char text[CANDIDATE_TEXT], const struct lc_candidate *each) {
     const size_t room = CANDIDATE_TEXT;
     if (each->streams)
         snprintf(text, room, "streams %d, prefetch %d bytes into L%d", each->streams, each->ahead, each->level);
@@ -41,4 +38,5 @@ void lc_describe_candidate(char text[CANDIDATE_TEXT], const struct lc_candidate 
     else if (each->panel_kib)
         snprintf(text, room, "panel %d KiB, L2 block %d KiB", each->panel_kib, each->l2_block_kib);
     else snprintf(text, room, "the kernel's own schedule");
+    return text;
 }

@@ -27,8 +27,9 @@ struct lc_search *lc_new_search(enum lc_batch batch, int stream_counts) {
     if (!search) return NULL;
     search->batch = batch;
     search->is_screening = true;
-    for (int i = 0; i < lc_candidate_count(batch); i++)
-        if (!(lc_candidates(batch)[i].streams & ~stream_counts))
+    const struct lc_candidates all = lc_candidates(batch);
+    for (int i = 0; all.first + i < all.end; i++)
+        if (!(all.first[i].streams & ~stream_counts))
             search->shortlist.candidates[search->shortlist.count++] = (uint8_t)i;
     return search;
 }
@@ -99,7 +100,8 @@ const struct lc_candidate *lc_add_timing(struct lc_search *search, const struct 
     search->entries[search->count++].timing = *timing;
     if (search->count < timings_wanted(search)) return NULL;
     const double lead = rank(search);
-    if (!search->is_screening) return lc_candidates(search->batch) + (lead > CLEAR_LEAD ? shortlist->candidates[1] : 0);
+    if (!search->is_screening)
+        return lc_candidates(search->batch).first + (lead > CLEAR_LEAD ? shortlist->candidates[1] : 0);
     search->is_screening = false;
     shortlist->count = MIN(shortlist->count, 1 + CHALLENGERS);
     search->count = 0;

@@ -11,10 +11,11 @@ struct lc_candidate {
     int streams, ahead /* bytes, in each stream */, level, panel_kib, l2_block_kib;
 };
 enum { MOST_CANDIDATES = 32, CANDIDATE_TEXT = 96 };
-const struct lc_candidate *lc_candidates(enum lc_batch batch);
-int lc_candidate_count(enum lc_batch batch);
+struct lc_candidates {
+    const struct lc_candidate *first, *end;
+} lc_candidates(enum lc_batch batch);
 struct layoutc_access lc_access_of(const struct lc_candidate *candidate, const struct layoutc_kernel *code);
-void lc_describe_candidate(char text[CANDIDATE_TEXT], const struct lc_candidate *candidate);
+const char *lc_describe_candidate(char text[CANDIDATE_TEXT], const struct lc_candidate *candidate);
 
 /* search.c */
 struct lc_shortlist {

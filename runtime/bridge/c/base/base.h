@@ -25,12 +25,31 @@ void lc_emit(enum lc_occasion occasion, const char *format, ...) __attribute__((
 #define lc_explain(...) lc_emit(ONCE_IF_VERBOSE, __VA_ARGS__)
 _Noreturn void lc_stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+static inline void *lc_allocate(size_t size) { /* zeros */
+    void *memory = calloc(1, size);
+    if (!memory) lc_stop("out of memory");
+    return memory;
+}
+
+/* files.c */
+char *lc_format(const char *format, ...) __attribute__((format(printf, 1, 2))); /* the caller frees it */
+int lc_open_regular(const char *path, int flags, int64_t *size);                /* -1 for anything else */
+void lc_read_start(const char *path, char *text, size_t capacity);              /* empty if it cannot be read */
+struct lc_bytes {
+    const char *start;
+    int64_t size;
+};
+/* Whole or not at all. `finish`, if given, sees the new file before it is closed. */
+bool lc_replace_file(const char *path, struct lc_bytes first, struct lc_bytes second, void (*finish)(int file));
+
 /* settings.c */
 static inline const char *lc_setting(const char *name) { /* an empty variable counts as unset */
     const char *text = getenv(name);
     return text && text[0] ? text : NULL;
 }
 bool lc_switch(const char *name, bool usually);
+enum lc_mode { MODE_AUTO = 1, MODE_OTHER, MODE_OFF };
+enum lc_mode lc_mode(const char *name, const char *other); /* of a variable that is "auto", that word or "off" */
 static inline bool lc_is_fast(void) { return lc_switch("LAYOUTC_FAST", false); }
 
 /* checksum.c: is this the XXH3-128 of those bytes? Never so for 16 bytes or fewer, which nothing here is. */

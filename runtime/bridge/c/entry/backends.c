@@ -61,13 +61,6 @@ void WRAPPER(ggml_backend_sched_set_eval_callback)(scheduler *sched, void *obser
     REAL(ggml_backend_sched_set_eval_callback)(sched, observer, userdata);
 }
 
-bool WRAPPER(ggml_backend_compare_graph_backend)(backend *one, backend *other, graph *nodes, void *callback,
-                                                 void *userdata, const tensor *const *tested, size_t count) {
-    ENTER();
-    return admit_backend(one, nodes) && admit_backend(other, nodes) &&
-           REAL(ggml_backend_compare_graph_backend)(one, other, nodes, callback, userdata, tested, count);
-}
-
 bool WRAPPER(ggml_backend_sched_reserve)(scheduler *sched, graph *nodes) {
     ENTER();
     if (!admit_scheduler(sched, nodes)) return false;
@@ -75,30 +68,19 @@ bool WRAPPER(ggml_backend_sched_reserve)(scheduler *sched, graph *nodes) {
     return REAL(ggml_backend_sched_reserve)(sched, nodes);
 }
 
-bool WRAPPER(ggml_backend_sched_alloc_graph)(scheduler *sched, graph *nodes) {
-    ENTER();
-    return admit_scheduler(sched, nodes) && REAL(ggml_backend_sched_alloc_graph)(sched, nodes);
-}
-
-int WRAPPER(ggml_backend_sched_graph_compute)(scheduler *sched, graph *nodes) {
-    ENTER();
-    return admit_scheduler(sched, nodes) ? REAL(ggml_backend_sched_graph_compute)(sched, nodes) : STATUS_FAILED;
-}
-
-int WRAPPER(ggml_backend_sched_graph_compute_async)(scheduler *sched, graph *nodes) {
-    ENTER();
-    return admit_scheduler(sched, nodes) ? REAL(ggml_backend_sched_graph_compute_async)(sched, nodes) : STATUS_FAILED;
-}
-
-int WRAPPER(ggml_backend_graph_compute)(backend *on, graph *nodes) {
-    ENTER();
-    return admit_backend(on, nodes) ? REAL(ggml_backend_graph_compute)(on, nodes) : STATUS_FAILED;
-}
-
-int WRAPPER(ggml_backend_graph_compute_async)(backend *on, graph *nodes, int batch) {
-    ENTER();
-    return admit_backend(on, nodes) ? REAL(ggml_backend_graph_compute_async)(on, nodes, batch) : STATUS_FAILED;
-}
+ADMITTED(bool, ggml_backend_sched_alloc_graph, (scheduler *sched, graph *nodes), (sched, nodes),
+         admit_scheduler(sched, nodes), false)
+ADMITTED(int, ggml_backend_sched_graph_compute, (scheduler *sched, graph *nodes), (sched, nodes),
+         admit_scheduler(sched, nodes), STATUS_FAILED)
+ADMITTED(int, ggml_backend_sched_graph_compute_async, (scheduler *sched, graph *nodes), (sched, nodes),
+         admit_scheduler(sched, nodes), STATUS_FAILED)
+ADMITTED(int, ggml_backend_graph_compute, (backend *on, graph *nodes), (on, nodes), admit_backend(on, nodes),
+         STATUS_FAILED)
+ADMITTED(int, ggml_backend_graph_compute_async, (backend *on, graph *nodes, int batch), (on, nodes, batch),
+         admit_backend(on, nodes), STATUS_FAILED)
+ADMITTED(bool, ggml_backend_compare_graph_backend,
+         (backend *one, backend *other, graph *nodes, void *callback, void *data, const tensor *const *of, size_t n),
+         (one, other, nodes, callback, data, of, n), admit_backend(one, nodes) && admit_backend(other, nodes), false)
 
 /* Such a plan is computed by another method, which only ggml_graph_compute's wrapper sees. */
 void *WRAPPER(ggml_backend_graph_plan_create)(backend *on, graph *nodes) {

@@ -15,6 +15,11 @@ WRAPPED_FUNCTIONS(DECLARE_WRAPPER)
 WRAPPED_CPU_FUNCTIONS(DECLARE_WRAPPER)
 /* Every wrapper starts with this. */
 #define ENTER() lc_enter(__builtin_return_address(0))
+/* A wrapper that only calls `guard` first, and one that returns `refusal` unless `is_admitted`. */
+#define GUARDED(name, parameters, arguments, guard) \
+    void WRAPPER(name) parameters { ENTER(), guard, REAL(name) arguments; }
+#define ADMITTED(result, name, parameters, arguments, is_admitted, refusal) \
+    result WRAPPER(name) parameters { return ENTER(), is_admitted ? REAL(name) arguments : refusal; }
 
 /* graphs.c: how many graphs have reached ggml_graph_compute's wrapper on this thread. */
 extern _Thread_local unsigned lc_arrivals;

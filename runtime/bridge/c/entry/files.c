@@ -99,8 +99,7 @@ static bool open_if_rewritten(FILE *file, const char *path, const void *caller, 
                               gguf **opened) {
     int64_t start = ftello(file);
     if (start < 0) return false;
-    struct lc_header *header = malloc(sizeof *header); /* the caller's stack may be small */
-    if (!header) lc_stop("out of memory");
+    struct lc_header *header = lc_allocate(sizeof *header); /* the caller's stack may be small */
     bool rewritten = lc_read_header(file, header);
     if (header->shard == 0) lc_start_model();
     if (header->problem) lc_say("%s %s", path, header->problem);
@@ -155,26 +154,14 @@ void WRAPPER(gguf_add_tensor)(gguf *file, const tensor *added) {
     REAL(gguf_add_tensor)(file, added);
 }
 
-static void refuse_to_write(const gguf *file) {
-    if (REAL(gguf_find_key)(file, VERSION_KEY) >= 0)
-        lc_stop("this program would write a rewritten model's interleaved tensors as if they were plain; "
-                USE_THE_ORIGINAL);
+static bool admit_writing(const gguf *file) {
+    if (REAL(gguf_find_key)(file, VERSION_KEY) < 0) return true;
+    lc_stop("this program would write a rewritten model's interleaved tensors as if they were plain; "
+            USE_THE_ORIGINAL);
 }
 
-bool WRAPPER(gguf_write_to_file)(const gguf *file, const char *path, bool only_header) {
-    ENTER();
-    refuse_to_write(file);
-    return REAL(gguf_write_to_file)(file, path, only_header);
-}
-
-bool WRAPPER(gguf_write_to_file_ptr)(const gguf *file, FILE *stream, bool only_header) {
-    ENTER();
-    refuse_to_write(file);
-    return REAL(gguf_write_to_file_ptr)(file, stream, only_header);
-}
-
-void WRAPPER(gguf_get_meta_data)(const gguf *file, void *out) {
-    ENTER();
-    refuse_to_write(file);
-    REAL(gguf_get_meta_data)(file, out);
-}
+ADMITTED(bool, gguf_write_to_file, (const gguf *file, const char *path, bool only_header), (file, path, only_header),
+         admit_writing(file), false)
+ADMITTED(bool, gguf_write_to_file_ptr, (const gguf *file, FILE *to, bool only_header), (file, to, only_header),
+         admit_writing(file), false)
+GUARDED(gguf_get_meta_data, (const gguf *file, void *out), (file, out), admit_writing(file))

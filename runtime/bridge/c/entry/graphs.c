@@ -25,8 +25,7 @@ int WRAPPER(ggml_graph_compute)(graph *nodes, struct ggml_cplan *plan) {
     return lc_compute(nodes, (struct lc_computer){call_ggml, &call, plan->n_threads});
 }
 
-/* The real one calls the other from the same object file, which may or may not reach us. If it does, it finds nothing
-   left to match. */
+/* The real one calls the other from the same object file, which may or may not reach us. */
 int WRAPPER(ggml_graph_compute_with_ctx)(context *ctx, graph *nodes, int threads) {
     ENTER();
     enum { GGML_DEFAULT_THREADS = 4 };

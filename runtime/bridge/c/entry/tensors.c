@@ -17,20 +17,15 @@ tensor *WRAPPER(ggml_dup_tensor)(context *ctx, const tensor *original) {
     return copy;
 }
 
-void WRAPPER(ggml_free)(context *ctx) {
-    ENTER();
-    lc_forget_copies(ctx);
-    REAL(ggml_free)(ctx);
-}
+GUARDED(ggml_free, (context *ctx), (ctx), lc_forget_copies(ctx))
 
 /* It is given no tensor, so it cannot be told which bytes are interleaved, and takes them for invalid scales. */
 bool WRAPPER(ggml_validate_row_data)(int type, const void *bytes, size_t size) {
     ENTER();
-    static atomic_flag explained = ATOMIC_FLAG_INIT;
     bool valid = REAL(ggml_validate_row_data)(type, bytes, size);
-    if (!valid && lc_active && !atomic_flag_test_and_set(&explained))
-        lc_say("ggml's check of tensor data (--check-tensors) fails on interleaved tensors even if they are sound; "
-               "leave it out, and check the file with `layoutc verify`");
+    if (!valid && lc_active)
+        lc_say_once("ggml's check of tensor data (--check-tensors) fails on interleaved tensors even if they are "
+                    "sound; leave it out, and check the file with `layoutc verify`");
     return valid;
 }
 
@@ -89,51 +84,20 @@ static void admit_write(const tensor *to) {
     if (weights && weights->op_params[SEALED]) refuse_interleaved(weights, "replaces");
 }
 
-void WRAPPER(ggml_backend_tensor_set)(tensor *to, const void *bytes, size_t offset, size_t size) {
-    ENTER();
-    admit_write(to);
-    REAL(ggml_backend_tensor_set)(to, bytes, offset, size);
-}
-
-void WRAPPER(ggml_backend_tensor_memset)(tensor *to, uint8_t value, size_t offset, size_t size) {
-    ENTER();
-    admit_write(to);
-    REAL(ggml_backend_tensor_memset)(to, value, offset, size);
-}
-
-void WRAPPER(ggml_backend_tensor_set_async)(backend *on, tensor *to, const void *bytes, size_t offset, size_t size) {
-    ENTER();
-    admit_write(to);
-    REAL(ggml_backend_tensor_set_async)(on, to, bytes, offset, size);
-}
-
-void WRAPPER(ggml_backend_tensor_set_2d)(tensor *to, const void *bytes, size_t offset, size_t size, size_t count,
-                                         size_t to_stride, size_t bytes_stride) {
-    ENTER();
-    admit_write(to);
-    REAL(ggml_backend_tensor_set_2d)(to, bytes, offset, size, count, to_stride, bytes_stride);
-}
-
-void WRAPPER(ggml_backend_tensor_set_2d_async)(backend *on, tensor *to, const void *bytes, size_t offset, size_t size,
-                                               size_t count, size_t to_stride, size_t bytes_stride) {
-    ENTER();
-    admit_write(to);
-    REAL(ggml_backend_tensor_set_2d_async)(on, to, bytes, offset, size, count, to_stride, bytes_stride);
-}
-
-void WRAPPER(ggml_backend_tensor_get_2d)(const tensor *from, void *out, size_t offset, size_t size, size_t count,
-                                         size_t from_stride, size_t out_stride) {
-    ENTER();
-    refuse_interleaved(from, "reads");
-    REAL(ggml_backend_tensor_get_2d)(from, out, offset, size, count, from_stride, out_stride);
-}
-
-void WRAPPER(ggml_backend_tensor_get_2d_async)(backend *on, const tensor *from, void *out, size_t offset, size_t size,
-                                               size_t count, size_t from_stride, size_t out_stride) {
-    ENTER();
-    refuse_interleaved(from, "reads");
-    REAL(ggml_backend_tensor_get_2d_async)(on, from, out, offset, size, count, from_stride, out_stride);
-}
+#define RANGE size_t offset, size_t size
+#define ROWS RANGE, size_t count, size_t own_stride, size_t other_stride
+#define ROW_ARGUMENTS offset, size, count, own_stride, other_stride
+GUARDED(ggml_backend_tensor_set, (tensor *to, const void *bytes, RANGE), (to, bytes, offset, size), admit_write(to))
+GUARDED(ggml_backend_tensor_memset, (tensor *to, uint8_t value, RANGE), (to, value, offset, size), admit_write(to))
+GUARDED(ggml_backend_tensor_set_async, (backend *on, tensor *to, const void *bytes, RANGE),
+        (on, to, bytes, offset, size), admit_write(to))
+GUARDED(ggml_backend_tensor_set_2d, (tensor *to, const void *bytes, ROWS), (to, bytes, ROW_ARGUMENTS), admit_write(to))
+GUARDED(ggml_backend_tensor_set_2d_async, (backend *on, tensor *to, const void *bytes, ROWS),
+        (on, to, bytes, ROW_ARGUMENTS), admit_write(to))
+GUARDED(ggml_backend_tensor_get_2d, (const tensor *from, void *out, ROWS), (from, out, ROW_ARGUMENTS),
+        refuse_interleaved(from, "reads"))
+GUARDED(ggml_backend_tensor_get_2d_async, (backend *on, const tensor *from, void *out, ROWS),
+        (on, from, out, ROW_ARGUMENTS), refuse_interleaved(from, "reads"))
 
 void WRAPPER(ggml_backend_tensor_get_n)(const tensor *const *from, void *out, const size_t *offsets,
                                         const size_t *sizes, const size_t *out_offsets, size_t count) {
@@ -148,17 +112,9 @@ static void admit_copy(const tensor *from, const tensor *to) {
     lc_drop_copy(to);
 }
 
-void WRAPPER(ggml_backend_tensor_copy)(const tensor *from, tensor *to) {
-    ENTER();
-    admit_copy(from, to);
-    REAL(ggml_backend_tensor_copy)(from, to);
-}
-
-void WRAPPER(ggml_backend_tensor_copy_async)(backend *from_on, backend *to_on, const tensor *from, tensor *to) {
-    ENTER();
-    admit_copy(from, to);
-    REAL(ggml_backend_tensor_copy_async)(from_on, to_on, from, to);
-}
+GUARDED(ggml_backend_tensor_copy, (const tensor *from, tensor *to), (from, to), admit_copy(from, to))
+GUARDED(ggml_backend_tensor_copy_async, (backend *from_on, backend *to_on, const tensor *from, tensor *to),
+        (from_on, to_on, from, to), admit_copy(from, to))
 
 void WRAPPER(ggml_backend_tensor_copy_n)(const tensor *const *from, tensor *const *to, size_t count) {
     ENTER();

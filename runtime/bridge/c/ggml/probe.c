@@ -78,10 +78,8 @@ const char *lc_problem_with_rewritten(void) {
 }
 
 bool lc_can_work(void) {
-    static atomic_flag said = ATOMIC_FLAG_INIT;
     const char *problem = lc_probe()->problem;
-    if (problem && !atomic_flag_test_and_set(&said))
-        lc_say("ggml computes everything itself, as the bridge cannot work with it: %s", problem);
+    if (problem) lc_say_once("ggml computes everything itself, as the bridge cannot work with it: %s", problem);
     return !problem;
 }
 

@@ -155,17 +155,14 @@ struct call_site {
 
 /* The handle stays open, so that no other library comes to lie at this address. */
 static struct call_site *examine(const void *caller) {
-    struct call_site *site = calloc(1, sizeof *site);
-    if (!site) lc_stop("out of memory");
+    struct call_site *site = lc_allocate(sizeof *site);
     void *library = dlopen(file_of(caller), RTLD_LAZY | RTLD_NOLOAD);
     const void *its_ggml = library ? dlsym(library, "ggml_init") : NULL;
     dlerror();
     *site = (struct call_site){.address = caller, .tells = its_ggml != NULL};
     if (its_ggml) first_caller = library;
-    if (its_ggml && its_ggml != (void *)served()->ggml_init && !in_global_scope) {
-        if (!(site->second = malloc(sizeof *site->second))) lc_stop("out of memory");
-        resolve_in(library, site->second);
-    }
+    if (its_ggml && its_ggml != (void *)served()->ggml_init && !in_global_scope)
+        resolve_in(library, site->second = lc_allocate(sizeof *site->second));
     return site;
 }
 

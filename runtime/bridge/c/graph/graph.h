@@ -7,7 +7,14 @@
 /* plan.c */
 static inline bool lc_takes_part(void) { return (lc_is_wanted() || lc_wants_attention()) && lc_can_work(); }
 /* Has the graph computed with our operators in it. Returns its status. */
-int lc_compute(graph *nodes, struct lc_computer computer);
+int lc_compute(graph *whole, struct lc_computer computer);
+
+/* matching.c: fills in the graph's steps and roles. */
+void lc_match_graph(struct lc_graph *graph, int threads);
+
+/* barriers.c, once the products share their inputs. */
+enum { LC_STAGE_STEPS = 24 }; /* at most */
+void lc_place_barriers(struct lc_step *steps, int count);
 
 /* guard.c */
 _Noreturn void lc_refuse_node(const tensor *node); /* it reads an interleaved tensor, and no operator serves it */

@@ -4,22 +4,13 @@
 
 typedef const struct layoutc_attention attention_kernel;
 
-enum mode { UNREAD, AUTO, ALWAYS, OFF };
 enum { PIECE = 32 };
 
-static enum mode mode(void) {
-    static _Atomic enum mode read;
-    if (read) return read;
-    const char *text = lc_setting("LAYOUTC_ATTENTION");
-    if (!text || !strcmp(text, "auto")) return read = AUTO;
-    if (!strcmp(text, "always")) return read = ALWAYS;
-    if (!strcmp(text, "off")) return read = OFF;
-    lc_stop("LAYOUTC_ATTENTION is '%s'; set it to auto, always or off", text);
-}
-
 bool lc_wants_attention(void) {
-    if (mode() == OFF) lc_explain("llama.cpp computes all attention, as LAYOUTC_ATTENTION is off");
-    else if (mode() == AUTO && !lc_is_wanted())
+    static _Atomic enum lc_mode mode;
+    if (!mode) mode = lc_mode("LAYOUTC_ATTENTION", "always");
+    if (mode == MODE_OFF) lc_explain("llama.cpp computes all attention, as LAYOUTC_ATTENTION is off");
+    else if (mode == MODE_AUTO && !lc_is_wanted())
         lc_explain("llama.cpp computes the attention of a plain model that is left to it, unless LAYOUTC_ATTENTION is "
                    "always");
     else return true;
@@ -66,9 +57,8 @@ static bool refuses(const char *why) {
     return why;
 }
 
-static bool match(struct lc_step *step, int available) {
+static bool match(struct lc_step *step) {
     static _Thread_local struct { int key, value; attention_kernel *code; } last; /* a graph's nodes are alike */
-    (void)available;
     const tensor *node = lc_result(step);
     if (!lc_wants_attention() || refuses(lc_flash_unknown(node))) return false;
     const int key = node->src[1]->type, value = node->src[2]->type;
@@ -95,4 +85,4 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
 }
 
 const struct lc_operator lc_attention = {
-    .first_op = "FLASH_ATTN_EXT", .match = match, .scratch = scratch, .run = run};
+    .first_ops = "FLASH_ATTN_EXT ", .match = match, .scratch = scratch, .run = run};

@@ -41,8 +41,7 @@ static int64_t lay_out(const struct lc_step *step, char *memory, struct routing 
     return used;
 }
 
-static bool match(struct lc_step *step, int available) {
-    (void)available;
+static bool match(struct lc_step *step) {
     const tensor *node = lc_result(step);
     const int64_t tokens = node->ne[2];
     if (!lc_match_product(step, tokens, slot_count(node) / MAX(node->src[0]->ne[2], 1))) return false;
@@ -50,9 +49,7 @@ static bool match(struct lc_step *step, int available) {
     return true;
 }
 
-static bool match_gated(struct lc_step *step, int available) {
-    return lc_match_gated(step, available, "MUL_MAT_ID", match);
-}
+static bool match_gated(struct lc_step *step) { return lc_match_gated(step, "MUL_MAT_ID", match); }
 
 static struct layoutc_scratch scratch(const struct lc_step *step) {
     return lc_product_scratch(step, step->input.bytes ? slot_count(lc_result(step)) : 1);
@@ -192,7 +189,7 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
 }
 
 const struct lc_operator lc_expert_matmul = {
-    .first_op = "MUL_MAT_ID", .takes_weights = true, .match = match, .scratch = scratch, .run = run};
+    .first_ops = "MUL_MAT_ID ", .takes_weights = true, .match = match, .scratch = scratch, .run = run};
 const struct lc_operator lc_gated_expert_matmul = {
-    .first_op = "GLU", .fusion = "SwiGLU and the quantiser", .takes_weights = true,
+    .first_ops = "GLU ", .fusion = "a gate and the quantiser", .takes_weights = true,
     .match = match_gated, .scratch = scratch, .run = run};

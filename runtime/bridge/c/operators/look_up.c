@@ -3,8 +3,7 @@
 
 #include "operators/product.h"
 
-static bool match(struct lc_step *step, int available) {
-    (void)available;
+static bool match(struct lc_step *step) {
     step->weights = lc_interleaved_weights(lc_result(step)->src[0]);
     matmul_kernel *code = step->weights.code;
     if (code) step->code = &code->descriptor;
@@ -34,4 +33,4 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
 }
 
 const struct lc_operator lc_look_up = {
-    .first_op = "GET_ROWS", .takes_weights = true, .match = match, .scratch = scratch, .run = run};
+    .first_ops = "GET_ROWS ", .takes_weights = true, .match = match, .scratch = scratch, .run = run};

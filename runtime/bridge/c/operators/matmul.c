@@ -3,6 +3,7 @@
 
 enum { CHEAP_FLOATS = 16384 }; /* quantising these on every thread costs less than a barrier */
 enum { AMPLE_ROWS = 64 };      /* for each thread; with fewer, that quantising would rival its share */
+enum { SMALL_BYTES = 32768 };  /* one thread multiplies such weights by a token sooner than all could meet */
 
 struct batches {
     int64_t count, tokens; /* in each */
@@ -26,18 +27,17 @@ static bool quantizes_alone(const struct lc_step *step) {
     return tokens <= lc_matmul_of(step)->token_group || node->ne[0] >= (int64_t)AMPLE_ROWS * step->threads;
 }
 
-static bool match(struct lc_step *step, int available) {
-    (void)available;
+static bool match(struct lc_step *step) {
     const tensor *node = lc_result(step);
     const struct batches batches = batches_of(node);
+    if (batches.count == 1) step->graph->tokens = batches.tokens;
     if (!lc_match_product(step, lc_row_count(node), batches.tokens)) return false;
     if (!quantizes_alone(step)) step->input.bytes = batches.count * batch_bytes(step);
+    else if (lc_row_count(node) == 1 && node->ne[0] * node->src[0]->nb[1] <= SMALL_BYTES) step->strips = 1;
     return true;
 }
 
-static bool match_gated(struct lc_step *step, int available) {
-    return lc_match_gated(step, available, "MUL_MAT", match);
-}
+static bool match_gated(struct lc_step *step) { return lc_match_gated(step, "MUL_MAT", match); }
 
 static struct layoutc_scratch scratch(const struct lc_step *step) {
     return lc_product_scratch(step, batches_of(lc_result(step)).tokens);
@@ -53,8 +53,10 @@ static void fill_input(const struct lc_step *step, const struct layoutc_team *te
         const int64_t batch = group / groups, first = group % groups * code->token_group;
         for (int64_t i = 0; i <= code->token_group; i++)
             rows[i] = first + i < batches.tokens ? batch * batches.tokens + first + i : -1;
+        const int64_t tokens = MIN(code->token_group, batches.tokens - first);
+        for (int64_t i = 0; i < tokens; i++) lc_run_chain(step, rows[i]);
         char *act = step->input.memory + batch * stride + code->act_size(first, step->trial.k);
-        lc_quantize_group(step, team->own, act, rows, MIN(code->token_group, batches.tokens - first));
+        lc_quantize_group(step, team->own, act, rows, tokens);
     }
     team->barrier(team);
 }
@@ -87,7 +89,9 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
 }
 
 const struct lc_operator lc_matmul = {
-    .first_op = "MUL_MAT", .takes_weights = true, .match = match, .scratch = scratch, .run = run};
+    .first_ops = "MUL_MAT ", .takes_weights = true, .match = match, .scratch = scratch, .run = run,
+    .chained_regions = lc_quantised_regions};
 const struct lc_operator lc_gated_matmul = {
-    .first_op = "GLU", .fusion = "SwiGLU and the quantiser", .takes_weights = true,
-    .match = match_gated, .scratch = scratch, .run = run};
+    .first_ops = "GLU ", .fusion = "a gate and the quantiser", .takes_weights = true,
+    .match = match_gated, .scratch = scratch, .run = run,
+    .chained_regions = lc_quantised_regions};

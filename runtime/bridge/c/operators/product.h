@@ -42,8 +42,9 @@ struct lc_slices {
 };
 void lc_multiply(const struct lc_step *step, const struct layoutc_team *team, const struct lc_slices *slices);
 
-/* quantising.c. A gated product is a fusion that starts with the SwiGLU which makes its x. */
-bool lc_match_gated(struct lc_step *step, int available, const char *product_op, bool (*match)(struct lc_step *, int));
+/* quantising.c. A gated product is a fusion that starts with the gate which makes its x. */
+bool lc_match_gated(struct lc_step *step, const char *product_op, bool (*match)(struct lc_step *));
+int lc_quantised_regions(const struct lc_step *step, int64_t strips, struct lc_region *regions); /* a row a strip */
 int64_t lc_quantising_bytes(const struct lc_step *step);
 void lc_quantize(matmul_kernel *code, void *act, const float *x, int64_t x_stride, const int64_t *x_index,
                  int64_t tokens, int64_t k);

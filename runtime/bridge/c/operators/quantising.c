@@ -1,22 +1,17 @@
-/* Turns a product's x into bytes. In a gated product, SwiGLU is computed on the way, and is never stored. */
+/* Turns a product's x into bytes. In a gated product, the gate is computed on the way, and is never stored. */
 #include "operators/product.h"
 
-enum { PREFETCHED_FLOATS = 512 };
+enum { PREFETCHED_BYTES = 2048 };
 
 static bool is_gated(const struct lc_step *step) { return step->count == 2; }
 
-static bool has_rows_like(const tensor *any, const tensor *like) {
-    return lc_has_float_rows(any) && !memcmp(any->ne, like->ne, sizeof any->ne);
-}
-
 /* Only a product whose threads share their input matches. They quantise all of it before any writes a result, so gate
    and up may lie under those. */
-bool lc_match_gated(struct lc_step *step, int available, const char *product_op, bool (*match)(struct lc_step *, int)) {
-    const tensor *gate = step->nodes[0], *product = available > 1 ? step->nodes[1] : NULL;
+bool lc_match_gated(struct lc_step *step, const char *product_op, bool (*match)(struct lc_step *)) {
+    const tensor *gate = step->nodes[0], *product = lc_later_node(step, 1);
     step->count = 2;
-    return product && product->src[1] == gate && lc_is_op(product, product_op) && lc_is_op(gate, "SWIGLU") &&
-           has_rows_like(gate->src[0], gate) && has_rows_like(gate->src[1], gate) && match(step, available) &&
-           step->input.bytes && step->weights.code->swiglu;
+    return product && product->src[1] == gate && lc_is_op(product, product_op) && match(step) && step->input.bytes &&
+           lc_gate_rows(gate, &step->rows);
 }
 
 /* A token group's offsets, or its floats, which then stay in the cache. */
@@ -32,9 +27,21 @@ void lc_quantize(matmul_kernel *code, void *act, const float *x, int64_t x_strid
 }
 
 /* An expert's tokens are short and scattered, so the hardware would find each too late. */
-static void prefetch_start(const tensor *any, int64_t row) {
-    const float *start = (const float *)lc_nth_row(any, row);
-    for (int64_t at = 0; at < MIN(any->ne[0], PREFETCHED_FLOATS); at += 16) __builtin_prefetch(start + at);
+static void prefetch_start(const struct lc_operand *operand, int64_t row) {
+    const uint8_t *start = operand->start + row * operand->strip_stride;
+    for (int64_t at = 0; at < MIN(operand->row_bytes, PREFETCHED_BYTES); at += 64) __builtin_prefetch(start + at);
+}
+
+int lc_quantised_regions(const struct lc_step *step, int64_t strips, struct lc_region *regions) {
+    const tensor *x = lc_result(step)->src[1];
+    if (lc_row_count(x) != strips) return 0;
+    if (is_gated(step)) {
+        regions[0] = lc_region_of_operand(&step->rows, &step->rows.a);
+        regions[1] = lc_region_of_operand(&step->rows, &step->rows.b);
+        return 2;
+    }
+    *regions = (struct lc_region){(uintptr_t)x->data, x->ne[0] * (int64_t)sizeof(float), .strips = strips};
+    return lc_stride_through(x->ne, x->nb, 1, 4, &regions->stride);
 }
 
 void lc_quantize_group(const struct lc_step *step, char *scratch, char *act, const int64_t *rows, int64_t tokens) {
@@ -47,11 +54,12 @@ void lc_quantize_group(const struct lc_step *step, char *scratch, char *act, con
         lc_quantize(code, act, x->data, 1, offsets, tokens, k);
         return;
     }
-    const tensor *gate = x->src[0], *up = x->src[1];
+    const struct lc_rows *gate = &step->rows;
     float *floats = (float *)scratch;
     for (int64_t i = 0; i < tokens; i++) {
-        if (rows[i + 1] >= 0) prefetch_start(gate, rows[i + 1]), prefetch_start(up, rows[i + 1]);
-        code->swiglu(floats + i * k, (float *)lc_nth_row(gate, rows[i]), (float *)lc_nth_row(up, rows[i]), k);
+        if (rows[i + 1] >= 0) prefetch_start(&gate->a, rows[i + 1]), prefetch_start(&gate->b, rows[i + 1]);
+        gate->function((uint8_t *)(floats + i * k), 0, gate->a.start + rows[i] * gate->a.strip_stride, 0,
+                       gate->b.start + rows[i] * gate->b.strip_stride, 0, 1, k, gate->numbers[0], gate->numbers[1]);
     }
     lc_quantize(code, act, floats, k, NULL, tokens, k);
 }

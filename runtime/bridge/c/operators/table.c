@@ -5,7 +5,7 @@
 /* Those that start with the same op are tried in this order. */
 #define OPERATORS(X)                                                                                                  \
     X(matmul) X(expert_matmul) X(gated_matmul) X(gated_expert_matmul) X(look_up) X(attention) X(weighted_sum)         \
-    X(rms_norm)
+    X(rms_norm) X(rowwise) X(rotary) X(convolution) X(staged) X(delta_net) X(scan)
 
 #define DECLARE(name) extern const struct lc_operator lc_##name;
 #define ADDRESS(name) &lc_##name,
@@ -13,6 +13,12 @@ OPERATORS(DECLARE)
 static const struct lc_operator *const table[] = {OPERATORS(ADDRESS)};
 
 enum { MOST_OPS = 256 };
+
+static bool is_listed(const char *name, const char *list) {
+    const size_t length = strlen(name);
+    while (*list && (strncmp(list, name, length) || list[length] != ' ')) list = strchr(list, ' ') + 1;
+    return *list;
+}
 
 /* Op numbers differ between versions of ggml, so each is looked up by its name when it is first met. */
 const struct lc_operator *const *lc_operators_for(int op) {
@@ -23,7 +29,7 @@ const struct lc_operator *const *lc_operators_for(int op) {
     if (is_known[op]) return by_op[op];
     pthread_mutex_lock(&lock);
     for (int i = 0, found = 0; i < COUNT(table) && !is_known[op]; i++)
-        if (!strcmp(table[i]->first_op, REAL(ggml_op_name)(op))) by_op[op][found++] = table[i];
+        if (is_listed(REAL(ggml_op_name)(op), table[i]->first_ops)) by_op[op][found++] = table[i];
     is_known[op] = true;
     pthread_mutex_unlock(&lock);
     return by_op[op];

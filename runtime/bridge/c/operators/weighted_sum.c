@@ -1,20 +1,20 @@
 /* llama.cpp multiplies all of the experts' results by their weights, takes a view for each choice, and adds the views
    one after another. This does the same arithmetic in the same order, in one pass. */
-#include "operators.h"
 #include "operators/operator.h"
 
 enum { PIECE = 1024 }; /* floats of one token that a thread takes at a time */
 
 static bool has_shape(const tensor *any, int64_t ne0, int64_t ne1, int64_t ne2) {
-    return lc_has_float_rows(any) && !memcmp(any->ne, (int64_t[]){ne0, ne1, ne2, 1}, sizeof any->ne);
+    return lc_has_shape(any, ne0, ne1, ne2, 1);
 }
 
-static bool match(struct lc_step *step, int available) {
+static bool match(struct lc_step *step) {
     tensor *const *nodes = step->nodes;
     const tensor *product = nodes[0];
     const int64_t width = product->ne[0], choices = product->ne[1], tokens = product->ne[2];
-    if (!lc_is_wanted() || choices < 2 || 2 * choices > available || width % LAYOUTC_OPERATOR_STEP ||
-        !has_shape(product->src[1], 1, choices, tokens) || !has_shape(product->src[0], width, choices, tokens))
+    if (!lc_is_wanted() || choices < 2 || width % LAYOUTC_OPERATOR_STEP ||
+        !has_shape(product->src[1], 1, choices, tokens) || !has_shape(product->src[0], width, choices, tokens) ||
+        2 * choices > step->graph->node_count - lc_place(step))
         return false;
     const tensor *total = nodes[1];
     for (int64_t choice = 0; choice < choices; choice++) {
@@ -36,7 +36,7 @@ static struct layoutc_scratch scratch(const struct lc_step *step) {
 }
 
 static void run(const struct lc_step *step, const struct layoutc_team *team) {
-    layoutc_weighted_sum *weighted_sum = LAYOUTC_FUNCTION(layoutc_weighted_sum, step->code);
+    const struct layoutc_weighted_sum *code = (const struct layoutc_weighted_sum *)step->code;
     const tensor *results = step->nodes[0]->src[0], *weights = step->nodes[0]->src[1], *total = lc_result(step);
     const int64_t width = total->ne[0], choices = results->ne[1], pieces = CEIL_DIV(width, PIECE);
     const struct layoutc_range share = lc_own_share(team, total->ne[1] * pieces);
@@ -47,12 +47,13 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
     if (lc_overlap(total, weights)) team->barrier(team);
 
     for (int64_t piece = share.first; piece < share.end; piece++) {
-        const int64_t token = piece / pieces, start = piece % pieces * PIECE;
-        weighted_sum((float *)lc_row(total, token, 0, 0) + start, (float *)lc_row(results, 0, token, 0) + start,
-                     own_weights + token * choices, (int64_t)results->nb[1], choices, MIN(PIECE, width - start));
+        const int64_t token = piece / pieces, first = piece % pieces * PIECE, at = first * (int64_t)sizeof(float);
+        code->weighted_sum((uint8_t *)lc_row(total, token, 0, 0) + at, (uint8_t *)lc_row(results, 0, token, 0) + at,
+                           (uint8_t *)(own_weights + token * choices), (int64_t)results->nb[1], choices,
+                           MIN(PIECE, width - first));
     }
 }
 
 const struct lc_operator lc_weighted_sum = {
-    .first_op = "MUL", .fusion = "the experts' weighted sum and its terms",
+    .first_ops = "MUL ", .fusion = "the experts' weighted sum and its terms",
     .match = match, .scratch = scratch, .run = run};

@@ -119,12 +119,17 @@ void lc_keep_every_original(void) {
     lc_unlock_copies();
 }
 
-/* A loader's own writes come before there is a copy. */
-void lc_drop_copy(const tensor *any) {
+void lc_give_up_copy(const tensor *any) {
     struct lc_copy *copy = lc_copy_of(any);
-    if (!copy || copy->state != MADE) return;
+    if (!copy || copy->state == DROPPED) return;
     lc_keep_original(any);
     copy->state = DROPPED;
+}
+
+/* A loader's own writes come before there is a copy. */
+void lc_drop_copy(const tensor *any) {
+    const struct lc_copy *copy = lc_copy_of(any);
+    if (copy && copy->state == MADE) lc_give_up_copy(any);
 }
 
 void lc_forget_copies(context *ctx) {

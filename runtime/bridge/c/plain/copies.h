@@ -36,6 +36,7 @@ void lc_lock_copies(void);
 void lc_unlock_copies(void);
 int lc_new_copy(context *owner, const tensor *weights, struct lc_mark mark); /* its number, or 0 if there is no room */
 struct lc_copy *lc_copy_of(const tensor *any);
+void lc_give_up_copy(const tensor *any);        /* whether or not it has been made */
 int64_t lc_offered_bytes(const context *owner); /* that are yet to be copied */
 matmul_kernel *lc_interleaving_kernel(const tensor *weights); /* NULL if none suits them */
 bool lc_is_usual_product(const tensor *node);

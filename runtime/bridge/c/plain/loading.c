@@ -57,7 +57,7 @@ bool lc_takes_offer(device *asked, const tensor *node, bool is_supported) {
     struct lc_mark mark = lc_mark_of(weights);
     if (mark.is_left || lc_kernel_of(weights)) return false; /* of a rewritten file */
     const bool repacks = !lc_is_plain_memory(weights);
-    if (lc_plain_mode() == PLAIN_MAPPED) return repacks;
+    if (lc_plain_mode() == MODE_OTHER) return repacks; /* no byte may move */
     if (lc_device_offloads || !is_quantised(weights) || (repacks && is_supported && !is_slower(weights->buffer)))
         return false;
     const bool is_table = lc_is_op(node, "GET_ROWS");

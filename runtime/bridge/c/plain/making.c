@@ -168,19 +168,14 @@ static struct lc_copy *wanted_by(const tensor *node) {
     return copy && copy->state == OFFERED && lc_is_usual_product(node) ? copy : NULL;
 }
 
-/* A node that is a view may write what it views. */
-static void drop_if_viewed(const tensor *node) {
-    struct lc_copy *copy = node->view_src ? lc_copy_of(node) : NULL;
-    if (!copy || copy->state == DROPPED) return;
-    lc_keep_original(node);
-    copy->state = DROPPED;
-}
-
 void lc_make_copies(graph *nodes, struct lc_computer computer) {
     tensor **const listed = REAL(ggml_graph_nodes)(nodes);
     const int count = lc_has_copies() ? REAL(ggml_graph_n_nodes)(nodes) : 0;
     bool any = false;
-    for (int n = 0; n < count; n++) drop_if_viewed(listed[n]), any = any || wanted_by(listed[n]);
+    for (int n = 0; n < count; n++) {
+        if (listed[n]->view_src) lc_give_up_copy(listed[n]); /* it may write what it views */
+        any = any || wanted_by(listed[n]);
+    }
     if (!any) return;
 
     lc_lock_copies();

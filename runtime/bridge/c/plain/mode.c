@@ -1,27 +1,21 @@
 /* What may be done with plain weights in this process. */
 #include "plain/copies.h"
 
-static enum lc_plain_mode read_mode(void) {
-    const char *text = lc_setting("LAYOUTC_PLAIN");
-    if (!text || !strcmp(text, "auto")) return PLAIN_AUTO;
-    if (!strcmp(text, "mapped")) return PLAIN_MAPPED;
-    if (!strcmp(text, "off")) return PLAIN_OFF;
-    lc_stop("LAYOUTC_PLAIN is '%s'; set it to auto, mapped or off", text);
-}
+static enum lc_mode read_mode(void) { return lc_mode("LAYOUTC_PLAIN", "mapped"); }
 
 static bool has_target(void) {
     const struct lc_target *target = lc_best_target(lc_matmul_targets);
     return target && target->serves_plain;
 }
 
-enum lc_plain_mode lc_plain_mode(void) {
-    static _Atomic enum lc_plain_mode mode;
-    if (!mode) mode = has_target() ? read_mode() : PLAIN_OFF;
+enum lc_mode lc_plain_mode(void) {
+    static _Atomic enum lc_mode mode;
+    if (!mode) mode = has_target() ? read_mode() : MODE_OFF;
     return mode;
 }
 
 void lc_say_if_no_target(void) {
-    if (read_mode() != PLAIN_OFF && !has_target())
+    if (read_mode() != MODE_OFF && !has_target())
         lc_say_once("ggml runs plain models itself, as no vector kernels here suit this CPU and LAYOUTC_TARGET");
 }
 

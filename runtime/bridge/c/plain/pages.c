@@ -62,8 +62,7 @@ bool lc_release_pages(char *start, int64_t size) {
 
 /* The number after `key` on the first line of that file that starts with it. */
 static int64_t number_in(const char *folder, const char *name, const char *key, int64_t otherwise) {
-    char *path, line[128];
-    if (asprintf(&path, "%s/%s", folder, name) < 0) return otherwise;
+    char *path = lc_format("%s/%s", folder, name), line[128];
     FILE *file = fopen(path, "re");
     free(path);
     int64_t number = otherwise;
@@ -75,9 +74,8 @@ static int64_t number_in(const char *folder, const char *name, const char *key, 
 
 /* Under each limit from the process's group up to `root`. The page cache gives way, so it counts as room. */
 static int64_t room_in_groups(const char *root, const char *group) {
-    char *folder;
+    char *folder = lc_format("%s%s/", root, group);
     int64_t room = INT64_MAX;
-    if (asprintf(&folder, "%s%s/", root, group) < 0) return room;
     for (char *slash; (slash = strrchr(folder + strlen(root), '/'));) {
         *slash = 0;
         int64_t held = number_in(folder, "memory.stat", "total_rss ", 0); /* version 1 */

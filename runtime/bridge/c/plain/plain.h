@@ -6,10 +6,9 @@
 #include "registry/registry.h"
 
 /* mode.c */
-enum lc_plain_mode { PLAIN_AUTO = 1, PLAIN_MAPPED, PLAIN_OFF };
-enum lc_plain_mode lc_plain_mode(void);
-static inline bool lc_serves_plain(void) { return lc_plain_mode() != PLAIN_OFF && lc_can_work(); }
-static inline bool lc_is_wanted(void) { return lc_active || lc_plain_mode() != PLAIN_OFF; } /* for any model */
+enum lc_mode lc_plain_mode(void); /* MODE_OTHER is "mapped" */
+static inline bool lc_serves_plain(void) { return lc_plain_mode() != MODE_OFF && lc_can_work(); }
+static inline bool lc_is_wanted(void) { return lc_active || lc_plain_mode() != MODE_OFF; } /* for any model */
 void lc_note_device(device *used);
 
 /* loading.c follows a loader from its files to its tensors. */

@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdarg.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -19,7 +18,6 @@
 #define st_ctim st_ctimespec
 #endif
 
-#define RECORD "source"
 enum { SAMPLE_BYTES = 1024, SAMPLES = 3, SPARE_BYTES = 1000000000 };
 
 /* No program can set back the time of the last change, but a `chown` moves it on. So a new stamp proves nothing: the
@@ -29,7 +27,7 @@ struct stamp {
 };
 
 struct source {
-    char *path, *given, *folder; /* the first has no links */
+    char *path, *given, *folder, *record; /* the first has no links */
     struct stamp stamp;
     atomic_bool is_stored, has_failed;
 };
@@ -44,46 +42,28 @@ struct trailer {
     struct stamp stamp;
 };
 
-__attribute__((format(printf, 1, 2))) static char *formatted(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    char *text;
-    if (vasprintf(&text, format, arguments) < 0) lc_stop("out of memory");
-    va_end(arguments);
-    return text;
-}
-
 /* Frees it. */
 static uint64_t hash_of_text(char *text) {
-    char *padded = formatted("%-32s.", text);
+    char *padded = lc_format("%-32s.", text);
     const uint64_t hash = lc_hash(padded, strlen(padded));
     free(text), free(padded);
     return hash;
 }
 
-/* Returns a descriptor, or -1. Opening must not wait, whatever has come to lie there. */
-static int open_regular(const char *path, int flags, struct stat *status) {
-    const int file = open(path, flags | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC);
-    if (file < 0 || (!fstat(file, status) && S_ISREG(status->st_mode))) return file;
-    return close(file), -1;
-}
-
 /* Its size and time of modification, or zeros. */
 static struct stamp recorded_stamp(const struct source *source) {
-    char *path = formatted("%s/" RECORD, source->folder), line[64] = "";
+    char line[64];
     struct stamp stamp = {0};
-    const int file = open_regular(path, O_RDONLY, &(struct stat){0});
-    if (file >= 0 && read(file, line, sizeof line - 1) > 0)
-        sscanf(line, "%" SCNd64 " %" SCNd64, &stamp.size, &stamp.modified);
-    if (file >= 0) close(file);
-    free(path);
+    lc_read_start(source->record, line, sizeof line);
+    sscanf(line, "%" SCNd64 " %" SCNd64, &stamp.size, &stamp.modified);
     return stamp;
 }
 
-static bool is_recorded(const struct source *source) {
-    const struct stamp recorded = recorded_stamp(source);
-    return recorded.size == source->stamp.size && recorded.modified == source->stamp.modified;
+static bool is_same(struct stamp one, struct stamp other) {
+    return one.size == other.size && one.modified == other.modified;
 }
+
+static bool is_recorded(const struct source *source) { return is_same(recorded_stamp(source), source->stamp); }
 
 static int64_t nanoseconds(struct timespec time) { return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec; }
 
@@ -105,9 +85,10 @@ int lc_new_source(const char *given) {
     const int place = source_count++;
     struct source *source = place < COUNT(sources) ? calloc(1, sizeof *source) : NULL;
     if (!source) return free(path), 0;
-    source->path = path, source->given = formatted("%s", given[0] == '/' ? given : path), source->stamp = stamp;
-    const uint64_t key = hash_of_text(formatted("%s %s", target_name(), path)); /* unlike machines may share a store */
-    source->folder = formatted("%s/model.layoutc-%016" PRIx64, store, key);
+    source->path = path, source->given = lc_format("%s", given[0] == '/' ? given : path), source->stamp = stamp;
+    const uint64_t key = hash_of_text(lc_format("%s %s", target_name(), path)); /* unlike machines may share a store */
+    source->folder = lc_format("%s/model.layoutc-%016" PRIx64, store, key);
+    source->record = lc_format("%s/source", source->folder);
     source->is_stored = is_recorded(source);
     sources[place] = source;
     return place + 1;
@@ -130,8 +111,8 @@ static bool is_own_folder(const char *path) {
 
 /* The caller frees it. */
 static char *path_of(const struct lc_copy *copy) {
-    const uint64_t key = hash_of_text(formatted("%.64s", copy->weights->name));
-    return formatted("%s/%016" PRIx64, source_numbered(copy->source)->folder, key);
+    const uint64_t key = hash_of_text(lc_format("%.64s", copy->weights->name));
+    return lc_format("%s/%016" PRIx64, source_numbered(copy->source)->folder, key);
 }
 
 /* From the bytes that the program holds, which a loader may have patched, or a new mount swapped. */
@@ -145,19 +126,20 @@ static uint64_t fingerprint_of(const struct lc_copy *copy) {
 
 static struct trailer trailer_for(const struct lc_copy *copy, uint64_t checksum) {
     const int64_t *ne = copy->weights->ne;
-    char *form = formatted("%s %" PRId64 " %" PRId64, copy->code->descriptor.key, ne[0], ne[1]);
+    char *form = lc_format("%s %" PRId64 " %" PRId64, copy->code->descriptor.key, ne[0], ne[1]);
     return (struct trailer){checksum, hash_of_text(form), fingerprint_of(copy), source_numbered(copy->source)->stamp};
 }
+
+static int64_t stored_size(const struct lc_copy *copy) { return copy->size + (int64_t)sizeof(struct trailer); }
 
 struct lc_stored lc_open_stored(const struct lc_copy *copy) {
     const struct source *source = source_numbered(copy->source);
     if (!source || !is_own_folder(source->folder)) return (struct lc_stored){0};
     char *path = path_of(copy), *bytes = MAP_FAILED;
-    struct stat status;
     struct trailer found;
-    const int64_t size = copy->size + (int64_t)sizeof found;
-    const int file = open_regular(path, O_RDONLY, &status);
-    if (file >= 0 && status.st_size == size && pread(file, &found, sizeof found, copy->size) == sizeof found)
+    int64_t size;
+    const int file = lc_open_regular(path, O_RDONLY, &size);
+    if (file >= 0 && size == stored_size(copy) && pread(file, &found, sizeof found, copy->size) == sizeof found)
         bytes = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, file, 0);
     if (file >= 0) close(file);
     free(path);
@@ -168,42 +150,20 @@ struct lc_stored lc_open_stored(const struct lc_copy *copy) {
     return (struct lc_stored){bytes, size, found.checksum, !memcmp(&found, &wanted, sizeof found)};
 }
 
-static bool write_all(int file, const char *bytes, int64_t size) {
-    for (ssize_t done = 0; size > 0; bytes += done, size -= done) {
-        if ((done = write(file, bytes, (size_t)MIN(size, 1 << 30))) < 0 && errno != EINTR) return false;
-        done = MAX(done, 0);
-    }
-    return true;
-}
-
 /* So that the compute threads, and not the writer, are the first to touch its pages. */
 static void evict(int file) {
 #ifdef __linux__
-    if (!fdatasync(file)) posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+    if (lc_is_numa() && !fdatasync(file)) posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
 #else
     (void)file;
 #endif
 }
 
-/* Frees the path. */
-static bool replace_file(char *path, const char *start, int64_t size, const void *end, int64_t end_size) {
-    char *draft = formatted("%s.XXXXXX", path);
-    const int file = mkstemp(draft);
-    bool whole = file >= 0 && write_all(file, start, size) && write_all(file, end, end_size);
-    if (whole && lc_is_numa()) evict(file);
-    whole = file >= 0 && !close(file) && whole && !rename(draft, path);
-    const int cause = errno;
-    if (file >= 0 && !whole) unlink(draft);
-    free(draft), free(path);
-    errno = cause;
-    return whole;
-}
-
 static bool write_record(const struct source *source) {
-    char *text = formatted("%" PRId64 " %" PRId64 " %s\n%s", source->stamp.size, source->stamp.modified,
+    char *text = lc_format("%" PRId64 " %" PRId64 " %s\n%s", source->stamp.size, source->stamp.modified,
                            target_name(), source->path);
-    const bool written = replace_file(formatted("%s/" RECORD, source->folder), text, (int64_t)strlen(text) + 1,
-                                      source->given, (int64_t)strlen(source->given));
+    const bool written = lc_replace_file(source->record, (struct lc_bytes){text, (int64_t)strlen(text) + 1},
+                                         (struct lc_bytes){source->given, (int64_t)strlen(source->given)}, evict);
     free(text);
     return written;
 }
@@ -212,10 +172,10 @@ void lc_confirm_stored(const struct lc_copy *copy, uint64_t checksum) {
     const struct source *source = source_numbered(copy->source);
     const struct trailer trailer = trailer_for(copy, checksum);
     char *path = path_of(copy);
-    struct stat status;
-    const int file = open_regular(path, O_WRONLY, &status);
-    const bool is_renewed = file >= 0 && status.st_size == copy->size + (int64_t)sizeof trailer &&
-                            pwrite(file, &trailer, sizeof trailer, copy->size) == sizeof trailer;
+    int64_t size;
+    const int file = lc_open_regular(path, O_WRONLY, &size);
+    const bool is_renewed =
+        file >= 0 && size == stored_size(copy) && pwrite(file, &trailer, sizeof trailer, copy->size) == sizeof trailer;
     if (is_renewed && !is_recorded(source)) write_record(source);
     if (file >= 0) close(file);
     free(path);
@@ -239,20 +199,25 @@ static bool prepare_folder(const struct source *source, int64_t bytes) {
     if ((mkdir(source->folder, 0700) && errno != EEXIST) || !is_own_folder(source->folder)) return false;
     const struct stamp recorded = recorded_stamp(source);
     if (recorded.size && recorded.size != source->stamp.size) empty_folder(source->folder);
-    return has_disk_for(source, bytes) && (is_recorded(source) || write_record(source));
+    return has_disk_for(source, bytes) && (is_same(recorded, source->stamp) || write_record(source));
 }
 
 bool lc_store(const struct lc_copy *copy, const char *bytes, uint64_t checksum) {
     struct source *source = source_numbered(copy->source);
     if (!source || source->has_failed) return false;
     const struct trailer trailer = trailer_for(copy, checksum);
-    if (prepare_folder(source, MAX(lc_offered_bytes(copy->owner), copy->size)) &&
-        replace_file(path_of(copy), bytes, copy->size, &trailer, sizeof trailer)) {
+    const struct lc_bytes start = {bytes, copy->size}, end = {(const char *)&trailer, sizeof trailer};
+    char *path = path_of(copy);
+    const bool is_stored = prepare_folder(source, MAX(lc_offered_bytes(copy->owner), copy->size)) &&
+                           lc_replace_file(path, start, end, evict);
+    const int cause = errno;
+    free(path);
+    if (is_stored) {
         lc_say_once("keeping the interleaved weights of %s on disk; see `layoutc store`", source->given);
         return true;
     }
     lc_say("the interleaved weights of %s are not kept in %s: %s; see `layoutc store`, or set LAYOUTC_STORE to another "
-           "folder", source->given, getenv("LAYOUTC_AUTO_STORE"), strerror(errno));
+           "folder", source->given, getenv("LAYOUTC_AUTO_STORE"), strerror(cause));
     source->has_failed = true;
     rmdir(source->folder);
     return false;

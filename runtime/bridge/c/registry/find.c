@@ -45,7 +45,7 @@ descriptor *lc_float_kernel(const char *kind, const char *key) {
         const struct lc_target *target = lc_best_target(lc_float_targets);
         struct lc_request request = {.kind = kind, .key = key, .target = target ? target->name : NULL};
         if (target) lc_find(&request, 1);
-        if (!(answer = malloc(sizeof *answer + strlen(key) + 1))) lc_stop("out of memory");
+        answer = lc_allocate(sizeof *answer + strlen(key) + 1);
         *answer = (struct answer){answers, request.found, kind};
         strcpy(answer->key, key);
         answers = answer;

@@ -77,8 +77,7 @@ bool lc_find_matmuls(const struct lc_header *header, FILE *file, const char *pat
         return false;
     }
     const struct lc_layout *const layouts = header->layouts, *const end = layouts + header->layout_count;
-    struct lc_request *const requests = malloc(MAX_LAYOUTS * sizeof *requests), *request = requests;
-    if (!requests) lc_stop("out of memory");
+    struct lc_request *const requests = lc_allocate(MAX_LAYOUTS * sizeof *requests), *request = requests;
     for (const struct lc_layout *layout = layouts; layout < end; layout++)
         if (layout->user)
             *request++ = (struct lc_request){"matmul", layout->digest, target->name, .is_fast = lc_is_fast(),

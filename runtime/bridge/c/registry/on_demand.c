@@ -27,11 +27,8 @@ bool lc_can_build(void) { return getenv("LAYOUTC_KERNELS") && getenv("LAYOUTC_PY
 /* A kernel that can also round its weights takes half as long again to compile, so it is a file of its own. The caller
    frees the path. */
 static char *library_path(const struct lc_request *request) {
-    char *path;
-    if (asprintf(&path, "%s/%s-%s-%s%s.so", getenv("LAYOUTC_KERNELS"), request->kind, request->key, request->target,
-                 request->is_fast ? "-fast" : "") < 0)
-        lc_stop("out of memory");
-    return path;
+    return lc_format("%s/%s-%s-%s%s.so", getenv("LAYOUTC_KERNELS"), request->kind, request->key, request->target,
+                     request->is_fast ? "-fast" : "");
 }
 
 /* Its size, or 0 unless it is a regular file that no other user can have written. */
