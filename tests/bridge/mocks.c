@@ -71,12 +71,28 @@ int posix_madvise(void *address, size_t size, int advice) {
     if (advice == POSIX_MADV_WILLNEED) fputs("mock: read ahead\n", stderr);
     return 0;
 }
-#elif defined(LITTLE_MEMORY)
+#elif defined(LITTLE_MEMORY) /* FREE_KB in the machine, or in a container whose tmpfs fills the rest */
 #include <stdio.h>
+#include <stdlib.h>
 FILE *fopen(const char *path, const char *mode) {
-    static char text[] = "MemTotal: 9000000 kB\nMemAvailable: 100 kB\n";
-    if (!strcmp(path, "/proc/meminfo")) return fmemopen(text, sizeof text - 1, "r");
-    return ((__typeof__(fopen) *)dlsym(RTLD_NEXT, "fopen"))(path, mode);
+    static char text[99];
+    const int in_container = getenv("IN_CONTAINER") != NULL;
+    const long room = atol(getenv("FREE_KB"));
+    if (!in_container && !strcmp(path, "/proc/meminfo")) sprintf(text, "MemAvailable: %ld kB\n", room);
+    else if (in_container && !strcmp(path, "/proc/self/cgroup")) strcpy(text, "0::/\n");
+    else if (in_container && strstr(path, "/memory.max")) sprintf(text, "%ld\n", 8000000000 + 1024 * room);
+    else if (in_container && strstr(path, "/memory.stat")) strcpy(text, "anon 1000000000\nshmem 7000000000\n");
+    else return ((__typeof__(fopen) *)dlsym(RTLD_NEXT, "fopen"))(path, mode);
+    return fmemopen(text, strlen(text), "r");
+}
+#elif defined(NO_REPACKING) /* as a build without CPU_REPACK lists its buffers */
+static void *const *none(void *device) {
+    static void *const empty[] = {NULL};
+    return empty;
+}
+void *ggml_backend_reg_get_proc_address(void *registry, const char *name) {
+    if (!strcmp(name, "ggml_backend_dev_get_extra_bufts")) return none;
+    return ((__typeof__(ggml_backend_reg_get_proc_address) *)dlsym(RTLD_NEXT, __func__))(registry, name);
 }
 #elif defined(FULL_DISK)
 #include <sys/statvfs.h>

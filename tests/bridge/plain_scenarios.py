@@ -9,7 +9,7 @@ from ctypes import c_bool, c_size_t
 
 import numpy as np
 
-from tests.bridge.ggml import File, call, compute, context, from_array, new_tensor, op
+from tests.bridge.ggml import File, call, compute, context, from_array, new_tensor, op, scheduler
 from tests.bridge.scenarios import TALL, activations, assert_product, matrices, model, read_back
 
 
@@ -20,9 +20,10 @@ def offered(is_used=True):
     registry = call("ggml_backend_dev_backend_reg", cpu)
     lister = call("ggml_backend_reg_get_proc_address", registry, "ggml_backend_dev_get_extra_bufts")
     repacking = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(lister.value)(cpu)[0]
-    described.buffer = call("ggml_backend_buft_alloc_buffer", repacking, 0).value
+    kind = ctypes.c_void_p(repacking) if repacking else call("ggml_backend_cpu_buffer_type")
+    described.buffer = call("ggml_backend_buft_alloc_buffer", kind, 0).value
     question = op("mul_mat", ctx, described, new_tensor(ctx, (512, described.ne[0])))
-    assert not call("ggml_backend_dev_supports_op", cpu, question, result=c_bool)
+    assert call("ggml_backend_dev_supports_op", cpu, question, result=c_bool) == (not repacking)
     described.buffer = None
 
     own = context(no_alloc=True)
@@ -71,7 +72,13 @@ def read():
 def looked_up():
     (weights, _), ctx, rows = offered(), context(), np.array([1000, 3, 2063], np.int32)
     found = compute(ctx, op("get_rows", ctx, weights, from_array(ctx, rows)))
-    assert np.array_equal(found[0, 0], matrices(TALL)[0][rows])
+    assert np.array_equal(found[0, 0], matrices(TALL)[0][rows]) and is_released(weights)
+
+
+def observed_later():
+    weights, original = offered()
+    call("ggml_backend_sched_set_eval_callback", scheduler(), ctypes.CFUNCTYPE(c_bool)(lambda: False), None)
+    assert ctypes.string_at(weights.data, len(original)) == original.tobytes()
 
 
 def viewed():

@@ -94,7 +94,7 @@ def test_right_answers_on_bytes_left_alone(scenario, name):
 
 
 @needs_vectors
-@pytest.mark.parametrize("name", ["read", "looked_up", "viewed", "aliased", "written", "written_in_a_graph", "raced"])
+@pytest.mark.parametrize("name", ["read", "looked_up", "viewed", "aliased", "written", "written_in_a_graph", "raced", "observed_later"])
 def test_other_users_of_an_interleaved_plain_tensor_meet_its_own_bytes(scenario, name):
     assert "interleaved" in way_of(scenario(name, file="plain", module="plain_scenarios"))
 
@@ -166,7 +166,8 @@ def test_blas_is_never_given_interleaved_weights(scenario):
 def test_no_race_with_more_threads_than_cores(scenario, files, tmp_path, cli):
     """ggml, the bridge and the kernels are all built with ThreadSanitizer."""
     gcc, library = compiler_named("gcc"), tmp_path / "lib.so"
-    cli("bridge", files["host"], "--target", host_target(), "-o", library, env={"CC": f"{gcc} -fsanitize=thread"})
+    options = "--target", host_target(), "-o", library
+    cli("bridge", files["host"], files["plain"], *options, env={"CC": f"{gcc} -fsanitize=thread"})
     runtime = run(*gcc.command, "-print-file-name=libtsan.so", bridged=False).stdout.strip()
     env = {"LD_PRELOAD": f"{runtime}:{library}", "TSAN_OPTIONS": "halt_on_error=1", "LAYOUTC_CACHE": tmp_path}
     products = ("last_rows", "skipped_experts", "shared_activations", "shared_by_experts", "look_ups", "calibrating")
@@ -177,6 +178,7 @@ def test_no_race_with_more_threads_than_cores(scenario, files, tmp_path, cli):
     for name in ("delta_nets", "scans", "convolutions", "rotations", "random_graphs"):
         plain = {"LAYOUTC_PLAIN": "auto"}
         scenario(name, 5, module="operator_scenarios", build="tsan", env=env | plain, bridged=False)
+    scenario("raced", file="plain", module="plain_scenarios", build="tsan", env=env, bridged=False)
     with pytest.raises(AssertionError, match="data race"):
         scenario("racing", module="fusion_scenarios", build="tsan", env=env, bridged=False)
 

@@ -60,6 +60,11 @@ def test_bytes_can_be_left_alone(request, tmp_path, build, model, env):
 
 
 def test_a_build_that_cannot_repack_gains_the_same(tmp_path, sample):
+    ours, result = logits(tmp_path, driver(), sample.plain, env=mock("NO_REPACKING"))
+    assert way_of(result) == "interleaved" and np.array_equal(ours, logits(tmp_path, driver(), sample.plain)[0])
+
+
+def test_the_older_llama_cpp_gains_the_same(tmp_path, sample):
     ours, result = logits(tmp_path, driver("conda"), sample.plain)
     assert way_of(result) == "interleaved"
     assert_close(ours, stock(tmp_path, sample.plain, "conda")[0])
@@ -70,8 +75,17 @@ def test_locked_memory_changes_nothing(tmp_path, sample):
     assert way_of(result) == "interleaved" and np.array_equal(ours, logits(tmp_path, driver(), sample.plain)[0])
 
 
+@pytest.mark.models
+@pytest.mark.parametrize("where", [{}, {"IN_CONTAINER": 1}], ids=str)
+def test_a_tied_head_counts_towards_the_memory_that_copies_need(tmp_path, smollm2, where):
+    """Without its head, this model needs 82,000 kB."""
+    for room, way in ((95_000, "mapped"), (120_000, "interleaved")):
+        env = mock("LITTLE_MEMORY") | where | {"FREE_KB": room}
+        assert way_of(logits(tmp_path, driver(), smollm2.plain, env=env)[1]) == way
+
+
 def test_a_model_that_would_not_fit_twice_stays_mapped(tmp_path, sample):
-    ours, result = logits(tmp_path, driver(), sample.plain, env=LONG | mock("LITTLE_MEMORY"))
+    ours, result = logits(tmp_path, driver(), sample.plain, env=LONG | mock("LITTLE_MEMORY") | {"FREE_KB": 100})
     assert way_of(result) == "mapped"
     assert_says(result, "the free memory would not hold")
     assert_close(ours, stock(tmp_path, sample.plain, **LONG)[0])
@@ -130,7 +144,9 @@ def test_an_observer_that_reads_the_weights_itself_finds_their_own_bytes(tmp_pat
 @pytest.mark.models
 def test_lora(tmp_path, moe):
     adapted = {"DRIVER_LORA": write_adapter(tmp_path / "adapter.gguf", moe.rewritten)}
-    assert_close(logits(tmp_path, driver(), moe.plain, env=adapted)[0], stock(tmp_path, moe.plain, **adapted)[0])
+    ours, result = logits(tmp_path, driver(), moe.plain, env=adapted)
+    assert way_of(result) == "interleaved"
+    assert_close(ours, stock(tmp_path, moe.plain, **adapted)[0])
 
 
 @pytest.mark.models
@@ -143,11 +159,12 @@ def test_it_diverges_no_more_than_llama_cpps_two_paths(tmp_path, gpt2, mode):
 @pytest.mark.models
 @pytest.mark.parametrize("reading", ["DRIVER_PATH", "DRIVER_READ"])
 def test_memory_holds_one_copy(tmp_path, smollm2, reading):
-    def peak(**env):
+    def peak(way, **env):
         result = run(driver(), smollm2.plain, tmp_path / "out", env={"DRIVER_PEAK": 1, reading: 1} | env)
+        assert way_of(result) == way
         return int(re.search(r"VmHWM:\s*(\d+)", result.stdout)[1]) * 1024
 
-    assert peak() - peak(LAYOUTC_PLAIN="mapped") < 0.1 * smollm2.plain.stat().st_size
+    assert peak("interleaved") - peak("mapped", LAYOUTC_PLAIN="mapped") < 0.1 * smollm2.plain.stat().st_size
 
 
 @pytest.mark.models

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -148,6 +149,13 @@ def test_under_numa_the_writer_leaves_no_page_behind(store, tmp_path):
 def test_where_nothing_can_be_kept_it_still_runs_interleaved(store, trouble):
     env = mock(trouble, bridged=False) if trouble == "FULL_DISK" else {"LAYOUTC_STORE": store.model / "store"}
     assert "LAYOUTC_STORE" in store.start(**env).stderr and not store.files()
+
+
+def test_a_limit_on_the_size_of_files_does_not_end_the_program(store, tmp_path):
+    expected, _ = logits(tmp_path, driver(), store.model)
+    limited = "bash", "-c", 'ulimit -f 100; exec "$@" /dev/stdout', "bash", *AUTO, driver(), store.model
+    result = subprocess.run(limited, env=os.environ | store.env, capture_output=True, check=True)
+    assert result.stdout == expected.tobytes() and b"File too large" in result.stderr
 
 
 def test_the_config_file_holds_as_without_us(store, tmp_path):

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdarg.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -43,6 +44,9 @@ static bool write_all(int file, struct lc_bytes bytes) {
 }
 
 bool lc_replace_file(const char *path, struct lc_bytes first, struct lc_bytes second, void (*finish)(int file)) {
+    struct rlimit limit; /* to pass it would end the program, by SIGXFSZ */
+    if (!getrlimit(RLIMIT_FSIZE, &limit) && (rlim_t)(first.size + second.size) > limit.rlim_cur)
+        return errno = EFBIG, false;
     char *draft = lc_format("%s.XXXXXX", path);
     const int file = mkstemp(draft);
     bool whole = file >= 0 && write_all(file, first) && write_all(file, second);

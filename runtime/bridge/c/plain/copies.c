@@ -43,10 +43,11 @@ struct lc_copy *lc_copy_of(const tensor *any) {
     return number > 0 && number <= used && copies[number - 1].weights == lc_root(any) ? &copies[number - 1] : NULL;
 }
 
+/* A table counts once it has turned out to be the head too. */
 int64_t lc_offered_bytes(const context *owner) {
     int64_t total = 0;
     for (const struct lc_copy *copy = copies; copy < copies + used; copy++)
-        if (copy->owner == owner && copy->state == OFFERED && !copy->is_table) total += copy->size;
+        if (copy->owner == owner && copy->state == OFFERED && (!copy->is_table || copy->code)) total += copy->size;
     return total;
 }
 

@@ -72,14 +72,18 @@ static int64_t number_in(const char *folder, const char *name, const char *key, 
     return number;
 }
 
-/* Under each limit from the process's group up to `root`. The page cache gives way, so it counts as room. */
+static int64_t held_in(const char *group, const char *key_in_version_1, const char *key) {
+    return number_in(group, "memory.stat", key_in_version_1, number_in(group, "memory.stat", key, 0));
+}
+
+/* Under each limit from the process's group up to `root`. The page cache gives way, so it counts as room, but for the
+   files of a tmpfs. */
 static int64_t room_in_groups(const char *root, const char *group) {
     char *folder = lc_format("%s%s/", root, group);
     int64_t room = INT64_MAX;
     for (char *slash; (slash = strrchr(folder + strlen(root), '/'));) {
         *slash = 0;
-        int64_t held = number_in(folder, "memory.stat", "total_rss ", 0); /* version 1 */
-        held = number_in(folder, "memory.stat", "anon ", held);
+        const int64_t held = held_in(folder, "total_rss ", "anon ") + held_in(folder, "total_shmem ", "shmem ");
         static const char *const limits[] = {"memory.max", "memory.high", "memory.limit_in_bytes"};
         for (int i = 0; i < COUNT(limits); i++) {
             const int64_t limit = number_in(folder, limits[i], "", INT64_MAX);
