@@ -11,7 +11,7 @@ _OVERFLOWING = 129.0  # 2 to this power is infinite
 _LOG_SERIES = [2 / odd for odd in range(1, 15, 2)]  # ln((1 + z) / (1 - z)) / z, in powers of z * z
 _ERFC_RATE = 0.3275911  # with the next, from Abramowitz and Stegun, 7.1.26
 _ERFC_SERIES = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
-_SATURATED = 20.0  # erfc is 0 from here on
+_SATURATED = 20.0  # GELU is 0 or x from this size on
 
 
 def exponential(code: Code, x: Floats, factor: float = 1) -> Variable:
@@ -39,6 +39,7 @@ def relu(code: Code, x: Node) -> Node:
 def gelu(code: Code, x: Node) -> Node:
     """The form with tanh, since (1 + tanh(u)) / 2 is the sigmoid of 2 u."""
     slope = 2 * sqrt(2 / pi)
+    x = code.let("bounded", at_least(-_SATURATED, x))  # or minus infinity would give a NaN
     return times_sigmoid(code, x, multiply(x, code.multiply_add(slope, multiply(x, x), 0.044715 * slope)))
 
 

@@ -15,7 +15,7 @@ struct layoutc_rowwise {
     struct layoutc_descriptor descriptor;
     layoutc_row_function *copy, *scale, *add, *multiply, *multiply_by_one;
     layoutc_row_function *sigmoid, *silu, *softplus, *gelu, *gelu_erf;
-    layoutc_row_function *reglu, *swiglu, *geglu, *geglu_erf, *geglu_quick, *swiglu_oai;
+    layoutc_row_function *swiglu, *geglu, *geglu_erf, *geglu_quick, *swiglu_oai;
     layoutc_row_function *rms_norm, *rms_norm_multiply, *l2_norm, *layer_norm;
     layoutc_row_function *rotate_halves, *rotate_neighbours; /* of a width, or half width, that is whole steps */
 };

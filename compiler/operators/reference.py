@@ -57,7 +57,6 @@ _ROWS: dict[str, Callable[[Array, Array, float, float], Array]] = {
     "softplus": lambda a, b, first, second: softplus(a),
     "gelu": lambda a, b, first, second: gelu(a),
     "gelu_erf": lambda a, b, first, second: gelu_erf(a),
-    "reglu": lambda a, b, first, second: np.maximum(a, 0) * b,
     "swiglu": lambda a, b, first, second: a * sigmoid(a) * b,
     "geglu": lambda a, b, first, second: gelu(a) * b,
     "geglu_erf": lambda a, b, first, second: gelu_erf(a) * b,

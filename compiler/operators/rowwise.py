@@ -38,11 +38,11 @@ Activation = Callable[[Code, Node], Node]
 class Formula(NamedTuple):
     words: str
     of: Callable[[Code, Node, Node], Node]
-    reads_b: bool = True  # a float for each of a's
+    b_is_a_row: bool = True
 
 
 def _alone(activation: Activation) -> Formula:
-    return Formula(f"{activation.__name__}(a)", lambda code, a, _: activation(code, a), reads_b=False)
+    return Formula(f"{activation.__name__}(a)", lambda code, a, _: activation(code, a), b_is_a_row=False)
 
 
 def _gate(activation: Activation) -> Formula:
@@ -55,17 +55,16 @@ def _swiglu_oai(code: Code, a: Node, b: Node) -> Node:
 
 
 FORMULAS = {
-    "copy": Formula("a", lambda code, a, _: a, reads_b=False),
-    "scale": Formula("a * first + second", lambda code, a, _: code.multiply_add(SECOND, a, FIRST), reads_b=False),
+    "copy": Formula("a", lambda code, a, _: a, b_is_a_row=False),
+    "scale": Formula("a * first + second", lambda code, a, _: code.multiply_add(SECOND, a, FIRST), b_is_a_row=False),
     "add": Formula("a + b", lambda code, a, b: add(a, b)),
     "multiply": Formula("a * b", lambda code, a, b: multiply(a, b)),
-    "multiply_by_one": Formula("a * b[0]", lambda code, a, _: multiply(a, broadcast(B, 0)), reads_b=False),
+    "multiply_by_one": Formula("a * b[0]", lambda code, a, _: multiply(a, broadcast(B, 0)), b_is_a_row=False),
     "sigmoid": _alone(nonlinear.sigmoid),
     "silu": _alone(nonlinear.silu),
     "softplus": _alone(nonlinear.softplus),
     "gelu": _alone(nonlinear.gelu),
     "gelu_erf": _alone(nonlinear.gelu_erf),
-    "reglu": _gate(nonlinear.relu),
     "swiglu": _gate(nonlinear.silu),
     "geglu": _gate(nonlinear.gelu),
     "geglu_erf": _gate(nonlinear.gelu_erf),
@@ -97,7 +96,7 @@ def _elementwise(isa: VectorIsa, name: str, formula: Formula) -> Function:
         code.call(steps, y, a, b, whole, FIRST, SECOND)
         with code.when(less(0, rest)):
             last_a = _padded(code, "last_a", Address(a, whole), rest)
-            last_b = _padded(code, "last_b", Address(b, whole), rest) if formula.reads_b else b
+            last_b = _padded(code, "last_b", Address(b, whole), rest) if formula.b_is_a_row else b
             code.call(steps, last_a, last_a, last_b, STEP_BYTES, FIRST, SECOND)
             code.do("copy", Address(y, whole), last_a, rest)
     return Function(name, f"y = {formula.words}.", PARAMETERS, code.statements)
@@ -163,7 +162,8 @@ def _l2_norm(code: Code, a: Variable) -> Normed:
 
 
 def _layer_norm(code: Code, a: Variable) -> Normed:
-    mean = _mean(code, a, lambda x: x)
+    start = code.let("start", broadcast(a, 0))  # so that a constant row gives zeros, and not its magnified rounding
+    mean = code.let("mean", add(start, _mean(code, a, lambda x: subtract(x, start))))
     variance = _mean(code, a, lambda x: _square(code, subtract(x, mean)))
     scale = code.let("factor", apply("scalar_divide", 1.0, _root(add(variance, FIRST))))
     return lambda x, _: multiply(subtract(x, mean), scale)

@@ -169,6 +169,22 @@ def convolution(route, tokens, taps, channels=560, extras=True, result_over_x=Fa
     return y, cache.array().copy()
 
 
+def rolled_back_convolution(tokens, slots=3, channels=48, sequences=2):
+    """Its histories after each of the last tokens are overlapping windows of the join."""
+    g, cache, written = Graph(), constant(normal(3 * CELLS, channels * 3)), min(tokens, slots)
+    history = g.reshape_3d(gather(g, cache, g.given(np.int32([2, 1 + CELLS])), sequences, 1), 3, channels, sequences)
+    join = g.concat(history, g.transpose(g.scale(g.given(normal(sequences, tokens, channels)), 1.0)), 0)
+    windows = g.view_4d(join, 3, written, channels, sequences, 4, join.nb[1], join.nb[2], 4 * (tokens + 1 - written))
+    cells = g.view_4d(cache, 3, slots, channels, sequences, CELLS * cache.nb[1], 12, cache.nb[1], cache.nb[1])
+    g.then(g.set_rows(cells, windows, constant(np.arange(written, dtype=np.int32)[::-1])))
+    return *g.compute(g.scale(g.silu(g.ssm_conv(join, constant(normal(channels, 4)))), 1.0)), cache.array().copy()
+
+
+def rolled_back_convolutions():
+    for tokens in (1, 2, 3, 45):
+        yield from rolled_back_convolution(tokens)
+
+
 def convolutions():
     for route, tokens, taps in product(ROUTES, (1, 2, 45), (2, 3, 4)):
         yield from convolution(route, tokens, taps, extras=taps != 3, result_over_x=route is SWAPPED)
@@ -225,24 +241,45 @@ def rotations():
         yield from g.compute(g.scale(x, 1.0))
 
 
-GATES = ("swiglu", "geglu", "reglu", "geglu_erf", "geglu_quick")
+def moved_positions():
+    g, positions = Graph(), constant(np.int32([5]))
+
+    def rotated():
+        heads = g.reshape_3d(g.scale(constant(np.ones(64, np.float32)), 1.0), 64, 1, 1)
+        return g.then(g.rope(heads, positions, 64, 0))
+
+    first = rotated()
+    g.then(g.cpy(constant(np.int32([77])), positions))
+    yield from g.compute(first, rotated())
 
 
-def row_operators():
-    for tokens, width in product((1, 3, 40), (16, 100, 768)):
+GATES = ("swiglu", "geglu", "geglu_erf", "geglu_quick")
+
+
+def odd_rows():
+    return row_operators(widths=(6, 100, 200), is_odd=True)
+
+
+def row_operators(widths=(32, 768), is_odd=False):
+    for tokens, width in product((1, 3, 40), widths):
         g = Graph()
         a, b = (g.given(2 * normal(tokens, 2, width)) for _ in "ab")
         results = [getattr(g, name)(a) for name in ("sigmoid", "silu", "softplus", "gelu", "gelu_erf", *GATES)]
         results += [getattr(g, f"{name}_split")(a, b) for name in GATES]
         results += [g.swiglu_swapped(a), g.swiglu_oai(a, b, 1.702, 2.5), g.scale_bias(a, 3.0, 0.5)]
         results += [getattr(g, name)(a, 1e-5) for name in ("rms_norm", "l2_norm", "norm")]
-        for shape in ((width,), (2, 1), (tokens, 1, width), (1,), (2, width // 2)):
-            results += [g.add(a, constant(normal(*shape))), g.mul(a, constant(normal(*shape)))]
+        for shape in ((width,), (tokens, 1, width), (2, 1), (1,), *[(2, width // 2)] * is_odd):
+            results += [g.mul(a, constant(normal(*shape)))]
+            results += [g.add(a, constant(normal(*shape)))] * (is_odd or shape[-1] == width)
         results += [g.cont_2d(g.view_3d(a, width // 2, 2, tokens, a.nb[1], a.nb[2], 4), width, tokens)]
-        yield from g.compute(*results, g.cont(g.permute(a, 0, 2, 1, 3)))
+        yield from g.compute(*results, *[g.cont(g.permute(a, 0, 2, 1, 3)), g.cont(g.transpose(a))] * is_odd)
 
 
-def random_graphs():
+def random_graphs_node_by_node():
+    return random_graphs(CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)(lambda *_: True))
+
+
+def random_graphs(observer=None):
     """Small operators and products in any order, on views that cut across tokens. A missing barrier would show."""
     assert model()
     for tokens in (1, 2, 7, 40, 70) * 8:
@@ -274,7 +311,7 @@ def random_graphs():
             a, b = (values[-1 - int(rng.integers(min(len(values), 4)))] for _ in "ab")
             value = makers[rng.integers(len(makers))](a, b)
             values.append(g.then(g.rms_norm(value, 1e-5) if rng.random() < 0.5 else value))
-        yield from g.compute(g.add(g.add(values[-1], values[-2]), g.scale(values[0], 0.01)))
+        yield from g.compute(g.add(g.add(values[-1], values[-2]), g.scale(values[0], 0.01)), observer=observer)
 
 
 if __name__ == "__main__":

@@ -274,7 +274,10 @@ def results(scenario, tmp_path):
         ("scans", 2e-5, {"SQR"}),
         ("convolutions", 2e-6, {"SQR"}),
         ("rotations", 2e-6, {"SQR", "ROPE"}),
-        ("row_operators", 1e-3, None),  # ggml's GELU has the precision of f16
+        ("rolled_back_convolutions", 2e-6, {"SQR", "SET_ROWS"}),
+        ("moved_positions", 2e-6, {"SQR", "ROPE", "CPY"}),
+        ("row_operators", 1e-3, {"SQR"}),  # ggml's GELU has the precision of f16
+        ("odd_rows", 1e-3, None),
         ("unmatched", 2e-5, None),
         ("observed", 2e-5, None),
     ],
@@ -304,7 +307,8 @@ def test_operators_in_the_older_llama_cpp(scenario, tmp_path):
 
 
 def test_no_barrier_that_is_needed_is_left_out(results):
-    (alone, _), (several, graphs) = (results("random_graphs", threads, file="host") for threads in (1, 7))
+    alone, _ = results("random_graphs_node_by_node", 1, file="host")
+    several, graphs = results("random_graphs", 7, file="host")
     assert all(np.isfinite(one).all() and np.array_equal(one, other) for one, other in zip(alone, several, strict=True))
     theirs, stock = results("random_graphs", 1, False)
     errors = [token_errors(one[0, 0], other[0, 0]).max() for one, other in zip(alone, theirs, strict=True)]

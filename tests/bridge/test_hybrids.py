@@ -84,4 +84,4 @@ def test_decode_copies_no_state(tmp_path, name, sequences):
     _, result = logits(tmp_path, driver(), hybrid(tmp_path, name), env=env)
     step = listed_nodes.graphs_in(result.stderr)[-1]
     assert not {"CPY", "CONCAT", "SSM_CONV", "SSM_SCAN", "GATED_DELTA_NET", "FILL"} & set(step)
-    assert step.count("GET_ROWS") <= 4 or "moe" in name  # of tokens and of outputs; experts have their own
+    assert step.count("GET_ROWS") <= 3 or "moe" in name  # of tokens and of outputs; experts have their own

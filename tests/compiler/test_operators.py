@@ -95,6 +95,21 @@ def test_a_norm_in_place(rng, way, name):
 
 
 @everywhere
+def test_the_layer_norm_of_a_constant_row_is_zeros(way):
+    a = np.full((1, 768), 3.3, np.float32)
+    operator("rowwise", way)["layer_norm"](*strided(a, a, a), 1, 768, np.float32(1e-12), np.float32(0))
+    assert not a.any()
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["gelu", "gelu_erf", "sigmoid", "softplus"])
+def test_infinities_give_an_activations_limits(way, name):
+    a = np.float32([[-np.inf, np.inf]])
+    operator("rowwise", way)[name](*strided(a, a, a), 1, 2, np.float32(0), np.float32(0))
+    assert a.tolist() == [[0, 1 if name == "sigmoid" else np.inf]]
+
+
+@everywhere
 @pytest.mark.parametrize("name", ["rotate_halves", "rotate_neighbours"])
 def test_a_rotation_in_place(rng, way, name):
     a, b = rng.standard_normal((2, 3, 96), np.float32)

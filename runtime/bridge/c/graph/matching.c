@@ -1,15 +1,11 @@
 /* Matches the table of operators against a graph. */
 #include "graph/graph.h"
 
-/* As in lc_can_skip, but for every node of the step before its last. */
 static bool can_fuse(const struct lc_step *step) {
-    enum { LONGEST = 128 };
-    const struct lc_graph *graph = step->graph;
-    const int first = lc_place(step), last = first + step->count - 1;
-    if (last == graph->node_count - 1 || step->count > LONGEST || !graph->may_fuse) return false;
-    int places[LONGEST], ops[LONGEST];
-    for (int i = 0; i < step->count; i++) places[i] = first + i, ops[i] = step->nodes[i]->op;
-    return lc_ggml()->ggml_can_fuse_subgraph_ext(graph->whole, places, step->count, ops, &last, 1);
+    int places[LC_LONGEST_FUSION];
+    if (step->count > LC_LONGEST_FUSION) return false;
+    for (int i = 0; i < step->count; i++) places[i] = lc_place(step) + i;
+    return lc_is_closed(step->graph, places, step->count, places + step->count - 1, 1);
 }
 
 static struct lc_step *find_step(struct lc_graph *graph, int place, int threads) {

@@ -17,7 +17,7 @@ static int32_t *counter_of(const struct plan *plan, int stage, int position) {
     return &plan->counters[stage % 2 * LC_STAGE_STEPS + position].value;
 }
 
-/* The stage before is over, and the next one will use its counters. */
+/* The stage before is over, and the next one will use its counters. A step with strips has used none. */
 static void clear_counters(const struct plan *plan, const struct lc_step *first) {
     int count = 0;
     while (first - count > plan->graph.steps && first[-count - 1].stage == first->stage - 1) count++;

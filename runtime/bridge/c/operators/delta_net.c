@@ -40,7 +40,8 @@ static bool match(struct lc_step *step) {
     const struct layoutc_delta_net *code = (const struct layoutc_delta_net *)step->code;
     its->function = gate->ne[0] == 1 ? code->by_head : code->by_channel;
     its->scratch_bytes = code->scratch_bytes;
-    lc_take_gather(step, state);
+    const int gather = lc_read_through_gather(step, state);
+    if (gather != NOWHERE) step->graph->roles[gather] = TAKEN;
     lc_take_state_store(step, state);
     return true;
 }

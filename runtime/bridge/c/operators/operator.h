@@ -59,6 +59,7 @@ struct lc_convolution {
     const tensor *weights, *bias;
     bool has_silu;
     uint8_t *y;
+    int64_t joined; /* how many of the last columns of the join it writes, for a reader that is left to ggml */
 };
 
 struct lc_recurrence {
@@ -76,7 +77,7 @@ struct lc_step {
     tensor *const *nodes; /* those that it matches in a row */
     int count, threads;
     descriptor *code;
-    int64_t strips; /* 0 if its threads share it in any other way. With 1, the first thread runs it alone */
+    int64_t strips; /* which threads take in even shares, so one strip is the first thread's; or else 0 */
     tensor *prelude; /* NULL, or a node for ggml to compute first, in the place before the step's */
     bool follows_ggml; /* one of ggml's nodes lies between the step before and this one */
     /* graph/barriers.c's */
@@ -148,8 +149,11 @@ int lc_list_regions(const struct lc_step *step, struct lc_region *regions);
 bool lc_conflict(const struct lc_region *one, const struct lc_region *other);
 /* Could a use of that region move past all the nodes between these two places? */
 bool lc_can_move(const struct lc_graph *graph, struct lc_region region, int first, int last);
-/* Can that node's result go unwritten? It must have no readers but those two, beyond its first `written_bytes`. */
-bool lc_can_skip(const struct lc_graph *graph, int place, int reader, int other_reader, int64_t written_bytes);
+/* Are the nodes at these places, but for the `ends` among them, read by no others? Their results can go unwritten. */
+enum { LC_LONGEST_FUSION = 128 };
+bool lc_is_closed(const struct lc_graph *graph, const int *places, int count, const int *ends, int end_count);
+/* The same for one node, which those two may read, directly or through views. */
+bool lc_has_no_other_reader(const struct lc_graph *graph, int place, int one, int other);
 
 static inline tensor *lc_result(const struct lc_step *step) { return step->nodes[step->count - 1]; }
 static inline int lc_place(const struct lc_step *step) { return (int)(step->nodes - step->graph->nodes); }

@@ -21,13 +21,14 @@ bool lc_match_recurrence(struct lc_step *step, int64_t sequences) {
            (int64_t)REAL(ggml_nbytes)(node) == y_bytes(step) + room * sequences * bytes;
 }
 
-/* The next view of y. Its readers may stand anywhere. */
-static int find_view_of_y(const struct lc_step *step, int store) {
+/* The place of the next view that holds y alone, whose readers may stand anywhere. */
+static int find_view_of_y(const struct lc_step *step) {
     const tensor *node;
     for (int distance = 1; distance < LC_REACH && (node = lc_later_node(step, distance)); distance++)
-        if (node->view_src == step->nodes[0] && (int64_t)node->view_offs < y_bytes(step))
+        if (node->view_src == step->nodes[0] && lc_is_view(node) &&
+            (int64_t)(node->view_offs + REAL(ggml_nbytes)(node)) <= y_bytes(step))
             return lc_place(step) + distance;
-    return store;
+    return NOWHERE;
 }
 
 /* Before the store, a graph gathers the states that are only to be moved. It does so even if it then moves none. */
@@ -36,7 +37,8 @@ static void drop_unread_gathers(const struct lc_step *step, int store) {
     for (int place = lc_place(step) + 1; place < store; place++) {
         const tensor *node = graph->nodes[place];
         if (lc_is_op(node, "GET_ROWS") && !lc_is_empty(node) && lc_has_float_rows(node->src[0]) &&
-            lc_root(graph->nodes[store]) != node && lc_can_skip(graph, place, store, store, 0))
+            graph->nodes[place + 1]->view_src == node && lc_is_empty(graph->nodes[place + 1]) &&
+            lc_root(graph->nodes[store]) != node && lc_has_no_other_reader(graph, place, store, store))
             graph->roles[place] = DROPPED;
     }
 }
@@ -49,7 +51,7 @@ void lc_take_state_store(struct lc_step *step, const tensor *state) {
     struct lc_state_rows after;
     if (copied->data != step->states.after.start || !lc_is_dense(copied) ||
         !lc_can_take_store(step, store, state, &after) ||
-        !lc_can_skip(step->graph, lc_place(step), store, find_view_of_y(step, store), y_bytes(step)))
+        !lc_has_no_other_reader(step->graph, lc_place(step), store, find_view_of_y(step)))
         return;
     step->graph->roles[store] = TAKEN;
     step->states.after = after;

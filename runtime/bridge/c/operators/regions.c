@@ -49,21 +49,27 @@ bool lc_can_move(const struct lc_graph *graph, struct lc_region region, int firs
 }
 
 /* ggml counts each node's readers in the whole graph, of which this may be one split. It also cuts a graph after each
-   node that an observer asks for, and the observer may read that node's sources: so the last reader is never ours. */
-bool lc_can_skip(const struct lc_graph *graph, int place, int reader, int other_reader, int64_t written_bytes) {
+   node that an observer asks for, and the observer may read that node's sources: so the last is never part of it. */
+bool lc_is_closed(const struct lc_graph *graph, const int *places, int count, const int *ends, int end_count) {
+    int ops[LC_LONGEST_FUSION];
+    if (!graph->may_fuse || places[count - 1] == graph->node_count - 1 || !end_count) return false;
+    for (int i = 0; i < count; i++) ops[i] = graph->nodes[places[i]]->op;
+    return lc_ggml()->ggml_can_fuse_subgraph_ext(graph->whole, places, count, ops, ends, end_count);
+}
+
+bool lc_has_no_other_reader(const struct lc_graph *graph, int place, int one, int other) {
     enum { MOST = 16 };
     const tensor *value = graph->nodes[place];
-    const int last = MAX(reader, other_reader);
-    if (last == graph->node_count - 1 || !graph->may_fuse) return false;
-    int places[MOST], ops[MOST], ends[MOST], count = 0, end_count = 0;
-    for (int at = place; at <= last && count < MOST; at++) {
+    int places[MOST], ends[MOST], count = 0, end_count = 0;
+    for (int at = place; at <= MAX(one, other); at++) {
         const tensor *node = graph->nodes[at];
         const bool is_view = node->view_src == value && lc_is_view(node);
-        const bool reads_nothing = !is_view && node->src[0] && lc_root(node->src[0]) == value && lc_is_empty(node);
-        const bool is_written = is_view && (int64_t)(node->view_offs + REAL(ggml_nbytes)(node)) <= written_bytes;
-        const bool is_end = is_view ? is_written : at == reader || at == other_reader || reads_nothing;
+        const bool reads_nothing = node->src[0] && lc_root(node->src[0]) == value && lc_is_empty(node);
+        const bool is_end = at == one || at == other || (reads_nothing && !is_view);
+        if (!is_end && !is_view && at != place) continue;
+        if (count == MOST) return false;
+        places[count++] = at;
         if (is_end) ends[end_count++] = at;
-        if (is_end || is_view || at == place) places[count] = at, ops[count++] = node->op;
     }
-    return end_count && lc_ggml()->ggml_can_fuse_subgraph_ext(graph->whole, places, count, ops, ends, end_count);
+    return lc_is_closed(graph, places, count, ends, end_count);
 }

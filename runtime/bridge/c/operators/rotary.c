@@ -7,6 +7,7 @@ enum { NEIGHBOURS = 0, HALVES = 2, SECTIONS = 8, VISION = 24, INTERLEAVED_SECTIO
 
 struct lc_angles {
     struct lc_angles *next;
+    int good_until; /* the place up to which its sources are known to be unchanged */
     tensor table, unit;
     float floats[]; /* the unit's row, and then the table's */
 };
@@ -14,6 +15,17 @@ struct lc_angles {
 static bool is_table_for(const tensor *table, const tensor *node) {
     return table->src[1] == node->src[1] && table->src[2] == node->src[2] && table->ne[0] == node->ne[0] &&
            table->ne[2] == node->ne[2] && !memcmp(table->op_params, node->op_params, sizeof node->op_params);
+}
+
+/* An op that writes in place is a view of what it overwrites. */
+static bool is_still_good(struct lc_angles *angles, const struct lc_step *step) {
+    const tensor *positions = lc_root(angles->table.src[1]), *factors = angles->table.src[2];
+    for (; angles->good_until < lc_place(step); angles->good_until++) {
+        const tensor *node = step->graph->nodes[angles->good_until], *written = node->view_src;
+        if (written && (written == positions || (factors && written == lc_root(factors))) && !lc_is_view(node))
+            return false;
+    }
+    return true;
 }
 
 static struct lc_angles *new_angles(const tensor *node, int64_t rotated) {
@@ -37,11 +49,12 @@ static const tensor *table_for(struct lc_step *step, int64_t rotated) {
     struct lc_graph *graph = step->graph;
     struct lc_angles *angles = graph->angles;
     while (angles && !is_table_for(&angles->table, step->nodes[0])) angles = angles->next;
-    if (angles) return &angles->table;
+    if (angles && is_still_good(angles, step)) return &angles->table;
     const int place = lc_place(step);
     const bool follows_fusion = graph->step_count && step[-1].count > 1 && lc_place(step - 1) + step[-1].count == place;
     if (!place || !(follows_fusion || lc_is_view(step->nodes[-1])) || !(angles = new_angles(step->nodes[0], rotated)))
         return NULL;
+    angles->good_until = place;
     angles->next = graph->angles, graph->angles = angles;
     return step->prelude = &angles->table;
 }

@@ -6,7 +6,8 @@
 
 enum { FEW_FLOATS = 8192 };    /* in a strip: one thread is done with these before a barrier would be */
 enum { MANY_FLOATS = 32768 };  /* ggml may share a longer strip among threads that we would leave idle */
-enum { FEW_NARROW_ROWS = 64 }; /* of less than a step, which are no faster here than in ggml */
+enum { NARROW = 128 };         /* floats: in a shorter row, padding the last step costs more than the others gain */
+enum { FEW_NARROW_ROWS = 64 };
 enum { GATE_PIECE = 256 };     /* floats */
 
 static const struct formula {
@@ -30,7 +31,6 @@ static const struct formula {
     {"GELU_ERF", FUNCTION(gelu_erf), UNARY, 1, 0},
     {"SWIGLU", FUNCTION(swiglu), GATE, 2, 0},
     {"GEGLU", FUNCTION(geglu), GATE, 2, 0},
-    {"REGLU", FUNCTION(reglu), GATE, 2, 0},
     {"GEGLU_ERF", FUNCTION(geglu_erf), GATE, 2, 0},
     {"GEGLU_QUICK", FUNCTION(geglu_quick), GATE, 2, 0},
     {"SWIGLU_OAI", FUNCTION(swiglu_oai), GATE, 2, 2},
@@ -175,8 +175,8 @@ static bool match_call(struct lc_step *step, struct call *call) {
     struct lc_rows *rows = &step->rows;
     if (!cut_for(step, call) || !can_write_over(rows, &rows->a) || !can_write_over(rows, &rows->b)) return false;
     if (call->formula->kind == GATE) share_gate(step);
-    if (call->formula->kind == NORM && rows->width % LAYOUTC_OPERATOR_STEP) return false;
-    if (rows->width < LAYOUTC_OPERATOR_STEP && rows->strips * rows->rows > FEW_NARROW_ROWS) return false;
+    const bool has_many_narrow_rows = rows->width < NARROW && rows->strips * rows->rows > FEW_NARROW_ROWS;
+    if (rows->width % LAYOUTC_OPERATOR_STEP && (call->formula->kind == NORM || has_many_narrow_rows)) return false;
     if (rows->rows * rows->width > MANY_FLOATS && rows->strips < step->threads) return false;
     step->strips = rows->strips;
     return (step->code = find_function(rows, call, step->nodes[0]));

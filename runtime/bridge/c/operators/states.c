@@ -27,6 +27,7 @@ bool lc_state_rows_of(const tensor *any, const struct lc_states *states, struct 
 }
 
 static struct lc_region region_of(const struct lc_state_rows *rows, int64_t bytes, int64_t snapshots, bool is_written) {
+    if (!rows->start) return (struct lc_region){0};
     bytes += (rows->count - 1) * rows->stride + (snapshots - 1) * rows->snapshot_stride;
     return (struct lc_region){(uintptr_t)rows->start, bytes, .is_written = is_written};
 }
@@ -40,23 +41,24 @@ static bool has_another_source_in(const tensor *node, const tensor *state, struc
     return false;
 }
 
-void lc_take_gather(struct lc_step *step, const tensor *state) {
-    struct lc_graph *graph = step->graph;
+int lc_read_through_gather(struct lc_step *step, const tensor *state) {
+    const struct lc_graph *graph = step->graph;
     const tensor *gather = lc_root(state), *cache = gather->src[0], *ids = gather->src[1];
     if (!lc_is_op(gather, "GET_ROWS") || !lc_has_only(gather, 0, 2) || state->data != gather->data ||
         !lc_is_dense(state) || (int64_t)gather->nb[1] != step->states.bytes || !lc_has_float_rows(cache) ||
         lc_row_count(cache) != cache->ne[1] || ids->nb[0] != sizeof(int32_t))
-        return;
+        return NOWHERE;
     const int own = lc_place(step);
     int place = own;
     while (place > MAX(own - LC_REACH, 0) && graph->nodes[place] != gather) place--;
     if (graph->nodes[place] != gather || graph->roles[place] != UNTAKEN ||
         has_another_source_in(step->nodes[0], state, lc_region_of(gather, true)) ||
         !lc_can_move(graph, lc_region_of(cache, false), place, own + 1) ||
-        !lc_can_move(graph, lc_region_of(ids, false), place, own + 1) || !lc_can_skip(graph, place, own, own, 0))
-        return;
-    graph->roles[place] = TAKEN;
+        !lc_can_move(graph, lc_region_of(ids, false), place, own + 1) ||
+        !lc_has_no_other_reader(graph, place, own, own))
+        return NOWHERE;
     step->states.before = (struct lc_state_rows){cache->data, (int64_t)cache->nb[1], 0, cache->ne[1], ids->data};
+    return place;
 }
 
 bool lc_can_take_store(const struct lc_step *step, int store, const tensor *state, struct lc_state_rows *after) {
@@ -100,7 +102,7 @@ struct lc_state_rows lc_ready_states(const struct lc_states *states, const struc
         if (before->ids && (before->ids[sequence] < 0 || before->ids[sequence] >= before->count))
             lc_stop("the program asks for recurrent state %" PRId32 " of %" PRId64 "; check its input",
                     before->ids[sequence], before->count);
-        must_copy = must_copy || is_overwritten_by_another(states, sequence);
+        must_copy = must_copy || (states->after.start && is_overwritten_by_another(states, sequence));
     }
     if (!must_copy || !lc_state_scratch(states)) return *before;
     const struct lc_state_rows copies = {(uint8_t *)team->shared, .stride = states->bytes};

@@ -14,9 +14,9 @@ int lc_find_reader(const struct lc_step *step, const char *op);
 /* Describes a tensor that holds a state for each sequence, and for each of that many snapshots. */
 bool lc_state_rows_of(const tensor *any, const struct lc_states *states, struct lc_state_rows *rows);
 
-/* The first reads through the gather that makes that source, if it can. The second says whether the step could write
-   where that copy does, and fills in `after`. `state` is the source that may lie there. */
-void lc_take_gather(struct lc_step *step, const tensor *state);
+/* If a gather makes that source for this step alone, points `before` at its cache, and gives its place to take. */
+int lc_read_through_gather(struct lc_step *step, const tensor *state);
+/* Whether the step could write where that copy does, which it describes. `state` is the source that may lie there. */
 bool lc_can_take_store(const struct lc_step *step, int store, const tensor *state, struct lc_state_rows *after);
 
 int lc_state_regions(const struct lc_states *states, struct lc_region *regions);
