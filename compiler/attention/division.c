@@ -15,7 +15,7 @@ enum { LEAST_SPLIT = 256 };            /* cells; fewer do not repay merging */
 enum { FINEST_SPLIT = 64 };            /* unless threads would wait longer than that takes */
 enum { JOBS_A_THREAD = 4 };            /* so that a slow core holds up the others only briefly */
 enum { BALANCED = 108 };               /* the busiest thread's share, in hundredths of the mean */
-enum { FURTHEST_SPLITS = 20 };         /* from the count that is wanted: every thread repeats that search */
+enum { FURTHEST_SPLITS = 16 };         /* from the count that is wanted: every thread repeats that search */
 
 static const char *refusal(problem *p) {
     if (p->streams < 1 || p->tokens < 1 || p->heads < 1 || p->cells < 1) return "it is empty";

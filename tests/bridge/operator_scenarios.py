@@ -97,7 +97,7 @@ def delta_net(route, tokens, size=32, heads=6, key_heads=2, by_channel=False, ro
     state = g.reshape_4d(gather(g, cache, g.given(np.int32(ids)), sequences, head), *shape)
     result = g.gated_delta_net(*map(g.given, (q, k, v, gate, beta)), state, room)
     store(g, result, v.nbytes, cache, sequences, min(tokens, room), head)
-    (y,) = g.compute(g.scale(g.view_2d(result, size, v.size // size, 4 * size, 0), 1.0), **options)
+    (y,) = g.compute(g.dup(g.view_1d(result, v.size, 0)), **options)
     y, after = y.reshape(v.shape), cache.array().reshape(3, CELLS, heads, size, size)
     for s, h in product(range(0, sequences, 1 + poisoned), range(heads)):
         shared = (each[s, :, h % key_heads] for each in (q, k))
@@ -129,7 +129,7 @@ def scan(route, tokens, rows, heads, groups, by_channel, room=1, width=32):
     others = g.view_2d(rest, cache.ne[0], moved, stride, (sequences - 1) * stride)
     g.then(g.cpy(others, g.view_2d(cache, cache.ne[0], moved, stride, (head + sequences) * stride)))
     store(g, result, x.nbytes, cache, sequences, min(tokens, room), head)
-    (y,) = g.compute(g.scale(g.view_2d(result, heads * rows, sequences * tokens, 4 * heads * rows, 0), 1.0))
+    (y,) = g.compute(g.dup(g.view_1d(result, x.size, 0)))
     y = y.reshape(x.shape)
     for s, h in product(range(sequences), range(0, heads, -(-heads // 6))):
         shared = (each[s, :, h // (heads // groups)] for each in (c, b))
@@ -172,7 +172,7 @@ def convolution(route, tokens, taps, channels=560, extras=True, result_over_x=Fa
 def rolled_back_convolution(tokens, slots=3, channels=48, sequences=2):
     """Its histories after each of the last tokens are overlapping windows of the join."""
     g, cache, written = Graph(), constant(normal(3 * CELLS, channels * 3)), min(tokens, slots)
-    history = g.reshape_3d(gather(g, cache, g.given(np.int32([2, 1 + CELLS])), sequences, 1), 3, channels, sequences)
+    history = g.reshape_3d(gather(g, cache, constant(np.int32([2, 1 + CELLS])), sequences, 1), 3, channels, sequences)
     join = g.concat(history, g.transpose(g.scale(g.given(normal(sequences, tokens, channels)), 1.0)), 0)
     windows = g.view_4d(join, 3, written, channels, sequences, 4, join.nb[1], join.nb[2], 4 * (tokens + 1 - written))
     cells = g.view_4d(cache, 3, slots, channels, sequences, CELLS * cache.nb[1], 12, cache.nb[1], cache.nb[1])

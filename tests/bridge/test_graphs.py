@@ -94,7 +94,9 @@ def test_right_answers_on_bytes_left_alone(scenario, name):
 
 
 @needs_vectors
-@pytest.mark.parametrize("name", ["read", "looked_up", "viewed", "aliased", "written", "written_in_a_graph", "raced", "observed_later"])
+@pytest.mark.parametrize(
+    "name", ["read", "looked_up", "viewed", "aliased", "written", "written_in_a_graph", "raced", "observed_later"]
+)
 def test_other_users_of_an_interleaved_plain_tensor_meet_its_own_bytes(scenario, name):
     assert "interleaved" in way_of(scenario(name, file="plain", module="plain_scenarios"))
 
@@ -270,8 +272,8 @@ def results(scenario, tmp_path):
 @pytest.mark.parametrize(
     ("name", "tolerance", "left"),
     [
-        ("delta_nets", 2e-5, {"SQR"}),
-        ("scans", 2e-5, {"SQR"}),
+        ("delta_nets", 2e-5, {"SQR", "DUP"}),
+        ("scans", 2e-5, {"SQR", "DUP"}),
         ("convolutions", 2e-6, {"SQR"}),
         ("rotations", 2e-6, {"SQR", "ROPE"}),
         ("rolled_back_convolutions", 2e-6, {"SQR", "SET_ROWS"}),

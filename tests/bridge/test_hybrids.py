@@ -32,6 +32,10 @@ def hybrid(folder, name):
     return path
 
 
+def listing():
+    return f"{bridged_environment()['LD_PRELOAD']}:{listed_nodes.library()}"
+
+
 def served(folder, model, name, *loaded, **options):
     run(driver(source="sequences.c"), model, folder / "out", folder / f"{name}.state", *loaded, **options)
     vocabulary = next(tensor for tensor in GGUFReader(model).tensors if tensor.name == "token_embd.weight").shape[1]
@@ -76,11 +80,18 @@ def test_quantised_it_diverges_from_the_same_weights_in_floats_as_llama_cpp_does
     assert 0 < ours <= 1.15 * theirs
 
 
+@pytest.mark.parametrize("name", ROLL_BACK)
+def test_with_snapshots_the_block_is_still_ours(tmp_path, name):
+    env = {"LD_PRELOAD": listing(), "SNAPSHOTS": 3, "OMP_WAIT_POLICY": "passive"}
+    result = run(driver(source="sequences.c"), hybrid(tmp_path, name), tmp_path / "out", tmp_path / "state", env=env)
+    graphs = listed_nodes.graphs_in(result.stderr)
+    assert graphs and not any({"SSM_CONV", "SSM_SCAN", "GATED_DELTA_NET"} & set(graph) for graph in graphs)
+
+
 @pytest.mark.parametrize("sequences", [1, 3])
 @pytest.mark.parametrize("name", [*ROLL_BACK, *OTHERS[1:]])
 def test_decode_copies_no_state(tmp_path, name, sequences):
-    preloaded = f"{bridged_environment()['LD_PRELOAD']}:{listed_nodes.library()}"
-    env = {"LD_PRELOAD": preloaded, "DRIVER_SEQUENCES": sequences}
+    env = {"LD_PRELOAD": listing(), "DRIVER_SEQUENCES": sequences}
     _, result = logits(tmp_path, driver(), hybrid(tmp_path, name), env=env)
     step = listed_nodes.graphs_in(result.stderr)[-1]
     assert not {"CPY", "CONCAT", "SSM_CONV", "SSM_SCAN", "GATED_DELTA_NET", "FILL"} & set(step)

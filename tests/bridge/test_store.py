@@ -153,7 +153,7 @@ def test_where_nothing_can_be_kept_it_still_runs_interleaved(store, trouble):
 
 def test_a_limit_on_the_size_of_files_does_not_end_the_program(store, tmp_path):
     expected, _ = logits(tmp_path, driver(), store.model)
-    limited = "bash", "-c", 'ulimit -f 100; exec "$@" /dev/stdout', "bash", *AUTO, driver(), store.model
+    limited = "bash", "-c", 'ulimit -f 20; exec "$@" /dev/stdout', "bash", *AUTO, driver(), store.model
     result = subprocess.run(limited, env=os.environ | store.env, capture_output=True, check=True)
     assert result.stdout == expected.tobytes() and b"File too large" in result.stderr
 

@@ -132,7 +132,7 @@ static bool cut_for(struct lc_step *step, struct call *call) {
     while (from < 4 && lc_count(call->ne, from, 4) != tokens) from++;
     const bool suits = lc_count(call->ne, 0, from) <= FEW_FLOATS || tokens >= 4 * step->threads;
     const bool has_tokens = lc_count(call->ne, from, 4) == tokens && suits;
-    return (has_tokens && cut(&step->rows, call, from)) || cut(&step->rows, call, 1);
+    return (has_tokens && cut(&step->rows, call, from)) || cut(&step->rows, call, 1) || cut(&step->rows, call, 2);
 }
 
 static descriptor *find_function(struct lc_rows *rows, const struct call *call, const tensor *node) {
