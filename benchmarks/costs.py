@@ -1,6 +1,7 @@
 """Regenerates runtime/hardware/costs.json. Entries that this machine cannot measure, or is not asked to, are kept."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,9 @@ from benchmarks import peer_arm, peer_host
 from benchmarks.arm import modelled
 from benchmarks.timing import machine, main, progress, rounds_option
 from layoutc.compiler.canonical import digest
+from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.model import Layout
+from layoutc.compiler.planes import coarse_layout
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.measure.bench import Call, HostKernel, Shape, timed_costs
 from layoutc.measure.cycles import modeller
@@ -22,7 +25,7 @@ from layoutc.measure.peaks import host_peaks
 from layoutc.runtime.cache import cache_dir
 from layoutc.runtime.hardware.costs import MODELLED_CORES, TABLE, TIMED_CORES, Cost, operations_per_multiply_add
 from layoutc.runtime.hardware.cpu import runnable_targets
-from layoutc.runtime.hardware.defaults import default_layouts, default_schedule
+from layoutc.runtime.hardware.defaults import default_layouts, default_schedule, head_formats, head_layout
 from layoutc.runtime.sources import read_layout
 
 # Apple's cores and Oryon run SMMLA no faster than SDOT, and have no faithful model. V1, the widest, stands in for them.
@@ -42,7 +45,7 @@ def model_peer(target: str, cores: Sequence[str], types: Sequence[str]) -> None:
 
 
 def model_ours(target: str, cores: Sequence[str], types: Sequence[str]) -> None:
-    for layout in (layout for layout in _layouts(target) if layout.format.name in types):
+    for layout in (layout for layout in _layouts(target) if _type_of(layout) in types):
         progress(f"{layout.name} on {target}")
         for core, cost in modelled(layout, target).costs(cores).items():
             with _editing(core, target) as entry:
@@ -62,7 +65,7 @@ def time_host(core: str, target: str, types: Sequence[str], rounds: int) -> None
             entry["method"] += f"; some types on {machine()}"
     for type_name in types:
         progress(f"{type_name} on {target}")
-        ours = [layout for layout in _layouts(target) if layout.format.name == type_name]
+        ours = [layout for layout in _layouts(target) if _type_of(layout) == type_name]
         with contextlib.ExitStack() as stack:
             makers: dict[str | Layout, Callable[[Shape], Call]] = {}
             makers |= {layout: HostKernel(layout, target, default_schedule(target)).call for layout in ours}
@@ -77,9 +80,15 @@ def time_host(core: str, target: str, types: Sequence[str], rounds: int) -> None
                     _put_layout(entry, name, target, cost)
 
 
+@functools.cache
 def _layouts(target: str) -> list[Layout]:
-    """The defaults, and on the target that it is meant for, the example that the docs start with."""
-    return [*default_layouts(target), *[read_layout("q4k_x4.layout")] * (target == "neon-i8mm")]
+    """The defaults, the heads' high planes, and where it is meant for, the example that the docs start with."""
+    coarse = (coarse_layout(head_layout(source_layout(name), target)) for name in head_formats())
+    return [*default_layouts(target), *coarse, *[read_layout("q4k_x4.layout")] * (target == "neon-i8mm")]
+
+
+def _type_of(layout: Layout) -> str:
+    return layout.format.name.removesuffix("_coarse")
 
 
 def _put_layout(entry: dict[str, Any], layout: Layout, target: str, cost: Cost) -> None:

@@ -38,6 +38,7 @@ _PLACES = {
     "--cache-type", "cache_types", multiple=True, metavar="K[/V]", help="Hold attention for this KV cache too."
 )
 @click.option("--all", "everything", is_flag=True, help="Hold every default layout too, as it does with no MODEL.")
+@click.option("--fast-head", is_flag=True, help="Hold the kernels that LAYOUTC_FAST_HEAD=1 needs too.")
 @click.option("-o", "--output", metavar="LIB", type=click.Path(path_type=Path), help="The library to write.")
 @click.option("--source", metavar="DIR", type=click.Path(path_type=Path), help="Write C and a CMake file instead.")
 def command(
@@ -46,6 +47,7 @@ def command(
     targets: tuple[str, ...],
     cache_types: tuple[str, ...],
     everything: bool,
+    fast_head: bool,
     output: Path | None,
     source: Path | None,
 ) -> None:
@@ -76,30 +78,35 @@ def command(
     chosen = chosen or (targets_of(host_architecture()) if output else list(TARGET_NAMES))
     if output is not None:
         _check_output(output)
-        _build(_weights(models, chosen, everything), caches, chosen, output, machine.system if machine else None)
+        _build(
+            _weights(models, chosen, everything, fast_head), caches, chosen, output, machine.system if machine else None
+        )
     elif source is not None:
         _check_folder(source)
-        _write(_weights(models, chosen, everything), caches, chosen, source)
+        _write(_weights(models, chosen, everything, fast_head), caches, chosen, source)
 
 
 class _Weights(NamedTuple):
     layouts: list["Layout"]  # of rewritten models
     formats: list[str]  # of plain ones
+    heads: list[str]  # formats
 
 
-def _weights(paths: tuple[str, ...], targets: list[str], everything: bool) -> _Weights:
+def _weights(paths: tuple[str, ...], targets: list[str], everything: bool, fast_head: bool) -> _Weights:
     from layoutc.rewriter.model import open_model
     from layoutc.rewriter.plan import Options, plan_model
-    from layoutc.runtime.hardware.defaults import default_layouts
+    from layoutc.runtime.hardware.defaults import FEWEST_HEAD_ROWS, default_layouts, head_formats
 
     layouts = [layout for target in TARGET_NAMES if everything or not paths for layout in default_layouts(target)]
     formats = [layout.format.name for layout in layouts]
+    heads = set(formats)
     for model in map(open_model, paths):
+        heads |= {tensor.type.name for tensor in model.tensors if tensor.rows >= FEWEST_HEAD_ROWS}
         layouts += model.layouts
         if not any(shard.stamp for shard in model.shards):
             layouts += (layout for target in targets for layout in plan_model(model, Options(target)).layouts)
             formats += (tensor.type.name for tensor in model.tensors if tensor.type.name in builtin_texts("formats"))
-    return _Weights(layouts, formats)
+    return _Weights(layouts, formats, [name for name in head_formats() if fast_head and name in heads])
 
 
 def _check_output(output: Path) -> None:
@@ -127,7 +134,7 @@ def _build(weights: _Weights, caches: list["CacheTypes"], targets: list[str], ou
     from layoutc.runtime.bridge.library import build_library
     from layoutc.runtime.bridge.systems import OLD_GLIBC, OLD_MACOS
 
-    built = build_library(weights.layouts, targets, output, _progress(), system, caches, weights.formats)
+    built = build_library(weights.layouts, targets, output, _progress(), system, caches, weights.formats, weights.heads)
     oldest = {"linux": f"glibc {OLD_GLIBC}", "macos": f"macOS {OLD_MACOS}"}
     needs = f"{oldest[built.system]} or later" if built.old_system else _AS_NEW[built.system]
     say(f"Wrote {output}: {', '.join(targets)} kernels, for {built.architecture} with {needs}.")
@@ -140,7 +147,7 @@ def _build(weights: _Weights, caches: list["CacheTypes"], targets: list[str], ou
 def _write(weights: _Weights, caches: list["CacheTypes"], targets: list[str], folder: Path) -> None:
     from layoutc.runtime.bridge.library import CMAKE_FILE, write_source
 
-    write_source(weights.layouts, targets, folder, _progress(), caches, weights.formats)
+    write_source(weights.layouts, targets, folder, _progress(), caches, weights.formats, weights.heads)
     say(f"Wrote {folder}: {', '.join(targets)} kernels. After add_subdirectory(llama.cpp), add to your CMakeLists.txt:")
     say(f'  include("{folder.absolute() / CMAKE_FILE}")\n  layoutc_bridge(llama)')
 

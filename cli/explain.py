@@ -91,11 +91,22 @@ def _explain_layouts(file: str, name: str | None, target: str, ir: bool) -> None
                 f"Plan for {target}": [indent(generated.plan.rstrip(), "  ")],
                 "Operations per 256 multiply-adds": list(_operation_table(generated.operations)),
             }
+            if layout.low_bits:
+                sections["The high plane alone"] = [indent(_coarse_text(layout, target), "  ")]
             for heading, lines in sections.items():
                 console.print(f"\n{heading}", style="bold")
                 console.print(*lines, sep="\n")
         for warning in generated.warnings:
             click.echo(f"warning: {warning}", err=True)
+
+
+def _coarse_text(layout: "Layout", target: str) -> str:
+    from layoutc.compiler.generate import generate
+    from layoutc.compiler.language.printing import format_text
+    from layoutc.compiler.planes import coarse_layout
+
+    coarse = coarse_layout(layout)
+    return format_text(coarse.format) + generate(coarse, target).plan
 
 
 def _ir_text(generated: "Generated") -> str:
@@ -125,7 +136,11 @@ def _picture(layout: "Layout") -> Iterator["Text"]:
     lines = draw(layout)
     labels = {rows: _label(rows) for line in lines for rows in line.rows}
     width = max(map(len, labels.values()))
+    planes = dict(zip(layout.planes, ("high", "low"), strict=True)) if layout.low_bits else {}
     for line in lines:
+        for plane in (each for each in planes if each.start == line.offset):
+            share = f"{len(plane)} bytes of each tile, {len(plane) / layout.tile_bytes:.0%}"
+            yield Text(f"  The {planes[plane]} plane, which a matrix stores in one piece: {share}")
         text = Text(f"{line.offset:7} ")
         for column, rows in enumerate((*line.rows, *[()] * (LINE_BYTES - len(line.rows)))):
             text.append(" " if column % 4 else "  ")

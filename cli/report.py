@@ -37,6 +37,7 @@ _FILE = click.Path(path_type=Path)
 @click.option("--prompt", type=_COUNT, default=512, metavar="N", help="Tokens to read: prefill.  [512]")
 @click.option("--answer", type=_COUNT, default=256, metavar="N", help="Tokens to write in reply: decode.  [256]")
 @click.option("--fast", is_flag=True, help="Forecast `run --fast`.")
+@click.option("--fast-head", is_flag=True, help="Forecast `run --fast-head`.")
 @click.option("--mapped", is_flag=True, help="Forecast a plain file whose bytes are left alone.")
 @click.option("--kv-type", default="f16", metavar="K[/V]", help="The KV cache's type: f16, q8_0, q4_0...  [f16]")
 @click.option("--batch", type=_COUNT, default=1, metavar="N", help="Sequences decoded together.  [1]")
@@ -104,7 +105,8 @@ def _reports(**given: Any) -> "list[list[Report]]":
     from layoutc.runtime.hardware.memory import memory_named
 
     try:
-        settings = {key: given[key] for key in ("threads", "context", "prompt", "batch", "answer", "fast", "mapped")}
+        keys = "threads", "context", "prompt", "batch", "answer", "fast", "fast_head", "mapped"
+        settings = {key: given[key] for key in keys}
         scenario = Scenario(**settings, kv_type=given["kv_type"].lower())
         draft = Draft(given["draft"], given["draft_length"], given["acceptance"])
     except LayoutcError as error:

@@ -13,8 +13,11 @@ from layoutc.errors import LayoutcError
 @click.option(
     "--fast", is_flag=True, help="Read prompts faster, by rounding weights to int8. Batches under 32 tokens stay exact."
 )
+@click.option(
+    "--fast-head", is_flag=True, help="Decode faster, by reading only the high bits of the head for unlikely tokens."
+)
 @click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...", type=click.UNPROCESSED)
-def command(words: tuple[str, ...], auto: bool, fast: bool) -> None:
+def command(words: tuple[str, ...], auto: bool, fast: bool, fast_head: bool) -> None:
     """Run llama.cpp, Ollama or another ggml program on layoutc's kernels.
 
     Give the command that you already use. It works with any program that uses ggml's shared libraries, on plain and
@@ -28,6 +31,9 @@ def command(words: tuple[str, ...], auto: bool, fast: bool) -> None:
     Models also get layoutc's attention, so leave flash attention on. LAYOUTC_ATTENTION=off gives it to none, and
     LAYOUTC_VERBOSE=1 says why, where llama.cpp keeps its own.
 
+    With --fast-head the 40 likeliest tokens keep their exact logits, and unlikely ones get estimates. Leave it off if a
+    grammar or a logit bias chooses among unlikely tokens, or if you need their probabilities.
+
     While a model first runs, layoutc times a few ways to read it from memory, and remembers the fastest. That changes
     no result. LAYOUTC_CALIBRATE=0 turns it off.
 
@@ -37,14 +43,16 @@ def command(words: tuple[str, ...], auto: bool, fast: bool) -> None:
       layoutc run -- ollama serve
       layoutc run --auto -- llama-server -m model.gguf
       layoutc run --fast -- llama-server -m model.layoutc.gguf
+      layoutc run --fast-head -- llama-cli -m model.gguf
       layoutc run -- python my_llama_cpp_script.py
       LAYOUTC_TARGET=neon-dotprod layoutc run -- llama-bench -m model.layoutc.gguf
     """
     from layoutc.runtime.bridge.launch import become, bridged_environment
 
+    switches = {name: "1" for name, is_on in {"LAYOUTC_FAST": fast, "LAYOUTC_FAST_HEAD": fast_head}.items() if is_on}
     environment = dict(os.environ)
     try:
-        environment = bridged_environment() | ({"LAYOUTC_FAST": "1"} if fast else {}) | (_store() if auto else {})
+        environment = bridged_environment() | switches | (_store() if auto else {})
     except (LayoutcError, OSError) as error:
         note(f"the command runs as stock, and cannot open rewritten models: {' '.join(str(error).splitlines())}")
     become(words, environment)

@@ -13,7 +13,7 @@
     .act_size = act_size,
     .quantize = $quantize,
     .matmul = $matmul,
-    .dequantize_row = dequantize_row,
+    .dequantize_row = $dequantize_row,
     .round_scales = round_scales,
     .matmul_as = $matmul_as,
     .access = {$access},
@@ -21,4 +21,5 @@
     .stream_counts = $stream_counts,
     .fewest_rounded = $fewest_rounded,
     .rounding = $rounding,
+    .planes = $planes,
 };

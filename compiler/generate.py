@@ -48,10 +48,18 @@ class _Descriptor:
     scratch_bytes: int = 0
     stream_counts: int = 0
 
-    def text(self, shared: Mapping[str, object], rounds: bool = False) -> str:
+    def text(self, layout: Layout, shared: Mapping[str, object], rounds: bool = False) -> str:
         act_format = hashlib.sha256(self.act_format.encode()).hexdigest()[:16]
         rounding = {"fewest_rounded": FEWEST_ROUNDED if rounds else 0, "rounding": "&rounding" if rounds else "NULL"}
-        return Template(_text("descriptor.c")).substitute({**shared, **asdict(self), **rounding}, act_format=act_format)
+        fields = {**shared, **asdict(self), **rounding, **self._planes(layout), "act_format": act_format}
+        return Template(_text("descriptor.c")).substitute(fields)
+
+    def _planes(self, layout: Layout) -> dict[str, str]:
+        if not layout.low_bits:
+            return {"dequantize_row": "dequantize_row", "planes": "NULL"}
+        high_bytes, matmul = len(layout.planes[0]) // layout.rows, self.matmul_as.replace("_as", "_planes")
+        members = f"{high_bytes}, pack_planes, unpack_planes, dequantize_row, {matmul}"
+        return {"dequantize_row": "NULL", "planes": f"&(const struct layoutc_planes){{{members}}}"}
 
 
 @dataclass(frozen=True)
@@ -86,8 +94,8 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None,
         "block_bytes": layout.format.block_bytes,
     }
     rounding = specific.rounding_descriptor
-    descriptors = [f"static const struct layoutc_kernel rounding = {rounding.text(fields)}"] if rounding else []
-    exact = specific.descriptor.text(fields, rounds=bool(rounding))
+    descriptors = [f"static const struct layoutc_kernel rounding = {rounding.text(layout, fields)}"] if rounding else []
+    exact = specific.descriptor.text(layout, fields, rounds=bool(rounding))
     source = Template(_text("source.c")).substitute(
         fields,
         pragmas=_text("pragmas.h"),

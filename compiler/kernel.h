@@ -23,6 +23,17 @@ struct layoutc_access {
     int64_t l2_block_bytes; /* of their activations, which stay in the L2 cache */
 };
 
+/* A matrix with bit planes is its high plane, and then its low one. The kernel's own functions take it whole, and it
+   has no `dequantize_row`. These take any range of whole tiles, by where that starts in each plane. */
+struct layoutc_planes {
+    int32_t high_bytes; /* of the `block_bytes` */
+    void (*pack)(void *high, void *low, const void *src, int64_t rows, int64_t k);
+    void (*unpack)(void *dst, const void *high, const void *low, int64_t rows, int64_t k);
+    void (*dequantize_row)(float *y, const void *high, const void *low, int64_t row, int64_t k);
+    void (*matmul_as)(float *y, int64_t y_stride, const int64_t *y_index, const void *high, const void *low,
+                      const void *act, int64_t rows, int64_t tokens, int64_t k, const void *access, void *scratch);
+};
+
 /* A kernel of the kind "matmul". Its key is its layout's digest.
 
    Activations are independent groups of `token_group` tokens. If `first` is a multiple of that, the tokens from
@@ -65,6 +76,7 @@ struct layoutc_kernel {
     int32_t fewest_rounded; /* tokens, for which `rounding` is worth it */
     /* NULL, or a kernel that is faster and not exact: it rounds the weights to int8. It needs its own `quantize`. */
     const struct layoutc_kernel *rounding;
+    const struct layoutc_planes *planes; /* NULL unless its layout has bit planes */
 };
 
 #endif

@@ -186,6 +186,9 @@ class Layout:
 
     `address[name][row, k, bit]` counts bits from the start of the tile, and repeats along the digits of k that the
     array does not depend on. Where `inverted` is true, the stored bit is the complement.
+
+    With bit planes, a tile ends in the `low_bits` of every weight. A matrix stores what comes before those for all its
+    tiles, which is its high plane, and then the rest.
     """
 
     name: str
@@ -196,7 +199,14 @@ class Layout:
     source: "Layout | None"  # the one-row layout that this one is packed from; None if this is it
     type_id: int | None  # the GGUF type under which other programs know it
     body: str  # the canonical long form of what stands between its braces
+    low_bits: int = 0
 
     @property
     def tile_bytes(self) -> int:
         return self.rows * self.format.block_bytes
+
+    @property
+    def planes(self) -> tuple[range, ...]:
+        """The bytes of a tile that lie in each. An ordinary layout is one plane."""
+        high = self.tile_bytes - self.rows * self.format.block_size * self.low_bits // 8
+        return (range(high), range(high, self.tile_bytes)) if self.low_bits else (range(high),)

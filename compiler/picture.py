@@ -23,13 +23,13 @@ def draw(layout: Layout) -> list[Line]:
     for address in layout.address.values():
         row_of_bit[address] = np.arange(layout.rows)[:, None, None]
     rows = [tuple(sorted(set(bits))) for bits in row_of_bit.reshape(-1, 8).tolist()]
-    line_starts = {name: address // (8 * LINE_BYTES) * LINE_BYTES for name, address in layout.address.items()}
     lines = []
-    for offset in range(0, layout.tile_bytes, LINE_BYTES):
-        present = [(array, here) for array in layout.format.arrays if (here := line_starts[array.name] == offset).any()]
+    for span in (range(at, min(at + LINE_BYTES, plane.stop)) for plane in layout.planes for at in plane[::LINE_BYTES]):
+        within = {name: (8 * span.start <= bits) & (bits < 8 * span.stop) for name, bits in layout.address.items()}
+        present = [(array, within[array.name]) for array in layout.format.arrays if within[array.name].any()]
         present.sort(key=lambda pair: int(layout.address[pair[0].name][pair[1]].min()))
         contents = tuple(_describe(array, here) for array, here in present)
-        lines.append(Line(offset, tuple(rows[offset : offset + LINE_BYTES]), contents))
+        lines.append(Line(span.start, tuple(rows[span.start : span.stop]), contents))
     return lines
 
 

@@ -3,6 +3,7 @@
 `blocks` are in the order of the layout's source, and `packed` in its own. Both are uint8 [rows, bytes per row].
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,25 @@ def _repacked(layout: Layout, data: Bytes, out: Bytes | None, *, packing: bool) 
         out = np.empty(data.shape, np.uint8)
     elif (out.shape, out.dtype) != (data.shape, data.dtype) or not out.flags.c_contiguous:
         raise LayoutcError(f"{layout.name}: `out` must be a contiguous uint8 array of shape {data.shape}")
-    if data.size:
+    if not data.size:
+        return out
+    if not layout.low_bits:
         repack(layout, np.ascontiguousarray(data), out, packing=packing)
+    elif packing:
+        tiles = _repacked(replace(layout, low_bits=0), data, None, packing=True).reshape(-1, layout.tile_bytes)
+        for plane, part in zip(planes_of(layout, out), layout.planes, strict=True):
+            plane.reshape(len(tiles), -1)[:] = tiles[:, part.start : part.stop]
+    else:
+        count = data.size // layout.tile_bytes
+        tiles = np.hstack([plane.reshape(count, -1) for plane in planes_of(layout, data)])
+        repack(layout, tiles.reshape(data.shape), out, packing=False)
     return out
+
+
+def planes_of(layout: Layout, packed: Bytes) -> list[Bytes]:
+    """Each as [rows, its bytes per row]."""
+    count = packed.size // layout.tile_bytes
+    return [packed.ravel()[count * each.start : count * each.stop].reshape(len(packed), -1) for each in layout.planes]
 
 
 def _check_shape(layout: Layout, data: Bytes, rows: int) -> None:

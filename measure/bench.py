@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from layoutc.compiler.model import Layout
-from layoutc.compiler.reference import random_blocks
+from layoutc.compiler.reference import planes_of, random_blocks
 from layoutc.compiler.schedule import Schedule
 from layoutc.measure.peaks import uncached_bytes
 from layoutc.measure.timing import Name, Sample, alternate, seconds, together
@@ -75,7 +75,12 @@ class HostKernel(Kernels):
         super().__init__(layout, built.target, built.path, built.warnings)
 
     def weights(self, shape: Shape) -> Bytes:
-        return repeated(self.pack(sample_blocks(self.layout, shape.k)), shape.rows)
+        sample = self.pack(sample_blocks(self.layout, shape.k))
+        whole = repeated(sample, shape.rows)
+        if self.layout.low_bits:
+            for plane, part in zip(planes_of(self.layout, whole), planes_of(self.layout, sample), strict=True):
+                plane.reshape(-1, part.size)[...] = part.ravel()
+        return whole
 
     def call(self, shape: Shape, weights: Bytes | None = None) -> Call:
         weights = self.weights(shape) if weights is None else weights

@@ -22,6 +22,8 @@ SVE_ATTENTION_CYCLES = 2.0  # SVE builds multiply tiles without vectors; from ll
 PEER_STATE_CYCLES = {"delta net": (0.89, 1.56), "scan": (0.37, 0.6), "scan by row": (9.0, 9.2), "other": (0.5, 0.5)}
 OUR_STATE_CYCLES = {"delta net": (0.24, 0.45), "scan": (0.16, 0.33), "scan by row": (2.2, 3.1), "other": (0.5, 0.5)}
 
+FINISHED_SHARE = 0.04  # of a head's rows, for one token under --fast-head. From benchmarks.head, on real models
+
 # A --fast gemm's time, whatever the type, over that of the exact Q4_K one. From benchmarks.fast.
 ROUNDED_MODELLED, ROUNDED_TIMED = 0.77, 0.85
 

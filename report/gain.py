@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from math import sqrt
 
@@ -10,6 +10,7 @@ from layoutc.report import constants
 from layoutc.report.attention import Path, attention_cycles
 from layoutc.report.caches import MICRO_BATCH, Cache
 from layoutc.report.machine import CASES, Case, Machine
+from layoutc.report.planes import HeadReading, head_reading
 from layoutc.report.scenario import PHASES, Phase, Scenario, Step
 from layoutc.report.uses import Kind, Use
 from layoutc.report.workload import Workload
@@ -81,7 +82,9 @@ class Setup:
         return cached + memory.state * _STATE_BYTES
 
     def bytes_read(self, step: Step) -> float:
-        return self.workload.weight_bytes(step.tokens) + self.cache_bytes(step)
+        readings = ((self._head_reading(kind, step), totals) for kind, totals in self.workload.groups.items())
+        saved = sum(totals.size * (1 - reading.share) for reading, totals in readings if reading)
+        return self.workload.weight_bytes(step.tokens) - saved + self.cache_bytes(step)
 
     def multiply_adds(self, step: Step) -> float:
         """With weights; attention's are not counted."""
@@ -161,6 +164,10 @@ class Setup:
         groups = () if self._is_mapped(case) else self.workload.groups.items()
         return sum(totals.size for kind, totals in groups if self.machine.kernel(kind, case).repacked)
 
+    def _head_reading(self, kind: Kind, step: Step) -> HeadReading | None:
+        is_wanted = self.scenario.fast_head and self.detailed
+        return head_reading(self.workload, kind, step.tokens, self.machine.device.target) if is_wanted else None
+
     def _weights(self, kind: Kind, step: Step, case: Case) -> tuple[Limit, float]:
         totals = self.workload.groups[kind]
         tokens = step.outputs if kind.final else step.tokens
@@ -172,6 +179,9 @@ class Setup:
         mapped = self._is_mapped(case)
         kernel = self.machine.mapped_kernel(kind, tokens_per_matrix) if mapped else self.machine.kernel(kind, case)
         cycles = totals.weights * read * kernel.cycles(tokens_per_matrix, self.scenario.fast)
+        if case == "layoutc" and (reading := self._head_reading(kind, step)):
+            kernel = self.machine.kernel(replace(kind, layout=reading.coarse), case)
+            cycles, read = cycles * reading.finished + totals.weights * kernel.cycles(tokens), reading.share
         cycles += totals.inputs * tokens * kernel.cost.quantize
         if kernel.by_row and tokens_per_matrix < _FEW_TOKENS:
             short_rows = max(totals.outputs - totals.weights * multiplied / _TABLE_K, 0)

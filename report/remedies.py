@@ -55,6 +55,7 @@ class Remedy:
 def remedies(setup: Setup, draft: Draft) -> tuple[Remedy, ...]:
     """Those that were tried, whether they help or not."""
     return (
+        *_fast_head(setup),
         *islice((each for each in _fewer_bits(setup) if each.helps), 1),
         _wider_bus(setup),
         *_batching(setup),
@@ -65,6 +66,14 @@ def remedies(setup: Setup, draft: Draft) -> tuple[Remedy, ...]:
 def _remedy(name: str, change: str, setup: Setup, changed: Setup) -> Remedy:
     tps = changed.decode().tps
     return Remedy(name, change, tps, tps >= NO_GAIN * setup.decode().tps, changed.fits is not False)
+
+
+def _fast_head(setup: Setup) -> Iterator[Remedy]:
+    changed, step = replace(setup, scenario=replace(setup.scenario, fast_head=True)), Step.decode(setup.scenario)
+    if saved := setup.bytes_read(step) - changed.bytes_read(step):
+        yield _remedy(
+            "fast_head", f"run --fast-head reads {saved / setup.bytes_read(step):.0%} fewer bytes", setup, changed
+        )
 
 
 def _fewer_bits(setup: Setup) -> Iterator[Remedy]:

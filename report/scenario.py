@@ -28,6 +28,7 @@ class Scenario:
     kv_type: str = "f16"  # or the keys' and the values', as in q8_0/q4_0
     answer: int = 256  # tokens in a reply
     fast: bool = False  # as `run --fast`
+    fast_head: bool = False  # as `run --fast-head`
     mapped: bool = False  # a plain file's bytes are left alone, as under LAYOUTC_PLAIN=mapped
 
     def __post_init__(self) -> None:

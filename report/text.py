@@ -17,7 +17,13 @@ WIDTH = 100
 CASE_NAMES = {"plain": "llama.cpp --repack 0", "runtime_repack": "llama.cpp", "layoutc": "layoutc"}
 Rows = list[tuple[str, ...]]
 _NOTABLE = 0.1  # of the memory, or of the work
-_REMEDY_NAMES = {"fewer_bits": "fewer bits", "wider_bus": "a wider bus", "batch": "batching", "draft": "a draft model"}
+_REMEDY_NAMES = {
+    "fast_head": "a fast head",
+    "fewer_bits": "fewer bits",
+    "wider_bus": "a wider bus",
+    "batch": "batching",
+    "draft": "a draft model",
+}
 
 
 def screen(report: Summary) -> str:
@@ -49,6 +55,8 @@ def settings(setup: Setup) -> list[str]:
         shown.append(f"batch {scenario.batch}")
     if scenario.fast:
         shown.append("--fast")
+    if scenario.fast_head:
+        shown.append("--fast-head")
     if scenario.mapped:
         shown.append("bytes left alone")
     return shown

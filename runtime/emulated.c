@@ -34,7 +34,11 @@ int main(int argc, char **argv) {
         code->matmul(result = room(size = tokens * rows * sizeof(float)), rows, NULL, weights, act, rows, tokens, k);
     } else if (!strcmp(argv[1], "dequantize")) {
         result = room(size = rows * k * sizeof(float));
-        for (int64_t row = 0; row < rows; row++) KERNEL.dequantize_row(result + row * k, weights, row, k);
+        const struct layoutc_planes *planes = KERNEL.planes;
+        const char *low = (const char *)weights + (planes ? rows * k / KERNEL.block_size * planes->high_bytes : 0);
+        for (int64_t row = 0; row < rows; row++)
+            if (planes) planes->dequantize_row(result + row * k, weights, low, row, k);
+            else KERNEL.dequantize_row(result + row * k, weights, row, k);
     } else {
         (strcmp(argv[1], "pack") ? KERNEL.unpack : KERNEL.pack)(result = room(size), weights, rows, k);
     }

@@ -47,7 +47,7 @@ class Repacker:
         return self._repack("unpack", packed, out)
 
     def _repack(self, way: str, weights: Bytes, out: Bytes | None) -> Bytes:
-        weights, rows, k = self._weights(weights)
+        weights, rows, k = self._matrix(weights) if self.layout.low_bits else self._weights(weights)
         result = self._output(out, weights.shape, np.uint8, weights)
         if weights.size:
             self._move(way, result.reshape(rows, -1), weights.reshape(rows, -1), k)
@@ -153,9 +153,10 @@ class Kernels(_CompiledRepacker):
         if wanted.size and (wanted.dtype.kind not in "iu" or wanted.min() < 0 or wanted.max() >= count):
             raise self._error(f"rows must be integers from 0 to {count - 1}")
         y = np.empty((*wanted.shape, k), np.float32)
-        weights = self._pointer(packed)
+        planes = list(map(self._pointer, reference.planes_of(self.layout, packed))) if count else []
+        look_up = (self._kernel.planes or self._kernel).dequantize_row
         for to, row in zip(y.reshape(-1, k), wanted.flat, strict=True):
-            self._kernel.dequantize_row(self._pointer(to), weights, operator.index(row), k)
+            look_up(self._pointer(to), *planes, operator.index(row), k)
         return y
 
 

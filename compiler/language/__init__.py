@@ -19,12 +19,14 @@ def parse_standalone(text: str, filename: str) -> tuple[Layout, ...]:
     return check_text(text, filename, None)
 
 
-def interleave(source: Layout, rows: int, chunk: int, name: str | None = None) -> Layout:
-    """What `layout NAME = interleave FORMAT rows ROWS chunk CHUNK;` gives for the format of `source`."""
+def interleave(source: Layout, rows: int, chunk: int, name: str | None = None, high: int = 0) -> Layout:
+    """What `layout NAME = interleave FORMAT rows ROWS chunk CHUNK high HIGH;` gives for the format of `source`."""
     if name is None:
-        name = default_name(source.format, rows, chunk)
+        name = default_name(source.format, rows, chunk, high)
     if not name.isidentifier():
         raise LayoutcError(f"'{printable(name)}' cannot name a layout: use only letters, digits and underscores")
-    text = f"layout {name} = interleave {source.format.name} rows {rows} chunk {chunk};"
+    text = (
+        f"layout {name} = interleave {source.format.name} rows {rows} chunk {chunk}{f' high {high}' if high else ''};"
+    )
     (layout,) = check_text(text, name, Scope([source.format.name], lambda _: source.source or source))
     return layout

@@ -1,26 +1,36 @@
 """Builds a layout's address tables, and proves on the way that every bit is stored exactly once."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from lark import Token
 from numpy.typing import NDArray
 
-from layoutc.compiler.language import syntax
+from layoutc.compiler.language import planes, syntax
 from layoutc.compiler.language.diagnostics import Diagnostics, offset_of
 from layoutc.compiler.language.digits import Axes
 from layoutc.compiler.language.placement import Placement, Placer, element_digits, layout_axes
 from layoutc.compiler.model import Array, Format
 
 _Entry = TypeVar("_Entry", bound=np.generic)
-Tables = tuple[dict[str, NDArray[np.int32]], dict[str, NDArray[np.bool_]]]
+
+
+class Tables(NamedTuple):
+    """As in `Layout`."""
+
+    address: dict[str, NDArray[np.int32]]
+    inverted: dict[str, NDArray[np.bool_]]
+    low_bits: int
 
 
 def address_tables(declaration: syntax.LongForm, format: Format, rows: int, diagnostics: Diagnostics) -> Tables | None:
-    """`Layout.address` and `Layout.inverted`, or None if the layout has errors."""
+    """None if the layout has errors."""
     errors_before = diagnostics.count
     placer = Placer(format, rows, diagnostics)
-    placer.place(item for section in declaration.sections for item in section.items)
+    bars = []
+    for section in declaration.sections:
+        bars += [(section.bar, placer.end)] if section.bar else []
+        placer.place(section.items)
     all_placed = diagnostics.count == errors_before
     ledgers = {array.name: _Ledger(array, layout_axes(format, rows), diagnostics) for array in format.arrays}
     for placement in placer.placements:
@@ -30,10 +40,9 @@ def address_tables(declaration: syntax.LongForm, format: Format, rows: int, diag
             ledger.check_complete(declaration.name)
     if diagnostics.count > errors_before:
         return None
-    return (
-        {name: ledger.by_weight(ledger.address) for name, ledger in ledgers.items()},
-        {name: ledger.by_weight(ledger.inverted) for name, ledger in ledgers.items()},
-    )
+    address = {name: ledger.by_weight(ledger.address) for name, ledger in ledgers.items()}
+    inverted = {name: ledger.by_weight(ledger.inverted) for name, ledger in ledgers.items()}
+    return Tables(address, inverted, planes.low_bits(bars, format, address))
 
 
 class _Ledger:

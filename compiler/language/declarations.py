@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from lark import Token
 
-from layoutc.compiler.language import limits, shorthand, syntax
+from layoutc.compiler.language import limits, planes, shorthand, syntax
 from layoutc.compiler.language.addresses import address_tables
 from layoutc.compiler.language.diagnostics import Diagnostics, Mistake, power_of_two, unknown
 from layoutc.compiler.language.formats import check_format
@@ -139,7 +139,7 @@ class _Checker:
         body = body_text(declaration.sections, layout_axes(format, rows))
         if len(body) > limits.LONG_FORM_LENGTH:
             raise Mistake(name, f"a layout's long form may have at most {limits.LONG_FORM_LENGTH} characters")
-        return Layout(str(name), format, rows, *tables, source=None, type_id=type_id, body=body)
+        return Layout(str(name), format, rows, tables.address, tables.inverted, None, type_id, body, tables.low_bits)
 
     def _check_size(self, where: Token, format: Format, rows: int) -> None:
         weights, size = rows * format.block_size, rows * format.block_bytes
@@ -154,9 +154,14 @@ class _Checker:
         if self._scope is None:
             raise Mistake(declaration.name, "a model file must hold the long form of a layout, not the shorthand")
         chunk = power_of_two("chunk", declaration.chunk, 1, format.block_size)
-        sections = shorthand.expand(format, rows, chunk)
+        if declaration.high:
+            sections = shorthand.expand_planes(format, rows, chunk, planes.high_bits(declaration.high, format))
+        else:
+            sections = shorthand.expand(format, rows, chunk)
         return syntax.LongForm(declaration.name, declaration.format, declaration.rows, declaration.type_id, sections)
 
 
 def _may_be_source(declaration: syntax.LayoutDeclaration) -> bool:
-    return isinstance(declaration, syntax.LongForm) and int(declaration.rows or 1) == 1
+    if not isinstance(declaration, syntax.LongForm):
+        return False
+    return int(declaration.rows or 1) == 1 and not any(section.bar for section in declaration.sections)

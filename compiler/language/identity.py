@@ -21,7 +21,8 @@ def digest(layout: Layout) -> str:
         for term in layout.format.terms
     )
     types = [(array.kind, array.bits, array.digits) for array in arrays]
-    head = json.dumps([layout.format.block_size, layout.rows, types, terms]).encode()
+    planes = [layout.low_bits] if layout.low_bits else []
+    head = json.dumps([layout.format.block_size, layout.rows, types, terms, *planes]).encode()
     return hashlib.sha256(head + _tables(source, arrays) + _tables(layout, arrays)).hexdigest()
 
 

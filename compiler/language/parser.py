@@ -57,8 +57,8 @@ class _TreeBuilder(Transformer[Token, Any]):
     def sum(self, *children: Any) -> syntax.Sum:
         return syntax.Sum(tuple(zip(map(_sign, children[::2]), children[1::2], strict=True)))
 
-    def section(self, label: Token, *items: syntax.Item) -> syntax.Section:
-        return syntax.Section(label, items)
+    def section(self, bar: Token | None, label: Token, *items: syntax.Item) -> syntax.Section:
+        return syntax.Section(label, items, bar)
 
     def group(self, *items: syntax.Item) -> syntax.Group:
         return syntax.Group(items)

@@ -39,7 +39,7 @@ class Placer:
         self._arrays = {array.name: array for array in format.arrays}
         self._axes = layout_axes(format, rows)
         self._diagnostics = diagnostics
-        self._end = 0
+        self.end = 0  # in bits
 
     def place(self, items: Iterable[syntax.Item], repeated: tuple[Digit, ...] = ()) -> None:
         for item in items:
@@ -55,14 +55,14 @@ class Placer:
         own = digits.resolve(repeat.digits, self._axes)
         if twice := [digit for digit in own if digit in repeated]:
             raise Mistake(repeat.digits[0].first, f"{twice[0]} is already repeated by brackets further out")
-        first, start = len(self.placements), self._end
+        first, start = len(self.placements), self.end
         self.place([repeat.item], (*repeated, *own))
-        size = self._end - start
+        size = self.end - start
         strides = {digit: size << index for index, digit in enumerate(reversed(own))}
         self.placements[first:] = [
             replace(inner, strides={**inner.strides, **strides}) for inner in self.placements[first:]
         ]
-        self._end = start + (size << len(own))
+        self.end = start + (size << len(own))
 
     def _piece(self, piece: syntax.Piece, repeated: tuple[Digit, ...]) -> None:
         name = piece.array
@@ -83,8 +83,8 @@ class Placer:
         xor = int(piece.xor or 0)
         if xor >> len(bits):
             raise Mistake(piece.xor or name, f"^{xor} does not fit the {len(bits)}-bit piece that it applies to")
-        self.placements.append(Placement(name, array, pins, bits, xor, self._end, {}))
-        self._end += len(bits)
+        self.placements.append(Placement(name, array, pins, bits, xor, self.end, {}))
+        self.end += len(bits)
 
     def _pins(self, piece: syntax.Piece, needed: list[Digit], repeated: tuple[Digit, ...]) -> dict[Digit, int]:
         pins: dict[Digit, int] = {}

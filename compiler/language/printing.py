@@ -63,7 +63,10 @@ def _factor(factor: Factor, tables: _TableNames) -> str:
 
 def body_text(sections: Iterable[syntax.Section], axes: digits.Axes) -> str:
     """What stands between the braces of a layout that has been checked."""
-    return "".join(f"{_INDENT}{section.label}:{_items(section.items, axes, _INDENT * 2)};\n" for section in sections)
+    return "".join(
+        f"{'| ' if section.bar else _INDENT}{section.label}:{_items(section.items, axes, _INDENT * 2)};\n"
+        for section in sections
+    )
 
 
 def _items(items: Iterable[syntax.Item], axes: digits.Axes, indent: str) -> str:

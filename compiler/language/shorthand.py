@@ -9,15 +9,17 @@ operands cost three masks and three shifts, where a 4 + 2 split costs ten operat
 The indices of a codebook are read one at a time, so each is stored whole. Signs lie in planes like the operands.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, product
+from typing import cast
 
 from lark import Token
 
 from layoutc.compiler.language import limits
 from layoutc.compiler.language.syntax import DigitRange, Group, Item, Piece, Repeat, Section
 from layoutc.compiler.model import Array, Format
+from layoutc.compiler.planes import split_factor
 
 SCALE_CHUNK = 4  # scales of one row that share a 32-bit lane
 VECTOR_BITS = 128
@@ -33,9 +35,9 @@ class _Element:
         return replace(self.whole, bits=(_number(low + count - 1), _number(low) if count > 1 else None))
 
 
-def default_name(format: Format, rows: int, chunk: int) -> str:
-    """Such as `name_r8c4`. A long format's name is cut to fit."""
-    ending = f"_r{rows}c{chunk}"
+def default_name(format: Format, rows: int, chunk: int, high: int = 0) -> str:
+    """Such as `name_r8c4`, or with bit planes `name_r8c4h3`. A long format's name is cut to fit."""
+    ending = f"_r{rows}c{chunk}" + (f"h{high}" if high else "")
     return format.name.lower()[: limits.WORD_LENGTH - len(ending)] + ending
 
 
@@ -63,6 +65,35 @@ def expand(format: Format, rows: int, chunk: int) -> tuple[Section, ...]:
     # Whole vectors come first, so that they stay aligned within the tile. Kernels need the floats last anyway.
     scales = [(array.name, _repeat(_k_digits(array) + row_digits, _piece(array))) for array in floats]
     return tuple(Section(_name(label), (item,)) for label, item in aligned + unaligned + scales + ragged)
+
+
+def expand_planes(format: Format, rows: int, chunk: int, high: int) -> tuple[Section, ...]:
+    """Each plane is stored as it would be if the weights had only its bits."""
+    array = split_factor(format).array
+
+    def plane(first: int, count: int, others: Iterable[Array]) -> Iterator[Section]:
+        narrower = replace(format, arrays=(*others, replace(array, bits=count)), terms=())
+        for section in expand(narrower, rows, chunk):
+            yield replace(section, items=tuple(_in_place(item, array, first, count) for item in section.items))
+
+    (low,) = plane(0, array.bits - high, ())
+    scales = (each for each in format.arrays if each != array)
+    return *plane(array.bits - high, high, scales), Section(_name("low"), low.items, bar=Token("BAR", "|"))
+
+
+def _in_place(item: Item, array: Array, first: int, count: int) -> Item:
+    """With the array's bits counted from `first`. A sign is flipped, so that the high plane reads as unsigned."""
+    if isinstance(item, Group):
+        return Group(tuple(_in_place(each, array, first, count) for each in item.items))
+    if isinstance(item, Repeat):
+        return Repeat(item.digits, cast(Group | Piece, _in_place(item.item, array, first, count)))
+    if item.array != array.name:
+        return item
+    top, bottom = (int(item.bits[0]), int(item.bits[1] or item.bits[0])) if item.bits else (count - 1, 0)
+    piece = _Element(item, count).piece(first + bottom, top - bottom + 1)
+    return (
+        replace(piece, xor=_number(1 << top - bottom)) if array.kind == "i" and first + top == array.bits - 1 else piece
+    )
 
 
 def _codebooks_and_signs(format: Format, row_digits: list[str]) -> dict[Array, Item]:

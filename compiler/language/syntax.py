@@ -98,6 +98,7 @@ Item = Piece | Group | Repeat
 class Section:
     label: Token
     items: tuple[Item, ...]
+    bar: Token | None = None  # the low plane starts here
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ class Shorthand:
     format: Token
     rows: Token
     chunk: Token
+    high: Token | None
     type_id: Token | None
 
 

@@ -35,7 +35,7 @@ class Code(Body):
         return Variable(self._numbered(name), Type.FLOATS)
 
     @contextmanager
-    def summing(self, keys: list[_Key], stop: Index, step: int) -> Iterator[tuple[Variable, dict[_Key, Node]]]:
+    def summing(self, keys: list[_Key], stop: Index, step: Index) -> Iterator[tuple[Variable, dict[_Key, Node]]]:
         """A loop over bytes, with a sum for each key. The caller replaces each sum with its next value."""
         variables = {key: self.variable("sum") for key in keys}
         sums: dict[_Key, Node] = dict(variables)
@@ -58,9 +58,12 @@ class Code(Body):
 
     def sum_of_lanes(self, *registers: Node) -> Variable:
         """In every lane."""
-        lanes = self.let("lanes", reduce(partial(apply, "float_add"), registers))
+        return self.across_lanes("float_add", reduce(partial(apply, "float_add"), registers))
+
+    def across_lanes(self, operation: str, register: Node) -> Variable:
+        lanes = self.let("lanes", register)
         for distance in (1 << bit for bit in range(self.isa.lanes.bit_length() - 1)):
-            lanes = self.let("lanes", add(lanes, apply("butterfly", lanes, distance)))
+            lanes = self.let("lanes", apply(operation, lanes, apply("butterfly", lanes, distance)))
         return lanes
 
     def _numbered(self, name: str) -> str:

@@ -9,6 +9,7 @@ from layoutc.compiler.headers import header_text
 from layoutc.compiler.ir.c import c_text
 from layoutc.compiler.ir.nodes import Call, Function, If, Loop, Program, Statements
 from layoutc.compiler.operators.convolution import convolve
+from layoutc.compiler.operators.head import head_functions
 from layoutc.compiler.operators.recurrence.nest import delta_net, scan
 from layoutc.compiler.operators.rotary import rotate_halves, rotate_neighbours
 from layoutc.compiler.operators.rowwise import row_functions
@@ -23,6 +24,7 @@ OPERATORS: dict[str, Callable[[VectorIsa], list[Function]]] = {
     "convolution": lambda isa: [convolve(isa)],
     "delta_net": delta_net,
     "scan": scan,
+    "head": head_functions,
 }
 
 

@@ -1,10 +1,21 @@
 """Activation functions of one register, each within a few units in the last place of its largest term."""
 
 from collections.abc import Sequence
-from math import e, log2, pi, sqrt
+from math import e, log, log2, pi, sqrt
 
 from layoutc.compiler.ir.nodes import Node, Variable, apply
-from layoutc.compiler.operators.code import Code, Floats, add, at_least, at_most, divide, multiply, negate
+from layoutc.compiler.operators.code import (
+    Code,
+    Floats,
+    add,
+    at_least,
+    at_most,
+    divide,
+    multiply,
+    negate,
+    register,
+    subtract,
+)
 from layoutc.compiler.vector.floats import powers_of_two
 
 _OVERFLOWING = 129.0  # 2 to this power is infinite
@@ -59,6 +70,17 @@ def softplus(code: Code, x: Node) -> Node:
     small = exponential(code, apply("float_abs", x), -1)
     z = code.let("z", divide(small, add(2.0, small)))
     return code.multiply_add(relu(code, x), z, _polynomial(code, _LOG_SERIES, code.let("square", multiply(z, z))))
+
+
+def logarithm(code: Code, x: Floats) -> Node:
+    """Of a positive number. An infinity or a NaN gives a NaN."""
+    x = code.let("positive", register(x))
+    exponent, fraction = (apply("and", apply("as_ints", x), apply("splat", mask)) for mask in (0xFF << 23, 2**23 - 1))
+    mantissa = code.let("mantissa", apply("as_floats", apply("or", fraction, apply("splat", 127 << 23))))
+    z = code.let("z", divide(subtract(mantissa, 1.0), add(mantissa, 1.0)))
+    whole = multiply(code.multiply_add(-127.0, apply("to_floats", exponent), 2.0**-23), log(2))
+    series = _polynomial(code, _LOG_SERIES, code.let("square", multiply(z, z)))
+    return add(code.multiply_add(whole, z, series), subtract(x, x))
 
 
 def _polynomial(code: Code, coefficients: Sequence[float], x: Variable) -> Floats:

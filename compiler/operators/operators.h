@@ -58,4 +58,21 @@ struct layoutc_scan {
     layoutc_recurrence *by_row; /* each row has its rate and its `width` gates; the rows are a multiple of the step */
 };
 
+/* Chooses the rows of an output head to finish; head.py has each function. `weigh` and `compare` leave a record for
+   each segment of rows, and `threshold` and `fit` add those up, over `count` rows. The other counts, and k, are
+   multiples of the step. */
+enum { LAYOUTC_RECORD_FLOATS = 6, LAYOUTC_LINE_FLOATS = 3 };
+struct layoutc_head {
+    struct layoutc_descriptor descriptor;
+    void (*weigh)(uint8_t *record, const uint8_t *coarse, const uint8_t *variances, int64_t count, float slope,
+                  float cap);
+    void (*threshold)(uint8_t *out, const uint8_t *records, int64_t stride, int64_t segments, int64_t count,
+                      const uint8_t *x, int64_t k, float slope, float cap);
+    void (*compare)(uint8_t *record, const uint8_t *exact, const uint8_t *coarse, const uint8_t *variances,
+                    int64_t count, float centre);
+    void (*fit)(uint8_t *line, const uint8_t *records, int64_t stride, int64_t segments, int64_t count);
+    void (*correct)(uint8_t *y, uint8_t *margins, const uint8_t *variances, int64_t count, const uint8_t *line,
+                    float centre, float least);
+};
+
 #endif

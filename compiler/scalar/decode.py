@@ -6,6 +6,7 @@ from math import isnan
 
 from layoutc.compiler.model import Codebook, Factor, Format, Layout
 from layoutc.compiler.scalar.fields import emit_fields, field_name
+from layoutc.compiler.scalar.repack import join_tile
 from layoutc.compiler.scalar.terms import ALIGNMENT, Product, integer_bytes, products_of
 from layoutc.compiler.scalar.text import braces, linear, loop, number_rows, paragraphs
 
@@ -103,18 +104,22 @@ def _dequantize_row(layout: Layout, products: list[Product]) -> list[str]:
         return f"y[{index(range(format.k_digits))}] = " + " +\n    ".join(terms) + ";"
 
     read = [digits for each in products for digits in (each.scale_digits, each.whole_digits)]
+    if layout.low_bits:
+        planes, start, joining = "const void *high, const void *low", "joined", join_tile(layout, "tile")
+    else:
+        planes, start, joining = "const void *w", f"(const uint8_t *)w + tile * {layout.tile_bytes}", []
     per_block = [
+        *joining,
         "struct terms t;",
-        f"read_terms(&t, tile, (int)(row % {layout.rows}));",
+        f"read_terms(&t, {start}, (int)(row % {layout.rows}));",
         *_for_each_k(range(format.k_digits), read, weight),
-        f"y += {format.block_size}, tile += {layout.tile_bytes};",
+        f"y += {format.block_size};",
     ]
     body = [
-        f"const int64_t blocks = k / {format.block_size};",
-        f"const uint8_t *tile = (const uint8_t *)w + row / {layout.rows} * blocks * {layout.tile_bytes};",
-        *braces("for (int64_t block = 0; block < blocks; block++)", per_block),
+        f"const int64_t blocks = k / {format.block_size}, first = row / {layout.rows} * blocks;",
+        *braces("for (int64_t tile = first; tile < first + blocks; tile++)", per_block),
     ]
-    return braces("static void dequantize_row(float *y, const void *w, int64_t row, int64_t k)", body)
+    return braces(f"static void dequantize_row(float *y, {planes}, int64_t row, int64_t k)", body)
 
 
 def _for_each_k(digits: range, read: Sequence[Sequence[int]], statement: Callable[[_Index], str]) -> list[str]:

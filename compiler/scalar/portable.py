@@ -3,6 +3,7 @@
 It takes any layout, because it leaves the bits to `read_terms`, which decode.py writes for row look-ups too.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from layoutc.compiler.ir.body import Body, indices
@@ -93,7 +94,7 @@ def _matmul(layout: Layout, activations: Activations) -> Function:
     y, y_index = Variable("y", Type.FLOAT_OUTPUT), Variable("y_index", Type.INDICES)
     w, act = Variable("w", Type.ANY_INPUT), Variable("act", Type.ANY_INPUT)
     y_stride, rows, tokens, k = indices("y_stride rows tokens k")
-    body, format, tile = Body(), layout.format, Variable("tile", Type.INPUT)
+    body, format = Body(), layout.format
     act_blocks = format.block_size // activations.block_size  # that meet one block of weights
 
     blocks = body.let("blocks", k // format.block_size)
@@ -105,8 +106,7 @@ def _matmul(layout: Layout, activations: Activations) -> Function:
             body.do("write_double", Address(totals, token * 8), apply("to_double", 0))
 
         with body.loop("block", 0, blocks) as loop:
-            first_tile = Address(apply("for_reading", w), row // layout.rows * blocks * layout.tile_bytes)
-            loop.reduce(tile, first_tile, Address(tile, layout.tile_bytes))
+            tile = _tile(body, layout, w, rows // layout.rows * blocks, row // layout.rows * blocks + loop.counter)
             body.call(_decoder(layout), terms, tile, row % layout.rows)
             with body.each("token", 0, count) as token, body.each("n", 0, act_blocks) as n:
                 offset = (first + token) * token_bytes + (loop.counter * act_blocks + n) * activations.block_bytes
@@ -122,9 +122,20 @@ def _matmul(layout: Layout, activations: Activations) -> Function:
     return Function("matmul", comment, (y, y_stride, y_index, w, act, rows, tokens, k), body.statements)
 
 
+def _tile(body: Body, layout: Layout, w: Variable, count: Index, number: Index) -> Variable:
+    """Of so many in the matrix. Its bit planes are joined in a buffer."""
+    parts = [Address(apply("for_reading", w), count * each.start + number * len(each)) for each in layout.planes]
+    if not layout.low_bits:
+        return body.let("tile", parts[0])
+    joined = body.buffer("joined", layout.tile_bytes)
+    for part, plane in zip(parts, layout.planes, strict=True):
+        body.do("copy", Address(joined, plane.start), part, len(plane))
+    return joined
+
+
 def _decoder(layout: Layout) -> External:
     parameters = Variable("terms", Type.ANY_OUTPUT), Variable("tile", Type.INPUT), Variable("row", Type.INDEX)
-    return External("read_terms", parameters, meaning=partial(read_terms, layout))
+    return External("read_terms", parameters, meaning=partial(read_terms, replace(layout, low_bits=0)))
 
 
 def _dot_block(body: Body, format: Format, activations: Activations, terms: Variable, act: Variable, n: Index) -> Value:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from layoutc.compiler.language import interleave, limits
+from layoutc.compiler.planes import high_bits
 from layoutc.compiler.vector.plan import KernelPlan, make_plan
 from layoutc.compiler.vector.refusals import NotVectorisable
 from layoutc.errors import LayoutcError
@@ -29,7 +30,8 @@ def mismatch(plan: KernelPlan) -> str | None:
     }[fit]
     best, rows, chunk = min(_shorthands(plan), key=lambda each: each[0], default=(fit, 0, 0))
     if best < fit:
-        return f"{fault}; `interleave {plan.layout.format.name} rows {rows} chunk {chunk}` fits better"
+        high = f" high {high_bits(plan.layout)}" if plan.layout.low_bits else ""
+        return f"{fault}; `interleave {plan.layout.format.name} rows {rows} chunk {chunk}{high}` fits better"
     if fit is _Fit.SHUFFLED:
         return f"{fault}; no shorthand avoids that unless the weights depend on all of k, in blocks of at least 32"
     return None  # the limits on a tile allow nothing better
@@ -50,7 +52,8 @@ def _shorthands(plan: KernelPlan) -> Iterator[tuple[_Fit, int, int]]:
     for rows in dict.fromkeys(min(isa.lanes << doublings, most_rows) for doublings in range(3)):
         for chunk in dict.fromkeys((isa.chunk, 4)):
             try:
-                fit = _fit(make_plan(interleave(plan.layout, rows, chunk, "candidate"), isa, plan.schedule))
+                candidate = interleave(plan.layout, rows, chunk, "candidate", high_bits(plan.layout))
+                fit = _fit(make_plan(candidate, isa, plan.schedule))
             except (LayoutcError, NotVectorisable):
                 continue
             yield fit, rows, chunk

@@ -37,7 +37,10 @@ class Field(NamedTuple):
 
 
 class Gatherer:
-    """Rows past the layout's own come from further tiles, which the pointers w0, w1... address."""
+    """Rows past the layout's own come from further tiles, which the pointers w0, w1... address.
+
+    No load spans two bit planes. The low one has pointers of its own: low0, low1...
+    """
 
     def __init__(self, build: Graph, layout: Layout, isa: VectorIsa) -> None:
         self.build, self.layout, self.isa = build, layout, isa
@@ -61,7 +64,7 @@ class Gatherer:
         """One f16 of each row, as floats."""
         fields, flips = _fields(self.layout, array, tuple(Element(row, k, byte) for row in rows for byte in (0, 1)))
         if len(fields) == 1 and not any(flips) and len(starts := _starts(fields[0].places)) == 1:
-            return self.build("load_halves", _address(starts.pop()))
+            return self.build("load_halves", self._start_of(starts.pop()))
         words = [Element(row, k, byte) if byte < 2 else None for row in rows for byte in range(4)]
         return self.build("halves_to_floats", self.bits(array, words))
 
@@ -104,16 +107,15 @@ class Gatherer:
             {lane - first: place for lane, place in places.items() if first <= lane < first + LANE128}
             for first in range(0, self.isa.vector_bytes, LANE128)
         ]
-        last = self.layout.tile_bytes - LANE128
         starts = [_starts(lane128) for lane128 in lanes128]
-        if all(len(found) == 1 and 0 <= min(found).offset <= last for found in starts):
+        if all(len(found) == 1 and self._can_load(min(found).offset) for found in starts):
             return self.load([min(found) for found in starts]), False
         if transposed := self._transposed(places):
             return transposed
         shuffles = []
         while any(lanes128):
             lowest = [min((lane128 or places).values()) for lane128 in lanes128]
-            windows = [Place(tile, min(offset, last)) for tile, offset in lowest]
+            windows = [Place(tile, self._window(offset, offset)) for tile, offset in lowest]
             index = [ZERO] * self.isa.vector_bytes
             for number, (lane128, window) in enumerate(zip(lanes128, windows, strict=True)):
                 for lane, place in list(lane128.items()):
@@ -131,16 +133,16 @@ class Gatherer:
         if not (found := _alike_in_each_tile(places, size, 8) or _alike_in_each_tile(places, size, 4)):
             return None
         tiles, offsets = found
-        unit, last = size // len(tiles), self.layout.tile_bytes - LANE128
+        unit = size // len(tiles)
         start, *others = {offset - byte for byte, offset in offsets.items()}
         if not others:
             ahead = range(start % LANE128 // unit, LANE128 // unit)  # an aligned window first, since more share it
-            if (part := next((each for each in ahead if 0 <= start - each * unit <= last), None)) is not None:
+            if (part := next((each for each in ahead if self._can_load(start - each * unit)), None)) is not None:
                 return self._column(tiles, start - part * unit, part), False
         indices: dict[Value, list[int]] = defaultdict(lambda: [ZERO] * size)
         for lane in places:
             offset = offsets[lane % unit]
-            window = min(offset - offset % LANE128, last)
+            window = self._window(offset, offset - offset % LANE128)
             part, byte = divmod(offset - window, unit)
             indices[self._column(tiles, window, part)][lane] = (lane - lane % unit) % LANE128 + byte
         shuffles = (self.build("shuffle", column, self.build.constant(index)) for column, index in indices.items())
@@ -156,9 +158,26 @@ class Gatherer:
         return self.build("zip_high64" if part % 2 else "zip_low64", *rows)
 
     def load(self, windows: list[Place]) -> Value:
-        if len(_starts({number * LANE128: window for number, window in enumerate(windows)})) == 1:
-            return self.build("load", _address(windows[0]))
-        return self.build("load_two" if len(windows) == 2 else "load_four", *map(_address, windows))
+        adjoin = len(_starts({number * LANE128: window for number, window in enumerate(windows)})) == 1
+        if adjoin and self._plane(windows[0].offset) == self._plane(windows[-1].offset):
+            return self.build("load", self._start_of(windows[0]))
+        return self.build("load_two" if len(windows) == 2 else "load_four", *map(self._start_of, windows))
+
+    def _plane(self, offset: int) -> range:
+        first, *others = self.layout.planes
+        return others[0] if others and offset >= first.stop else first
+
+    def _window(self, offset: int, wanted: int) -> int:
+        """The start nearest to `wanted` of 16 bytes that lie in the same plane as `offset`."""
+        plane = self._plane(offset)
+        return min(max(wanted, plane.start), plane.stop - LANE128)
+
+    def _can_load(self, start: int) -> bool:
+        return start >= 0 and self._window(start, start) == start
+
+    def _start_of(self, place: Place) -> Address:
+        plane = self._plane(place.offset)
+        return Address(tile_pointer(place.tile, plane), place.offset - plane.start)
 
 
 @lru_cache(maxsize=2048)  # every microkernel of a layout asks for the same ones
@@ -200,9 +219,10 @@ def _starts(places: dict[int, Place]) -> set[Place]:
     return {Place(place.tile, place.offset - lane) for lane, place in places.items()}
 
 
-def tile_pointer(tile: int) -> Variable:
-    return Variable(f"w{tile}", Type.INPUT, READS_WEIGHTS)
+def tile_pointer(tile: int, plane: range = range(0)) -> Variable:
+    return Variable(f"low{tile}" if plane.start else f"w{tile}", Type.INPUT, READS_WEIGHTS)
 
 
-def _address(place: Place) -> Address:
-    return Address(tile_pointer(place.tile), place.offset)
+def tile_pointers(layout: Layout, tiles: range) -> dict[Variable, int]:
+    """Plane by plane, each with the bytes from one block to the next."""
+    return {tile_pointer(tile, plane): len(plane) for plane in layout.planes for tile in tiles}

@@ -18,7 +18,7 @@ from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.access import ACCESS
 from layoutc.compiler.vector.block import BlockGraph, earlier_results, lower_block
-from layoutc.compiler.vector.gather import tile_pointer
+from layoutc.compiler.vector.gather import tile_pointers
 from layoutc.compiler.vector.lanes import group_pointer
 from layoutc.compiler.vector.panel import FROM_PANEL, TO_PANEL, Panel, split
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
@@ -71,17 +71,17 @@ def gemv_microkernel(plan: KernelPlan, kernel: Microkernel, block: BlockGraph, l
     """Takes the access, the count of blocks, and a pointer for each tile, group of tokens, and token's results."""
     body, outputs = Body(), _output_pointers(kernel)
     block, sequence = _rerolled(body, plan, block) or (block, Sequencer(block.values))
-    tiles, groups = list(map(tile_pointer, plan.tiles(kernel))), list(map(group_pointer, plan.groups(kernel)))
-    walks = [*_walks(tiles, plan.layout.tile_bytes), *_walks(groups, plan.activations.block_bytes)]
+    tiles, groups = tile_pointers(plan.layout, plan.tiles(kernel)), map(group_pointer, plan.groups(kernel))
+    walks = _walks(tiles | dict.fromkeys(groups, plan.activations.block_bytes))
     unroll = GEMV_ITERATION_WEIGHTS // plan.layout.format.block_size if kernel.tokens == 1 else 1
     statements = with_prefetches(body, plan, kernel, level, sequence.statements, BLOCKS, _BLOCKS_LEFT)
     _over_blocks(body, statements, walks, _sums(block, sequence), unroll if unroll > 1 else None)
     _store(body, plan, block, outputs)
     comment = f"{plan.rows(kernel)} rows x {kernel.tokens}, with {kernel.dot.mnemonic}, unpacked in registers."
-    parameters = (ACCESS, BLOCKS, *map(_first, tiles + groups), *outputs)
+    parameters = (ACCESS, BLOCKS, *(_first(walk.pointer) for walk in walks), *outputs)
     name = f"gemv_microkernel_{kernel.tokens}"
     if kernel in plan.other_gemvs:
-        name += f"_of_{len(tiles)}"
+        name += f"_of_{len(plan.tiles(kernel))}"
     if level == 2:
         name += "_far"
     return Function(name, comment, parameters, body.statements, fills_registers=True)
@@ -101,8 +101,8 @@ def _rerolled(body: Body, plan: KernelPlan, block: BlockGraph) -> tuple[BlockGra
 
 def fill_panel(plan: KernelPlan, panel: Panel) -> Function:
     """Takes the count of blocks, the panel, and a pointer for each tile."""
-    body, tiles = Body(), list(map(tile_pointer, plan.tiles(plan.gemm)))
-    walks = [*_walks(tiles, plan.layout.tile_bytes), *_walks([TO_PANEL], panel.block_bytes)]
+    body, tiles = Body(), tile_pointers(plan.layout, plan.tiles(plan.gemm))
+    walks = _walks(tiles | {TO_PANEL: panel.block_bytes})
     _over_blocks(body, Sequencer(panel.fill).statements, walks, {})
     comment = f"Unpacks {plan.rows(plan.gemm)} rows and their scales, in the order in which gemm_microkernel reads."
     parameters = (BLOCKS, *map(_first, [TO_PANEL, *tiles]))
@@ -161,8 +161,8 @@ def _store(body: Body, plan: KernelPlan, block: BlockGraph, outputs: Sequence[Va
         body.do("store", Address(outputs[token], vector * plan.isa.vector_bytes), apply("as_ints", rows))
 
 
-def _walks(pointers: Sequence[Variable], stride: int) -> list[_Walk]:
-    return [_Walk(pointer, _first(pointer), stride) for pointer in pointers]
+def _walks(strides: Mapping[Variable, int]) -> list[_Walk]:
+    return [_Walk(pointer, _first(pointer), stride) for pointer, stride in strides.items()]
 
 
 def _output_pointers(kernel: Microkernel) -> list[Variable]:

@@ -5,7 +5,7 @@ tile of rows by KC, stays in the L1. NC is all the rows of a call, since the cal
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector import microkernels, quantiser
 from layoutc.compiler.vector.access import ACCESS, Access, chosen
 from layoutc.compiler.vector.activations import CACHE_LINE
+from layoutc.compiler.vector.gather import tile_pointers
 from layoutc.compiler.vector.microkernels import MOST_PANEL_BYTES, Lowered
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 from layoutc.compiler.vector.prefetching import levels_for
@@ -39,6 +40,7 @@ PANEL_ROOM = 48 * 1024  # the largest that a caller can choose, unless the sched
 MIN_MC = 256  # tokens. KC shrinks until the L2 cache holds so many, since each cache block fills every panel again
 FEWEST_GEMM_TOKENS = 16  # tokens: filling a panel costs about as much as three, and pays for itself at about this many
 FEWEST_ROUNDED = 32  # likewise, where filling it costs about fourteen
+_LOW_TILES = Variable("low_tiles", Type.INPUT)
 
 
 class _Job(NamedTuple):
@@ -53,11 +55,19 @@ class _Job(NamedTuple):
     groups_stride: Variable = Variable("groups_stride", Type.INDEX)
     blocks: Variable = Variable("blocks", Type.INDEX)
 
+    def parameters(self, plan: KernelPlan) -> tuple[Variable, ...]:
+        return (*self, _LOW_TILES) if plan.layout.low_bits else self
+
     def result(self, token: Index, row: Index) -> Address:
         return Address(self.results, apply("indexed", self.y_index, token) * self.results_stride + row * 4)
 
-    def tile(self, plan: KernelPlan, row: Index, block: Index) -> Address:
-        return Address(self.tiles, (row // plan.layout.rows * self.blocks + block) * plan.layout.tile_bytes)
+    def tiles_at(self, plan: KernelPlan, rows: Sequence[Index], block: Index) -> list[Address]:
+        """In the order of `tile_pointers`."""
+        return [
+            Address(start, (row // plan.layout.rows * self.blocks + block) * len(plane))
+            for start, plane in zip((self.tiles, _LOW_TILES), plan.layout.planes, strict=False)
+            for row in rows
+        ]
 
     def group(self, plan: KernelPlan, token: Index, block: Index) -> Address:
         start = token // plan.activations.group * self.groups_stride
@@ -103,7 +113,8 @@ def scratch_bytes(lowered: Lowered) -> int:
 def whole_kernel(lowered: Lowered) -> Program:
     """Its entry points are `act_size`, `round_scales`, `quantize`, `matmul` and `matmul_as`.
 
-    If it can round weights, they are also `quantize_in_runs`, `matmul_rounded` and `matmul_rounded_as`."""
+    If it can round weights, they are also `quantize_in_runs`, `matmul_rounded` and `matmul_rounded_as`.
+    With bit planes, each function that ends in `_as` calls one that ends in `_planes`, which takes them apart."""
     plan = lowered.plan
     gemvs = {
         kernel: [microkernels.gemv_microkernel(plan, kernel, block, level) for level in levels_for(plan, kernel)]
@@ -128,7 +139,7 @@ def whole_kernel(lowered: Lowered) -> Program:
         *_matmuls(lowered, exact, gemv_loops),
     ]
     if rounded := _rounded_gemm(plan):
-        exact_matmul_as = next(function for function in functions if function.name == "matmul_as")
+        exact_matmul_as = next(function for function in functions if function.name in ("matmul_planes", "matmul_as"))
         functions.append(quantiser.quantize(plan, in_runs=True))
         functions += _matmuls(lowered, rounded, gemv_loops, for_fewer=exact_matmul_as)
     return Program(plan.isa, tuple(functions))
@@ -156,11 +167,15 @@ def _matmuls(lowered: Lowered, gemm: _Gemm, gemv_loops: Function, for_fewer: Fun
     plan, scratch = lowered.plan, Variable("scratch", Type.ANY_OUTPUT)
     y, w, act = Variable("y", Type.FLOAT_OUTPUT), Variable("w", Type.ANY_INPUT), Variable("act", Type.ANY_INPUT)
     body, (y_stride, rows, tokens, k), gemm_loops = Body(), indices("y_stride rows tokens k"), _gemm_loops(plan, gemm)
-    parameters, choices = (y, y_stride, _JOB.y_index, w, act, rows, tokens, k), Variable("choices", Type.ANY_INPUT)
+    job, low, choices = _JOB.parameters(plan), Variable("low", Type.ANY_INPUT), Variable("choices", Type.ANY_INPUT)
+    before, after = (y, y_stride, _JOB.y_index, w), (act, rows, tokens, k, choices, scratch)
+    parameters = (*before, low, *after) if plan.layout.low_bits else (*before, *after)
     body.let(_JOB.access.name, apply("for_reading", choices))
     body.let(_JOB.results.name, apply("for_writing", y))
     body.let(_JOB.results_stride.name, y_stride * 4)
     body.let(_JOB.tiles.name, apply("for_reading", w))
+    if plan.layout.low_bits:
+        body.let(_LOW_TILES.name, apply("for_reading", low))
     body.let(_JOB.groups.name, apply("for_reading", act))
     body.let(_JOB.groups_stride.name, plan.activations.group_bytes(k))
     body.let(_JOB.blocks.name, k // plan.layout.format.block_size)
@@ -170,17 +185,22 @@ def _matmuls(lowered: Lowered, gemm: _Gemm, gemv_loops: Function, for_fewer: Fun
     with body.when(many):
         panel_rows = body.let("panel_rows", rows - rows % plan.rows(gemm.kernel))
         gemm_tokens = body.let("gemm_tokens", tokens - tokens % gemm.kernel.tokens)
-        body.call(gemm_loops, *_JOB, apply("for_writing", scratch), panel_rows, gemm_tokens)
-        body.call(gemv_loops, *_JOB, 0, panel_rows, gemm_tokens, tokens)
-        body.call(gemv_loops, *_JOB, panel_rows, rows, 0, tokens)
+        body.call(gemm_loops, *job, apply("for_writing", scratch), panel_rows, gemm_tokens)
+        body.call(gemv_loops, *job, 0, panel_rows, gemm_tokens, tokens)
+        body.call(gemv_loops, *job, panel_rows, rows, 0, tokens)
     with body.otherwise():
         if for_fewer:
-            body.call(for_fewer, *parameters, choices, scratch)
+            body.call(for_fewer, *parameters)
         else:
-            body.call(gemv_loops, *_JOB, 0, rows, 0, tokens)
+            body.call(gemv_loops, *job, 0, rows, 0, tokens)
     comment = "Rows and tokens that fill no whole register tile go through the gemv microkernels."
-    matmul_as = Function(f"matmul{gemm.suffix}_as", comment, (*parameters, choices, scratch), body.statements)
-    return [gemm.fill, gemm.microkernel, gemm_loops, matmul_as, *_with_defaults(lowered, matmul_as, tokens)]
+    matmuls = [Function(f"matmul{gemm.suffix}_as", comment, parameters, body.statements)]
+    if plan.layout.low_bits:
+        planes, body = replace(matmuls[0], name=f"matmul{gemm.suffix}_planes"), Body()
+        tiles = rows // plan.layout.rows * (k // plan.layout.format.block_size)
+        body.call(planes, *before, Address(apply("for_reading", w), tiles * len(plan.layout.planes[0])), *after)
+        matmuls = [planes, Function(matmuls[0].name, "Of a whole matrix.", (*before, *after), body.statements)]
+    return [gemm.fill, gemm.microkernel, gemm_loops, *matmuls, *_with_defaults(lowered, matmuls[-1], tokens)]
 
 
 def _with_defaults(lowered: Lowered, matmul_as: Function, tokens: Variable) -> list[Function]:
@@ -222,7 +242,7 @@ def _gemv_loops(plan: KernelPlan, microkernels_of: Mapping[Microkernel, Sequence
                     multiply(rows, tokens, kernel, *(plan.other_gemvs if kernel.tokens == 1 else ()))
                 fewest = kernel.tokens + 1
     comment = "Reads each weight from memory once: if the tokens need several calls, those share a few rows at a time."
-    return Function("gemv_loops", comment, (*_JOB, *ranges), body.statements)
+    return Function("gemv_loops", comment, (*_JOB.parameters(plan), *ranges), body.statements)
 
 
 def _down_rows(
@@ -235,13 +255,13 @@ def _down_rows(
     groups = [body.let(f"x{n}", _JOB.group(plan, every[n * plan.activations.group], 0)) for n in plan.groups(kernel)]
     results = [body.let(f"y{n}", _JOB.result(token, 0)) for n, token in enumerate(every)]
     with body.each("row", rows.first, rows.end, step) as row:
-        starts = (minimum(row + n * plan.layout.rows, rows.end - 1) if n else row for n in plan.tiles(kernel))
+        starts = [minimum(row + n * plan.layout.rows, rows.end - 1) if n else row for n in plan.tiles(kernel)]
         direct = body.let("direct", select(less(rows.end, row + step), 0, tokens.count))
         outputs = (
             select(less(n, direct), Address(result, row * 4), Address(spare, n * spare_bytes))
             for n, result in enumerate(results)
         )
-        tiles = (_JOB.tile(plan, start, 0) for start in starts)
+        tiles = _JOB.tiles_at(plan, starts, 0)
         arguments: tuple[Expression, ...] = (_JOB.access, _JOB.blocks, *tiles, *groups, *outputs)
         near, *far = (Call(function, arguments) for function in by_level)
         body.add([If(less(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
@@ -259,12 +279,13 @@ def _gemm_loops(plan: KernelPlan, gemm: _Gemm) -> Function:
         with body.each("block", 0, _JOB.blocks, kc_blocks) as block:
             blocks = _Span(block, body.let("blocks_here", minimum(kc_blocks, _JOB.blocks - block)))
             with body.each("row", 0, rows, plan.rows(kernel)) as row:
-                starts = (row + n * plan.layout.rows for n in plan.tiles(kernel))
-                tiles = [body.let(f"w{n}", _JOB.tile(plan, start, block)) for n, start in enumerate(starts)]
+                starts = _JOB.tiles_at(plan, [row + n * plan.layout.rows for n in plan.tiles(kernel)], block)
+                strides = tile_pointers(plan.layout, plan.tiles(kernel)).items()
+                tiles = {body.let(each.name, at): size for (each, size), at in zip(strides, starts, strict=True)}
                 body.call(gemm.fill, blocks.count, panel, *tiles)
                 _multiply_panel(body, plan, gemm, panel, tiles, row, blocks, tokens_here)
     comment = "Unpacks a panel of rows, and multiplies it by MC tokens while the next panel's weights arrive."
-    parameters = *_JOB, panel, rows, tokens
+    parameters = *_JOB.parameters(plan), panel, rows, tokens
     return Function(f"gemm_loops{gemm.suffix}", comment, parameters, body.statements, fills_registers=True)
 
 
@@ -291,19 +312,19 @@ def _multiply_panel(
     plan: KernelPlan,
     gemm: _Gemm,
     panel: Variable,
-    tiles: Sequence[Variable],
+    tiles: Mapping[Variable, int],
     row: Index,
     blocks: _Span,
     tokens: _Span,
 ) -> None:
-    kernel, tile_bytes, fetched = gemm.kernel, plan.layout.tile_bytes, Variable("fetched", Type.INDEX)
+    kernel, tile_bytes, fetched = gemm.kernel, max(tiles.values()), Variable("fetched", Type.INDEX)
     per_call = body.let("per_call", blocks.count * (tile_bytes * kernel.tokens) // tokens.count + 1)
     with body.loop("token", tokens.first, tokens.end, kernel.tokens) as loop:
         loop.reduce(fetched, 0, fetched + per_call)
         next_line = (fetched + (CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
         with body.each("line", next_line, fetched + per_call, CACHE_LINE) as line:
-            for tile in tiles:
-                body.do("prefetch_far", tile, _JOB.blocks * (len(tiles) * tile_bytes) + line)
+            for tile, size in tiles.items():
+                body.do("prefetch_far", tile, _JOB.blocks * (len(plan.tiles(kernel)) * size) + line)
         outputs = [body.let(f"y{n}", _JOB.result(loop.counter + n, row)) for n in range(kernel.tokens)]
         for output in outputs:  # tokens lie far apart, so their next rows are fetched a whole panel ahead
             for offset in range(0, plan.rows(kernel) * 4, CACHE_LINE):

@@ -303,7 +303,7 @@ def _check_vectorisable(layout: Layout, products: Sequence[Product]) -> None:
     size = layout.format.block_size
     if size < LANE128:
         raise NotVectorisable("its blocks fill no register", f"use blocks of at least {LANE128} weights")
-    if layout.tile_bytes < LANE128:
+    if min(map(len, layout.planes)) < LANE128:
         raise NotVectorisable("its tiles fill no register", f"use enough rows for {LANE128} bytes")
     for product in products:
         if (operand := product.operand) is None:

@@ -13,7 +13,6 @@ from layoutc.compiler.vector.gather import tile_pointer
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 
 _MOST_FAR_TOKENS = 2  # with more, arithmetic is the limit, and reading from L2 costs about a tenth
-_AHEAD = Variable("ahead", Type.INDEX)
 
 
 def levels_for(plan: KernelPlan, kernel: Microkernel) -> tuple[int, ...]:
@@ -35,21 +34,38 @@ def with_prefetches(
     left: Index,
 ) -> Sequence[Statement]:
     """`outside` is the code before the loop over `blocks`, of which `left` remain."""
-    tiles, tile_bytes = plan.tiles(kernel), plan.layout.tile_bytes
+    for plane in plan.layout.planes:
+        statements = _in_plane(outside, plan, kernel, plane, level, statements, blocks, left)
+    return statements
+
+
+def _in_plane(
+    outside: Body,
+    plan: KernelPlan,
+    kernel: Microkernel,
+    plane: range,
+    level: int,
+    statements: list[Statement],
+    blocks: Index,
+    left: Index,
+) -> list[Statement]:
+    tiles, tile_bytes, prefix = plan.tiles(kernel), len(plane), "low_" if plane.start else ""
+    distance = Variable(f"{prefix}ahead", Type.INDEX)
     if plan.layout.rows == 1:
         # So many streams would defeat the memory. The next call's rows lie end to end, and are fetched as one.
         streams, step = tiles[:1], len(tiles) * tile_bytes
         ahead = blocks * (2 * step - tile_bytes) - left * (step - tile_bytes)
     else:
         # At the end of its rows, each pointer looks ahead to the rows that it will read in the next call.
-        streams, step, share = tiles, tile_bytes, outside.let("share", chosen("prefetch") // len(tiles))
+        streams, step = tiles, tile_bytes
+        share = outside.let(f"{prefix}share", chosen("prefetch") // (len(tiles) * len(plan.layout.planes)))
         leap = select(less(share, left * tile_bytes), 0, blocks * (tiles[-1] * tile_bytes))
         ahead = share + leap if len(tiles) > 1 else share
     offsets = range(0, max(step - CACHE_LINE // 4, 1), CACHE_LINE)
     operation = "prefetch_far" if level == 2 else "prefetch_near"
 
     def among(others: Sequence[Statement], places: Iterable[Index]) -> list[Statement]:
-        spread = [Do(apply(operation, tile_pointer(tile), _AHEAD + at)) for at in places for tile in streams]
+        spread = [Do(apply(operation, tile_pointer(tile, plane), distance + at)) for at in places for tile in streams]
         mixed = list(others)
         for number, prefetch in reversed(list(enumerate(spread))):
             mixed.insert(number * len(others) // len(spread), prefetch)
@@ -65,6 +81,5 @@ def with_prefetches(
     else:
         statements = among(statements, offsets)
     body = Body()
-    body.let(_AHEAD.name, ahead)
-    body.add(statements)
-    return body.statements
+    body.let(distance.name, ahead)
+    return [*body.statements, *statements]

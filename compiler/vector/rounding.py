@@ -17,7 +17,7 @@ from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector.block import MOST_VALUES
 from layoutc.compiler.vector.digits import digits_of, positions, without
-from layoutc.compiler.vector.gather import tile_pointer
+from layoutc.compiler.vector.gather import tile_pointers
 from layoutc.compiler.vector.lanes import Accumulator, Lanes
 from layoutc.compiler.vector.microkernels import BLOCKS, DONE, MOST_PANEL_BYTES
 from layoutc.compiler.vector.operands import Operand
@@ -74,12 +74,13 @@ def fill_rounded(panel: RoundedPanel) -> Function | None:
     except GraphFull:
         return None
     whole = Variable("panel", Type.OUTPUT)  # were it the sole way there, clang would leave all stores until last
-    tiles = {tile_pointer(n): Variable(f"first_w{n}", Type.INPUT) for n in plan.tiles(panel.kernel)}
+    strides = tile_pointers(plan.layout, plan.tiles(panel.kernel))
+    tiles = {tile: Variable(f"first_{tile.name}", Type.INPUT) for tile in strides}
     all_notes = body.buffer("all_notes", plan.run_blocks * rounder.notes_bytes)
 
     def enter(block: Index) -> None:
         for tile, first in tiles.items():
-            body.let(tile.name, Address(first, (DONE + block) * plan.layout.tile_bytes))
+            body.let(tile.name, Address(first, (DONE + block) * strides[tile]))
         body.let(_NOTES.name, Address(all_notes, block * rounder.notes_bytes))
 
     with body.each(DONE.name, 0, BLOCKS, plan.run_blocks):

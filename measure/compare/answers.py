@@ -8,7 +8,7 @@ from pathlib import Path
 
 from layoutc.errors import LayoutcError, printable
 from layoutc.measure.bench_llama import PLAIN, Contender
-from layoutc.measure.compare.settings import DEFAULT, NO_REPACK, OURS, Settings
+from layoutc.measure.compare.settings import DEFAULT, EXACT, FAST_HEAD, NO_REPACK, OURS, Settings
 from layoutc.text_files import read_text
 
 CHUNK = 512  # tokens, of which the second half are scored
@@ -38,6 +38,8 @@ class Answers:
     text: str
     tokens: int  # that were scored
     figures: dict[str, dict[str, Estimate]]  # by what was measured, then by contender
+    head_tokens: int = 0
+    head: dict[str, Estimate] | None = None  # FAST_HEAD against EXACT, by what was measured
 
 
 class NotScored(Exception):
@@ -62,6 +64,10 @@ def text_from(path: Path | None) -> Text:
 
 def _scored(chunk: int) -> int:
     return chunk - 1 - chunk // 2
+
+
+def _fewest_chunks(chunk: int) -> int:
+    return _FEWEST_SCORED // max(_scored(chunk), 1) + 1
 
 
 @dataclass(frozen=True)
@@ -90,17 +96,29 @@ class Scorer:
             output = self._reference(chunk)
         chunks = int(_found(r"perplexity over (\d+) chunks", output, NO_REPACK)[1])
         figures: dict[str, dict[str, Estimate]] = {key: {} for key in _LABELS}
-        for name in filter(self.contenders.__contains__, (DEFAULT, *OURS)):
+        for name in (name for name in (DEFAULT, *OURS) if name in self.contenders and name != FAST_HEAD):
             self.say(f"Reading {text.name}: {name}")
             output = self._run(name, self.contenders[name], chunk, "--kl-divergence")
             for key, label in _LABELS.items():
                 figures[key][name] = self._estimate(label, output, name)
-        return Answers(text.name, chunks * _scored(chunk), figures)
+        answers = Answers(text.name, chunks * _scored(chunk), figures)
+        return self._with_head(answers, chunk) if FAST_HEAD in self.contenders else answers
+
+    def _with_head(self, answers: Answers, chunk: int) -> Answers:
+        """A batch keeps the head exact, so the text goes in token by token. That is slow, so less of it does."""
+        self.say(f"Reading {answers.text} token by token: {EXACT}, and then {FAST_HEAD}")
+        chunks = _fewest_chunks(chunk)
+        self._run(EXACT, self.contenders[EXACT], chunk, "-ub", 1, *self._text_options(chunks))
+        output = self._run(FAST_HEAD, self.contenders[FAST_HEAD], chunk, "-ub", 1, "--kl-divergence")
+        head = {key: self._estimate(_LABELS[key], output, FAST_HEAD) for key in _LABELS if key != "perplexity"}
+        return replace(answers, head_tokens=chunks * _scored(chunk), head=head)
 
     def _reference(self, chunk: int) -> str:
         plain = replace(next(iter(self.contenders.values())), case=PLAIN)
-        chunks = max(self.settings.chunks, _FEWEST_SCORED // max(_scored(chunk), 1) + 1)
-        return self._run(NO_REPACK, plain, chunk, "-f", self.scratch / "text", "--no-escape", "--chunks", chunks)
+        return self._run(NO_REPACK, plain, chunk, *self._text_options(max(self.settings.chunks, _fewest_chunks(chunk))))
+
+    def _text_options(self, chunks: int) -> tuple[object, ...]:
+        return "-f", self.scratch / "text", "--no-escape", "--chunks", chunks
 
     def _run(self, name: str, contender: Contender, chunk: int, *work: object) -> str:
         shared = "-c", chunk, "-b", chunk, *self.settings.cache_options, "--kl-divergence-base", self.scratch / "logits"

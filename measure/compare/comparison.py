@@ -12,7 +12,16 @@ from layoutc.measure.bench_llama import Contender, Run
 from layoutc.measure.compare.answers import CHUNK, Answers, NotScored, Scorer, Text
 from layoutc.measure.compare.forms import Forms
 from layoutc.measure.compare.programs import Programs
-from layoutc.measure.compare.settings import EXACT, FAST, NO_REPACK, OURS, Settings, contenders, trained_context
+from layoutc.measure.compare.settings import (
+    EXACT,
+    FAST,
+    FAST_HEAD,
+    NO_REPACK,
+    OURS,
+    Settings,
+    contenders,
+    trained_context,
+)
 from layoutc.measure.compare.speeds import SPEEDS, Figures, Timer
 from layoutc.measure.timing import Sample
 from layoutc.rewriter.model import Model
@@ -52,6 +61,9 @@ def compare(model: Model, forms: Forms, programs: Programs, settings: Settings, 
     if "--fast changes nothing" in trials[FAST].output:
         del ways[FAST]
         notes.append("`--fast` changes nothing for this model on this CPU.")
+    if "--fast-head: " not in trials[FAST_HEAD].output:
+        del ways[FAST_HEAD]
+        notes.append("`--fast-head` leaves this model's head exact.")
     answers = None
     if settings.chunks and programs.perplexity:
         scorer = Scorer(programs.perplexity, ways, settings, forms.scratch, say)
@@ -110,7 +122,9 @@ def _context_json(context: int, figures: Figures) -> dict[str, Any]:
 
 
 def _answers_json(answers: Answers) -> dict[str, Any]:
-    return {"text": answers.text, "tokens": answers.tokens, **asdict(answers)["figures"]}
+    fields = asdict(answers)
+    head = answers.head and {"tokens": answers.head_tokens, **fields["head"]}
+    return {"text": answers.text, "tokens": answers.tokens, **fields["figures"], "fast_head": head}
 
 
 def _samples_json(samples: Mapping[str, Sample]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def _row(
 def _answer_rows(answers: Answers, ours: Sequence[str]) -> Iterator[_Row]:
     for key, (label, spec) in _ANSWERS.items():
         cells = {name: f"{each.mean:{spec}} ±{each.error:{spec}}" for name, each in answers.figures[key].items()}
-        yield [label, cells.get(DEFAULT, "-"), DEFAULT, *(each for name in ours for each in (cells[name], ""))]
+        yield [label, cells.get(DEFAULT, "-"), DEFAULT, *(each for name in ours for each in (cells.get(name, "-"), ""))]
 
 
 def _notes(result: Comparison) -> Iterator[str]:
@@ -94,6 +94,13 @@ def _notes(result: Comparison) -> Iterator[str]:
             f"The last three rows compare {answers.tokens:,} predictions for {_code(answers.text)} with those of "
             "llama.cpp without repacking, ± a standard error. A KL divergence of 0 is no change. The llama.cpp "
             "column shows how far its own repacking moves them, where it repacks this model."
+        )
+    if answers and (head := answers.head):
+        kl, same = head["kl_divergence"], head["same_top_token_percent"]
+        yield (
+            f"`--fast-head` changes only steps of a few tokens. On {answers.head_tokens:,} predictions, token by "
+            f"token, its KL divergence from layoutc's exact head is {kl.mean:.4f} ±{kl.error:.4f}, and "
+            f"{same.mean:.1f}% have the same top token."
         )
     spreads = (each.spread for figures in result.contexts.values() for key in SPEEDS for each in figures[key].values())
     if max(spreads) > _NOISY:

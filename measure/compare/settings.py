@@ -10,8 +10,8 @@ from layoutc.measure.compare.forms import Forms
 from layoutc.rewriter.model import Model
 
 DEFAULT, NO_REPACK, EXACT, FAST = "default", "--repack 0", "layoutc", "layoutc --fast"
-PLAIN_FILE = "layoutc, plain file"
-OURS = (EXACT, FAST, PLAIN_FILE)
+FAST_HEAD, PLAIN_FILE = "layoutc --fast-head", "layoutc, plain file"
+OURS = (EXACT, FAST, FAST_HEAD, PLAIN_FILE)
 LONG_CONTEXT, PROMPT = 2048, 256
 _FLOAT_CACHES = ("f16", "bf16", "f32")
 
@@ -53,16 +53,18 @@ def lengths_for(
 def contenders(forms: Forms, bench: Path, settings: Settings) -> dict[str, Contender]:
     """Flash attention is named on both sides: older builds of llama-bench leave it off, unlike their servers."""
 
-    def way(case: str, flash: bool = True, fast: bool = False) -> Contender:
+    def way(case: str, flash: bool = True, switch: str = "") -> Contender:
         model = forms.rewritten if case == LAYOUTC else forms.plain
         options = (*settings.cache_options, "-fa", str(int(flash)))
-        return Contender(case, model, settings.threads, {"LAYOUTC_FAST": str(int(fast))}, options)
+        switches = {name: str(int(name == switch)) for name in ("LAYOUTC_FAST", "LAYOUTC_FAST_HEAD")}
+        return Contender(case, model, settings.threads, switches, options)
 
     stock = {DEFAULT: way(RUNTIME_REPACK)} | ({NO_REPACK: way(PLAIN)} if can_switch_repacking(bench) else {})
     if settings.cache.value in _FLOAT_CACHES:  # quantised values need flash attention
         stock |= {f"{name} -fa off".removeprefix(f"{DEFAULT} "): way(each.case, False) for name, each in stock.items()}
     return stock | {
         EXACT: way(LAYOUTC),
-        FAST: way(LAYOUTC, fast=True),
+        FAST: way(LAYOUTC, switch="LAYOUTC_FAST"),
+        FAST_HEAD: way(LAYOUTC, switch="LAYOUTC_FAST_HEAD"),
         PLAIN_FILE: replace(way(LAYOUTC), model=forms.plain),
     }

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from layoutc.compiler.language.builtin import source_layout
-from layoutc.runtime.hardware.defaults import default_layout, fewest_mapped_tokens, pays_at_load
+from layoutc.compiler.planes import coarse_layout, variance_layout
+from layoutc.runtime.hardware.defaults import default_layout, fewest_mapped_tokens, head_layout, pays_at_load
 from layoutc.runtime.objects import MatmulObject
 
 MAPPED = "mapped"
 WAYS = ("interleaved", MAPPED)  # as c/registry/formats.c spells them
+HEAD_WAYS = ("planes", "coarse", "variance")
 _NEVER = 2**31 - 1  # tokens
 
 
@@ -21,9 +23,13 @@ class Choice:
     @property
     def kernel(self) -> MatmulObject:
         source = source_layout(self.format)
-        return MatmulObject(
-            source if self.way == MAPPED else default_layout(source, self.target), self.target, self.fast
-        )
+        if self.way in WAYS:
+            layout = source if self.way == MAPPED else default_layout(source, self.target)
+            return MatmulObject(layout, self.target, self.fast)
+        planes = head_layout(source, self.target)
+        if self.way == "planes":
+            return MatmulObject(planes, self.target, self.fast)
+        return MatmulObject((coarse_layout if self.way == "coarse" else variance_layout)(planes), self.target, False)
 
     @property
     def symbol(self) -> str:
@@ -34,7 +40,7 @@ class Choice:
         source = source_layout(self.format)
         if self.way == MAPPED:
             return fewest_mapped_tokens(source, self.target)
-        return 1 if pays_at_load(source, self.target) else _NEVER
+        return 1 if self.way in HEAD_WAYS or pays_at_load(source, self.target) else _NEVER
 
     def definition(self) -> str:
         """C that needs registry/registry.h, and the kernel's declaration."""

@@ -16,7 +16,7 @@ from layoutc.compiler.operators.generate import OPERATORS
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
 from layoutc.runtime.bridge import core
-from layoutc.runtime.bridge.choices import WAYS, Choice
+from layoutc.runtime.bridge.choices import HEAD_WAYS, WAYS, Choice
 from layoutc.runtime.bridge.systems import tools_for
 from layoutc.runtime.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime.objects import AttentionObject, KernelObject, MatmulObject, OperatorObject
@@ -43,11 +43,12 @@ def build_library(
     system: str | None = None,
     caches: Iterable[CacheTypes] = (),
     formats: Iterable[str] = (),
+    heads: Iterable[str] = (),
 ) -> Built:
-    """Every layout, cache and format of plain weights, for every target. `tools_for` says for which system."""
+    """Every layout, cache, and format of plain weights or of heads, for every target. `tools_for` has the system."""
     architecture = _one_architecture(targets)
     tools = tools_for(system, architecture, out)
-    kernels, registry = _contents(layouts, caches, formats, targets)
+    kernels, registry = _contents(layouts, caches, formats, heads, targets)
     with tempfile.TemporaryDirectory(prefix=".layoutc-", dir=out.parent) as scratch:
         objects = _in_parallel(lambda kernel: kernel.compile(tools.compiler), kernels, progress)
         fresh = Path(scratch, "bridge.dylib" if tools.system == "macos" else "bridge.so")
@@ -63,9 +64,10 @@ def write_source(
     progress: Progress | None = None,
     caches: Iterable[CacheTypes] = (),
     formats: Iterable[str] = (),
+    heads: Iterable[str] = (),
 ) -> None:
     """The same as C, with a CMake file that builds those targets that suit the architecture in hand."""
-    kernels, registry = _contents(layouts, caches, formats, targets)
+    kernels, registry = _contents(layouts, caches, formats, heads, targets)
     texts = _in_parallel(lambda kernel: kernel.source(), kernels, progress)
     (folder / "kernels").mkdir(parents=True, exist_ok=True)
     for name, path in core.core_files().items():
@@ -86,12 +88,17 @@ def write_source(
 
 
 def _contents(
-    layouts: Iterable[Layout], caches: Iterable[CacheTypes], formats: Iterable[str], targets: Sequence[str]
+    layouts: Iterable[Layout],
+    caches: Iterable[CacheTypes],
+    formats: Iterable[str],
+    heads: Iterable[str],
+    targets: Sequence[str],
 ) -> tuple[list[KernelObject], str]:
     """With the registry that lists them."""
     distinct, names = {digest(layout): layout for layout in layouts}, dict.fromkeys(targets)
     serving = [name for name in names if target_named(name).serves_plain]
     choices = [Choice(*each) for each in product(WAYS, dict.fromkeys(formats), serving)]
+    choices += [Choice(*each) for each in product(HEAD_WAYS, dict.fromkeys(heads), serving)]
     float_targets = dict.fromkeys(each.name for target in targets for each in target_named(target).float_targets)
     kernels: list[KernelObject] = [
         *(MatmulObject(layout, target) for target in names for layout in distinct.values()),

@@ -14,7 +14,7 @@ from layoutc.compiler.language import parse_standalone
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.runtime.bridge import core
-from layoutc.runtime.bridge.choices import WAYS, Choice
+from layoutc.runtime.bridge.choices import HEAD_WAYS, WAYS, Choice
 from layoutc.runtime.building import C_FLAGS
 from layoutc.runtime.cache import cache_folders, scratch_dir
 from layoutc.runtime.objects import AttentionObject, KernelObject, MatmulObject, OperatorObject
@@ -26,7 +26,7 @@ _MOST_TEXT = 1 << 24  # only bounds the read; the parser has a lower limit
 
 def _layout_with(wanted: str, text: bytes) -> Layout:
     for layout in parse_standalone(text.decode(errors="replace"), "the model's layout"):
-        if layout.source and digest(layout) == wanted:
+        if layout.source and not layout.low_bits and digest(layout) == wanted:
             return layout
     raise LayoutcError("a layout in the model does not match its digest, so the file is damaged.")
 
@@ -68,7 +68,7 @@ def _kernel(kind: str, key: str, target: str, fast: bool) -> KernelObject:
 
 def main(library: str, kind: str, key: str, target: str, *options: str) -> int:
     try:
-        choice = Choice(kind, key, target, "--fast" in options) if kind in WAYS else None
+        choice = Choice(kind, key, target, "--fast" in options) if kind in WAYS + HEAD_WAYS else None
         kernel = choice.kernel if choice else _kernel(kind, key, target, "--fast" in options)
         _say(f"compiling {kernel}, once")
         _build(kernel, choice, Path(library))

@@ -12,6 +12,9 @@ from layoutc.compiler.targets import target_named
 if TYPE_CHECKING:
     from layoutc.compiler.model import Layout
 
+FEWEST_HEAD_ROWS, MOST_HEAD_TOKENS = 8192, 4  # for --fast-head, as in the bridge
+_HEAD_TILE_ROWS = 4  # a whole tile is finished for one of its rows, so tiles are as small as a register allows
+
 
 @cache
 def _by_name() -> dict[str, Any]:
@@ -31,6 +34,19 @@ def default_layout(source: "Layout", target: str, rows: int | None = None) -> "L
 
     choice = _choice(source, target)
     return interleave(source, rows or choice["rows"], choice["chunk"])
+
+
+def head_formats() -> tuple[str, ...]:
+    return tuple(_by_name()["high_bits"])
+
+
+@cache
+def head_layout(source: "Layout", target: str) -> "Layout":
+    """With bit planes, for one of the `head_formats`."""
+    from layoutc.compiler.language import interleave
+
+    high = _by_name()["high_bits"][source.format.name]
+    return interleave(source, _HEAD_TILE_ROWS, _choice(source, target)["chunk"], high=high)
 
 
 def reason_to_stay_plain(source: "Layout", target: str) -> str | None:

@@ -51,6 +51,7 @@ bool lc_switch(const char *name, bool usually);
 enum lc_mode { MODE_AUTO = 1, MODE_OTHER, MODE_OFF };
 enum lc_mode lc_mode(const char *name, const char *other); /* of a variable that is "auto", that word or "off" */
 static inline bool lc_is_fast(void) { return lc_switch("LAYOUTC_FAST", false); }
+static inline bool lc_wants_fast_head(void) { return lc_switch("LAYOUTC_FAST_HEAD", false); }
 
 /* checksum.c: is this the XXH3-128 of those bytes? Never so for 16 bytes or fewer, which nothing here is. */
 enum { CHECKSUM_DIGITS = 32 };

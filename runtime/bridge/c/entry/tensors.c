@@ -12,8 +12,8 @@ tensor *WRAPPER(ggml_dup_tensor)(context *ctx, const tensor *original) {
         copy->op_params[SEALED] = original->buffer && original->data;
     } else {
         lc_keep_original(original); /* the duplicate may be pointed at its bytes, as in ggml_opt */
-        lc_pass_mark(ctx, original, copy);
     }
+    lc_pass_mark(ctx, original, copy);
     return copy;
 }
 

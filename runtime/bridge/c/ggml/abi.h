@@ -14,6 +14,7 @@
 
 enum { OP_NONE = 0, ALL_THREADS = -1, MAX_PARAMS = 16, MAX_SOURCES = 10 };
 enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_I32 = 26 };
+enum { FLAG_OUTPUT = 2 };
 enum { STATUS_SUCCESS = 0, STATUS_FAILED = -1, STATUS_NO_MEMORY = -2 };
 enum { DEVICE_CPU = 0, DEVICE_CPU_HELPER = 3 /* such as BLAS */ };
 

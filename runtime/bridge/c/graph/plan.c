@@ -121,9 +121,11 @@ static int compute_steps(struct plan *plan, struct lc_computer computer) {
 
 int lc_compute(graph *whole, struct lc_computer computer) {
     if (whole == in_hand) return computer.compute(whole, computer.argument);
-    lc_make_copies(whole, computer);
+    const struct lc_logits logits = lc_find_logits(whole);
+    lc_make_copies(whole, logits.head, computer);
+    lc_announce_head(logits.head);
     const size_t count = (size_t)REAL(ggml_graph_n_nodes)(whole);
-    struct plan plan = {{.whole = whole, .node_count = (int)count}, .threads = computer.threads};
+    struct plan plan = {{.whole = whole, .node_count = (int)count, .logits = logits}, .threads = computer.threads};
     struct lc_graph *graph = &plan.graph;
     if (!(graph->steps = malloc(count * (sizeof *graph->steps + sizeof *graph->nodes + 1) + 1))) return no_memory();
     graph->nodes = memcpy(graph->steps + count, REAL(ggml_graph_nodes)(whole), count * sizeof *graph->nodes);

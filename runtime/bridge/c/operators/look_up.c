@@ -26,9 +26,12 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
                     row, table->name, table->ne[1]);
         const char *matrix = lc_matrix(step, i1, i2);
         float *y = (float *)lc_nth_row(node, i);
-        const bool is_tiled = row < lc_tiled_rows(table, code);
-        if (!is_tiled) matrix = lc_pack_last_rows(table, code, matrix, team->own);
-        code->dequantize_row(y, matrix, is_tiled ? row : row % code->tile_rows, node->ne[0]);
+        int64_t rows = lc_tiled_rows(table, code), place = row;
+        if (row >= rows)
+            matrix = lc_pack_last_rows(table, code, matrix, team->own), place -= rows, rows = code->tile_rows;
+        const struct lc_tiles tiles = lc_tiles_at(table, code, matrix, rows, 0);
+        if (code->planes) code->planes->dequantize_row(y, tiles.high, tiles.low, place, node->ne[0]);
+        else code->dequantize_row(y, matrix, place, node->ne[0]);
     }
 }
 

@@ -31,6 +31,7 @@ static bool match(struct lc_step *step) {
     const tensor *node = lc_result(step);
     const struct batches batches = batches_of(node);
     if (batches.count == 1) step->graph->tokens = batches.tokens;
+    if (!step->graph->first_tokens) step->graph->first_tokens = batches.tokens;
     if (!lc_match_product(step, lc_row_count(node), batches.tokens)) return false;
     if (!quantizes_alone(step)) step->input.bytes = batches.count * batch_bytes(step);
     else if (lc_row_count(node) == 1 && node->ne[0] * node->src[0]->nb[1] <= SMALL_BYTES) step->strips = 1;

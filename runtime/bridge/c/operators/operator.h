@@ -20,7 +20,8 @@ struct lc_graph {
     uint8_t *roles;
     int node_count, step_count;
     struct lc_step *steps;
-    int64_t tokens; /* of the latest product */
+    int64_t first_tokens, tokens; /* of the first product, and of the latest */
+    struct lc_logits logits;
     bool may_fuse;
     struct lc_angles *angles; /* rotary.c's */
 };
@@ -90,6 +91,7 @@ struct lc_step {
     struct lc_input input;
     union {
         struct lc_rows rows;
+        struct lc_planes *planes;
         struct {
             struct lc_states states;
             union {

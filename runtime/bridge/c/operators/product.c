@@ -55,13 +55,16 @@ struct worker {
     const float *quantised; /* what its own activations hold */
 };
 
-static void call_kernel(const struct worker *worker, float *y, int64_t y_stride, const int64_t *y_index, const void *w,
-                        const void *act, int64_t rows, int64_t tokens) {
+static void call_kernel(const struct worker *worker, float *y, int64_t y_stride, const int64_t *y_index,
+                        struct lc_tiles w, const void *act, int64_t rows, int64_t tokens) {
     matmul_kernel *code = worker->code;
     const int64_t k = worker->weights->ne[0];
-    if (code->matmul_as)
-        code->matmul_as(y, y_stride, y_index, w, act, rows, tokens, k, &worker->access, worker->scratch);
-    else code->matmul(y, y_stride, y_index, w, act, rows, tokens, k);
+    if (code->planes)
+        code->planes->matmul_as(y, y_stride, y_index, w.high, w.low, act, rows, tokens, k, &worker->access,
+                                worker->scratch);
+    else if (code->matmul_as)
+        code->matmul_as(y, y_stride, y_index, w.high, act, rows, tokens, k, &worker->access, worker->scratch);
+    else code->matmul(y, y_stride, y_index, w.high, act, rows, tokens, k);
 }
 
 static void multiply_last_rows(const struct worker *worker, const struct lc_slice *slice, const void *act) {
@@ -70,7 +73,8 @@ static void multiply_last_rows(const struct worker *worker, const struct lc_slic
     char *room = worker->scratch + worker->memory.last_rows;
     float *results = (float *)(worker->scratch + worker->memory.last_results);
     const char *tile = lc_pack_last_rows(worker->weights, worker->code, slice->weights, room);
-    call_kernel(worker, results, tile_rows, NULL, tile, act, tile_rows, slice->tokens);
+    const struct lc_tiles tiles = lc_tiles_at(worker->weights, worker->code, tile, tile_rows, 0);
+    call_kernel(worker, results, tile_rows, NULL, tiles, act, tile_rows, slice->tokens);
     for (int64_t token = 0; token < slice->tokens; token++)
         memcpy(slice->y + (slice->y_index ? slice->y_index[token] : token) * rows + tiled, results + token * tile_rows,
                (size_t)(rows - tiled) * sizeof(float));
@@ -78,18 +82,25 @@ static void multiply_last_rows(const struct worker *worker, const struct lc_slic
 
 static void multiply_rows(struct worker *worker, const struct lc_slice *slice, struct layoutc_range rows) {
     const tensor *weights = worker->weights;
-    const char *first_row = slice->weights + rows.first * weights->nb[1];
+    const int64_t all_tiled = lc_tiled_rows(weights, worker->code), tiled = MIN(rows.end, all_tiled);
+    const struct lc_tiles tiles = lc_tiles_at(weights, worker->code, slice->weights, all_tiled, rows.first);
     char *own_act = worker->scratch + worker->memory.act;
     if (!slice->act && worker->quantised != slice->x) {
-        for (int ahead = 0; ahead < 512; ahead += 64) __builtin_prefetch(first_row + ahead); /* arrives meanwhile */
+        for (int ahead = 0; ahead < 512; ahead += 64) __builtin_prefetch(tiles.high + ahead); /* arrives meanwhile */
         lc_quantize(worker->code, own_act, slice->x, slice->x_stride, NULL, slice->tokens, weights->ne[0]);
         worker->quantised = slice->x;
     }
     const void *act = slice->act ? slice->act : own_act;
-    const int64_t tiled = MIN(rows.end, lc_tiled_rows(weights, worker->code));
-    call_kernel(worker, slice->y + rows.first, weights->ne[1], slice->y_index, first_row, act, tiled - rows.first,
+    call_kernel(worker, slice->y + rows.first, weights->ne[1], slice->y_index, tiles, act, tiled - rows.first,
                 slice->tokens);
     if (tiled < rows.end) multiply_last_rows(worker, slice, act);
+}
+
+void lc_multiply_rows(const struct lc_step *step, char *scratch, const struct lc_slice *slice,
+                      struct layoutc_range rows) {
+    matmul_kernel *code = lc_matmul_of(step);
+    struct worker worker = {lc_result(step)->src[0], code, code->access, scratch, lay_out(step, slice->tokens), NULL};
+    multiply_rows(&worker, slice, rows);
 }
 
 static struct lc_slice_place place_of(const struct lc_slice *slice, int64_t index) {

@@ -2,6 +2,7 @@
 #ifndef LAYOUTC_PRODUCT_H
 #define LAYOUTC_PRODUCT_H
 
+#include "model/tiles.h"
 #include "operators/operator.h"
 
 static inline matmul_kernel *lc_matmul_of(const struct lc_step *step) { return (matmul_kernel *)step->code; }
@@ -41,6 +42,9 @@ struct lc_slices {
     struct lc_slice (*slice)(const struct lc_step *step, const struct lc_slices *slices, int64_t index);
 };
 void lc_multiply(const struct lc_step *step, const struct layoutc_team *team, const struct lc_slices *slices);
+/* Only those rows, on this thread. They start with a tile. */
+void lc_multiply_rows(const struct lc_step *step, char *scratch, const struct lc_slice *slice,
+                      struct layoutc_range rows);
 
 /* quantising.c. A gated product is a fusion that starts with the gate which makes its x. */
 bool lc_match_gated(struct lc_step *step, const char *product_op, bool (*match)(struct lc_step *));
@@ -52,9 +56,6 @@ void lc_quantize(matmul_kernel *code, void *act, const float *x, int64_t x_strid
 void lc_quantize_group(const struct lc_step *step, char *scratch, char *act, const int64_t *rows, int64_t tokens);
 
 /* last_rows.c: the rows at the end of a matrix that fill no tile of the layout. */
-static inline int64_t lc_tiled_rows(const tensor *weights, matmul_kernel *code) {
-    return weights->ne[1] - weights->ne[1] % code->tile_rows;
-}
 int64_t lc_last_rows_bytes(const tensor *weights, matmul_kernel *code);
 const char *lc_pack_last_rows(const tensor *weights, matmul_kernel *code, const char *matrix, char *scratch);
 

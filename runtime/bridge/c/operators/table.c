@@ -4,8 +4,8 @@
 
 /* Those that start with the same op are tried in this order. */
 #define OPERATORS(X)                                                                                                  \
-    X(matmul) X(expert_matmul) X(gated_matmul) X(gated_expert_matmul) X(look_up) X(attention) X(weighted_sum)         \
-    X(rms_norm) X(rowwise) X(rotary) X(convolution) X(staged) X(delta_net) X(scan)
+    X(output_head) X(matmul) X(expert_matmul) X(gated_matmul) X(gated_expert_matmul) X(look_up) X(attention)          \
+    X(weighted_sum) X(rms_norm) X(rowwise) X(rotary) X(convolution) X(staged) X(delta_net) X(scan)
 
 #define DECLARE(name) extern const struct lc_operator lc_##name;
 #define ADDRESS(name) &lc_##name,

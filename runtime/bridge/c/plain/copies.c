@@ -24,8 +24,8 @@ int lc_new_copy(context *owner, const tensor *weights, struct lc_mark mark) {
     while (place < used && copies[place].weights) place++;
     if (place < COUNT(copies)) {
         struct lc_copy *copy = &copies[place];
-        copy->state = OFFERED;
-        copy->keeps_original = keeps_every_original;
+        copy->state = mark.is_offered ? OFFERED : ONLY_AS_HEAD;
+        copy->keeps_original = keeps_every_original || !mark.is_offered;
         copy->is_table = mark.is_table, copy->original_is_lost = false;
         copy->source = mark.source, copy->code = NULL, copy->bytes = NULL;
         copy->size = (int64_t)REAL(ggml_nbytes)(weights);
@@ -72,28 +72,29 @@ bool lc_is_usual_product(const tensor *node) {
 
 bool lc_will_be_copied(const tensor *any) {
     const struct lc_copy *copy = lc_copy_of(any);
-    return copy && copy->state != DROPPED && !any->view_src;
+    return copy && (copy->state == OFFERED || copy->state == MADE) && !any->view_src;
 }
 
-int64_t lc_groups_in_matrix(const struct lc_copy *copy) {
-    return CEIL_DIV(copy->weights->ne[1], copy->code->tile_rows);
+static int64_t group_rows(const struct lc_copy *copy) {
+    return copy->planes ? PLANES_GROUP_ROWS : copy->code->tile_rows;
 }
+
+int64_t lc_groups_in_matrix(const struct lc_copy *copy) { return CEIL_DIV(copy->weights->ne[1], group_rows(copy)); }
 
 struct lc_group lc_group_at(const struct lc_copy *copy, int64_t index) {
     const tensor *weights = copy->weights;
-    const int64_t tile_rows = copy->code->tile_rows, row_bytes = (int64_t)weights->nb[1];
-    const int64_t matrix = index / lc_groups_in_matrix(copy), first = index % lc_groups_in_matrix(copy) * tile_rows;
-    const int64_t rows = MIN(tile_rows, weights->ne[1] - first);
-    return (struct lc_group){(matrix * weights->ne[1] + first) * row_bytes, rows * row_bytes, rows == tile_rows};
+    const int64_t most = group_rows(copy), row_bytes = (int64_t)weights->nb[1];
+    const int64_t matrix = index / lc_groups_in_matrix(copy), first = index % lc_groups_in_matrix(copy) * most;
+    const int64_t rows = MIN(most, weights->ne[1] - first);
+    return (struct lc_group){(matrix * weights->ne[1] + first) * row_bytes, rows * row_bytes, rows == most};
 }
 
 static void restore(const struct lc_copy *copy) {
     const tensor *weights = copy->weights;
-    for (int64_t i = 0; i < lc_groups_in_matrix(copy) * weights->ne[2] * weights->ne[3]; i++) {
-        const struct lc_group group = lc_group_at(copy, i);
-        char *to = copy->original + group.offset;
-        if (group.is_tile) copy->code->unpack(to, copy->bytes + group.offset, copy->code->tile_rows, weights->ne[0]);
-        else memcpy(to, copy->bytes + group.offset, (size_t)group.size);
+    const int64_t rows = lc_tiled_rows(weights, copy->code), tiled = rows * (int64_t)weights->nb[1];
+    for (int64_t at = 0; at < copy->size; at += (int64_t)weights->nb[2]) {
+        copy->code->unpack(copy->original + at, copy->bytes + at, rows, weights->ne[0]);
+        memcpy(copy->original + at + tiled, copy->bytes + at + tiled, weights->nb[2] - (size_t)tiled);
     }
 }
 
@@ -138,6 +139,7 @@ void lc_forget_copies(context *ctx) {
         if (copy->owner != ctx) continue;
         lc_lock_copies();
         if (copy->bytes) munmap(copy->bytes, (size_t)copy->mapped_size);
+        lc_forget_planes(copy);
         copy->owner = NULL;
         copy->weights = NULL;
         lc_unlock_copies();

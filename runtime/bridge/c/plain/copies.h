@@ -2,6 +2,7 @@
 #ifndef LAYOUTC_COPIES_H
 #define LAYOUTC_COPIES_H
 
+#include "model/tiles.h"
 #include "plain/plain.h"
 
 /* mode.c: what is known of devices other than the CPU, in this process and for the model that this thread loads. */
@@ -9,12 +10,12 @@ extern atomic_bool lc_is_beside_device;
 extern _Thread_local bool lc_device_offloads;
 void lc_say_if_no_target(void);
 
-/* marks.c. Like a tag, a mark lives in a quantised leaf's op_params. It holds no pointer, because RPC sends those
+/* marks.c. A mark lives in a quantised leaf's op_params, after any tag. It holds no pointer, because RPC sends those
    words to another process. */
 struct lc_mark {
     uint64_t magic;
     int32_t copy, source; /* numbers from 1, or 0 */
-    bool is_left, is_offered, is_table;
+    bool is_left, is_offered, is_table, may_be_head;
 };
 struct lc_mark lc_mark_of(const tensor *any); /* zeros if it has none */
 void lc_set_mark(const tensor *leaf, struct lc_mark mark);
@@ -23,13 +24,14 @@ void lc_set_mark(const tensor *leaf, struct lc_mark mark);
 struct lc_copy {
     _Atomic(const tensor *) weights; /* NULL if this record is free */
     _Atomic(context *) owner;
-    _Atomic enum { OFFERED, MADE, DROPPED } state;
+    _Atomic enum { OFFERED, ONLY_AS_HEAD, MADE, DROPPED } state;
     atomic_bool keeps_original;
     bool is_table, original_is_lost;
     int source;
     matmul_kernel *code;
     char *original, *bytes;
     int64_t size, mapped_size;
+    struct lc_planes *planes; /* or NULL */
     struct lc_copy *next; /* of those that are being made */
 };
 void lc_lock_copies(void);
@@ -48,6 +50,14 @@ struct lc_group {
 };
 int64_t lc_groups_in_matrix(const struct lc_copy *copy);
 struct lc_group lc_group_at(const struct lc_copy *copy, int64_t index);
+
+/* planes.c. Its groups have as many rows as any tile that they may come from. */
+enum { FEWEST_HEAD_ROWS = 8192, PLANES_GROUP_ROWS = 32 };
+bool lc_choose_planes(struct lc_copy *copy); /* false if there are no kernels for it */
+int64_t lc_variances_bytes(const struct lc_copy *copy); /* that follow its weights */
+char *lc_begin_splitting(const struct lc_copy *copy);   /* one thread's memory, which the caller frees */
+void lc_split_group(const struct lc_copy *copy, char *memory, char *fresh, struct lc_group group);
+void lc_forget_planes(struct lc_copy *copy);
 
 /* pages.c */
 enum lc_pages { OWN_PAGES, FILE_PAGES, OTHER_PAGES }; /* ggml's own memory, a shared mapping, or anything else */

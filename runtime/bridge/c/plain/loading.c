@@ -18,6 +18,16 @@ bool lc_model_is_in_store(void) { return stored_bytes > opened_bytes / 10 * 9 &&
 
 static bool is_quantised(const tensor *any) { return REAL(ggml_blck_size)(any->type) > 1; }
 
+/* Only a graph will tell which is the head. The user has asked for its copy, so that needs no offer. */
+static void note_possible_heads(context *ctx) {
+    for (tensor *each = REAL(ggml_get_first_tensor)(ctx); each; each = REAL(ggml_get_next_tensor)(ctx, each)) {
+        struct lc_mark mark = lc_mark_of(each);
+        mark.may_be_head = lc_wants_fast_head() && is_quantised(each) && !mark.is_left &&
+                           each->ne[1] >= FEWEST_HEAD_ROWS && lc_row_count(each) == each->ne[1];
+        if (mark.may_be_head) lc_set_mark(each, mark);
+    }
+}
+
 void lc_note_plain_file(context *ctx, const char *path) {
     lc_say_if_no_target();
     if (!lc_serves_plain()) return;
@@ -28,11 +38,13 @@ void lc_note_plain_file(context *ctx, const char *path) {
         lc_expect_type(each->type);
         if (source) lc_set_mark(each, (struct lc_mark){.source = source});
     }
+    note_possible_heads(ctx);
 }
 
 void lc_leave_the_rest(context *ctx) {
     for (tensor *each = REAL(ggml_get_first_tensor)(ctx); each; each = REAL(ggml_get_next_tensor)(ctx, each))
         if (is_quantised(each) && !lc_kernel_of(each)) lc_set_mark(each, (struct lc_mark){.is_left = true});
+    note_possible_heads(ctx);
 }
 
 /* A scheduler asks the same question, but of nodes in a graph, which have names. A loader that has looked for buffers
@@ -71,7 +83,8 @@ bool lc_takes_offer(device *asked, const tensor *node, bool is_supported) {
 void lc_pass_mark(context *ctx, const tensor *original, tensor *duplicate) {
     const struct lc_mark mark = lc_mark_of(original);
     if (!mark.magic || mark.copy || original->data || original->buffer) return;
-    const int copy = mark.is_offered ? lc_new_copy(ctx, duplicate, mark) : 0;
-    if (copy && lc_source_is_stored(mark.source)) stored_bytes += (int64_t)REAL(ggml_nbytes)(original);
+    const int copy = mark.is_offered || mark.may_be_head ? lc_new_copy(ctx, duplicate, mark) : 0;
+    if (copy && mark.is_offered && lc_source_is_stored(mark.source))
+        stored_bytes += (int64_t)REAL(ggml_nbytes)(original);
     if (copy || mark.is_left) lc_set_mark(duplicate, (struct lc_mark){.copy = copy, .is_left = mark.is_left});
 }

@@ -41,15 +41,18 @@ static void release(struct job *job, const struct lc_copy *copy, int64_t first, 
 
 static void interleave_groups(struct job *job, const struct lc_copy *copy, struct layoutc_range groups) {
     uint64_t sum = 0;
+    char *memory = copy->planes ? lc_begin_splitting(copy) : NULL;
     for (int64_t i = groups.first, held_from = lc_group_at(copy, i).offset; i < groups.end; i++) {
         const struct lc_group group = lc_group_at(copy, i);
         const char *from = copy->original + group.offset;
         const int64_t end = group.offset + group.size;
-        if (!group.is_tile) memcpy(job->fresh + group.offset, from, (size_t)group.size);
+        if (copy->planes) lc_split_group(copy, memory, job->fresh, group);
+        else if (!group.is_tile) memcpy(job->fresh + group.offset, from, (size_t)group.size);
         else copy->code->pack(job->fresh + group.offset, from, copy->code->tile_rows, copy->weights->ne[0]);
         if (job->is_kept_on_disk) sum += checksum_term(job->fresh, group, i);
         if (end - held_from >= RELEASE_BYTES) release(job, copy, held_from, end), held_from = end;
     }
+    free(memory);
     job->checksum += sum;
 }
 
@@ -68,8 +71,9 @@ static void begin(struct job *job, struct lc_copy *copy) {
     /* A file's pages come back by themselves. ggml's own must be restored, which a GPU's back end would not ask for. */
     const bool can_restore = job->pages == OWN_PAGES && !copy->keeps_original && !lc_is_beside_device;
     job->releases = job->pages == FILE_PAGES || (can_restore && lc_prepare_release(copy->original, copy->size));
-    job->stored = job->pages != OWN_PAGES ? lc_open_stored(copy) : (struct lc_stored){0};
-    job->is_kept_on_disk = job->stored.bytes || (job->pages != OWN_PAGES && lc_can_store(copy->source));
+    const bool suits_store = job->pages != OWN_PAGES && !copy->planes;
+    job->stored = suits_store ? lc_open_stored(copy) : (struct lc_stored){0};
+    job->is_kept_on_disk = job->stored.bytes || (suits_store && lc_can_store(copy->source));
     job->fresh = NULL, job->checksum = 0;
 }
 
@@ -80,6 +84,7 @@ static void close_stored(struct job *job) {
 
 static bool has_room(struct job *job, const struct lc_copy *copy) {
     if (job->releases && job->pages == OWN_PAGES) return true;
+    if (copy->planes) return lc_memory_holds(copy->size);
     if (job->judged != copy->owner) job->fits = lc_memory_holds(MAX(lc_offered_bytes(copy->owner), copy->size));
     job->judged = copy->owner;
     if (!job->fits && !job->is_kept_on_disk)
@@ -93,7 +98,7 @@ static void choose(struct job *job, struct lc_copy *copy) {
         close_stored(job);
     }
     if (job->stored.is_current || !(has_room(job, copy) || job->is_kept_on_disk)) return;
-    job->fresh = lc_new_pages(copy->size), job->checksum = 0;
+    job->fresh = lc_new_pages(copy->size + lc_variances_bytes(copy)), job->checksum = 0;
     if (job->pages != OWN_PAGES) lc_read_ahead(copy->original, copy->size);
 }
 
@@ -115,7 +120,7 @@ static void finish(struct job *job, struct lc_copy *copy) {
         munmap(job->fresh, (size_t)copy->size), job->fresh = NULL;
     if (!job->stored.is_current) close_stored(job);
     copy->bytes = job->fresh ? job->fresh : job->stored.bytes;
-    copy->mapped_size = job->fresh ? copy->size : job->stored.mapped_size;
+    copy->mapped_size = job->fresh ? copy->size + lc_variances_bytes(copy) : job->stored.mapped_size;
     if (!copy->bytes) return;
     release(job, copy, 0, copy->size);
     if (job->was_locked) mlock(copy->bytes, (size_t)copy->size);
@@ -163,27 +168,33 @@ static void make(struct lc_copy *first, struct lc_computer computer) {
 }
 
 /* Even by a node that has no tokens yet, as a head has in a long prompt, so that its table is not held twice. */
-static struct lc_copy *wanted_by(const tensor *node) {
+static struct lc_copy *wanted_by(const tensor *node, const tensor *head) {
     struct lc_copy *copy = lc_copy_of(node->src[0]);
-    return copy && copy->state == OFFERED && lc_is_usual_product(node) ? copy : NULL;
+    const bool is_wanted = copy && (copy->state == OFFERED || (copy->state == ONLY_AS_HEAD && node == head));
+    return is_wanted && lc_is_usual_product(node) ? copy : NULL;
 }
 
-void lc_make_copies(graph *nodes, struct lc_computer computer) {
+static bool choose_kernel(struct lc_copy *copy, bool is_head) {
+    if (is_head && lc_choose_planes(copy)) return true;
+    return copy->state == OFFERED && (copy->code = lc_interleaving_kernel(copy->weights));
+}
+
+void lc_make_copies(graph *nodes, const tensor *head, struct lc_computer computer) {
     tensor **const listed = REAL(ggml_graph_nodes)(nodes);
     const int count = lc_has_copies() ? REAL(ggml_graph_n_nodes)(nodes) : 0;
     bool any = false;
     for (int n = 0; n < count; n++) {
         if (listed[n]->view_src) lc_give_up_copy(listed[n]); /* it may write what it views */
-        any = any || wanted_by(listed[n]);
+        any = any || wanted_by(listed[n], head);
     }
     if (!any) return;
 
     lc_lock_copies();
     struct lc_copy *first = NULL, **last = &first;
     for (int n = 0; n < count; n++) {
-        struct lc_copy *copy = wanted_by(listed[n]);
+        struct lc_copy *copy = wanted_by(listed[n], head);
         if (!copy || copy->code) continue;
-        if (!(copy->code = lc_interleaving_kernel(copy->weights))) copy->state = DROPPED;
+        if (!choose_kernel(copy, listed[n] == head)) copy->state = DROPPED;
         else copy->original = copy->weights->data, copy->next = NULL, *last = copy, last = &copy->next;
     }
     if (first) make(first, computer);

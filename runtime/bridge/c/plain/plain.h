@@ -34,7 +34,34 @@ struct lc_computer {
     void *argument;
     int threads;
 };
-void lc_make_copies(graph *nodes, struct lc_computer computer); /* those that its products lack */
+void lc_make_copies(graph *nodes, const tensor *head, struct lc_computer computer); /* those that its products lack */
+
+/* logits.c. A head's result y becomes the logit slope * y, or with a cap, cap * tanh(slope * y / cap). */
+struct lc_logits {
+    const tensor *head; /* the product, or NULL unless LAYOUTC_FAST_HEAD is set and may serve it */
+    float slope, cap;
+};
+struct lc_logits lc_find_logits(graph *nodes);
+void lc_announce_head(const tensor *head);
+
+/* planes.c: a head's copy, in bit planes. */
+enum { LC_HEAD_TOKENS = 4 }; /* at most: more are bound by arithmetic, and want too many rows between them */
+struct lc_planes {
+    struct lc_head_kernels code;
+    const struct layoutc_head *choosing;
+    /* What recent steps have read, for each number of tokens, and all steps together. */
+    struct lc_reading {
+        _Atomic int64_t steps, bytes;
+    } recent[LC_HEAD_TOKENS], total;
+};
+struct lc_planes *lc_planes_of(const tensor *weights); /* or NULL */
+/* They follow the copy's weights. Each is of what a row's low bits add, if x were all ones. */
+static inline float *lc_variances(const tensor *weights, const char *copy) {
+    return (float *)(copy + ROUND_UP(weights->nb[2], 64));
+}
+/* Counts a step. False while so many rows remain that it is faster to read everything. */
+bool lc_begin_reading(struct lc_planes *planes, const tensor *weights, int64_t tokens);
+void lc_count_reading(struct lc_planes *planes, int64_t tokens, int64_t bytes);
 
 /* weights.c. `batch` is how many tokens meet one matrix. */
 struct lc_weights {

@@ -8,7 +8,7 @@
 
 enum { MOST_TYPES = 64 };
 
-static const char *const kinds[WAYS] = {"interleaved", "mapped"};
+static const char *const kinds[WAYS] = {"interleaved", "mapped", "planes", "coarse", "variance"};
 static _Atomic uint64_t expected, known[WAYS]; /* types, as bits */
 static const struct lc_choice *choices[WAYS][MOST_TYPES];
 
@@ -17,46 +17,65 @@ static uint64_t bit(int type) { return type >= 0 && type < MOST_TYPES ? UINT64_C
 void lc_expect_type(int type) { expected |= bit(type); }
 
 /* Our own copy of its name, which may then go into a path. */
-static const char *format_of(int type) {
-    const char *const *name = lc_formats;
+static const char *name_among(const char *const *name, int type) {
     while (*name && strcasecmp(*name, REAL(ggml_type_name)(type))) name++;
     return *name;
 }
 
-static const struct lc_choice *checked(int type, const struct lc_request *request) {
+static const char *format_of(int type) { return name_among(lc_formats, type); }
+
+bool lc_can_split(int type) { return name_among(lc_head_formats, type); }
+
+static const struct lc_choice *checked(int type, enum lc_way way, const struct lc_request *request) {
     const struct lc_choice *choice = (const struct lc_choice *)request->found;
-    if (!choice && lc_can_build())
+    if (way > PLANES) return choice; /* its blocks are those of the high plane */
+    if (choice && REAL(ggml_blck_size)(type) == choice->code->block_size &&
+        REAL(ggml_type_size)(type) == (size_t)choice->code->block_bytes)
+        return choice;
+    if (way == PLANES) return NULL; /* the head's own message says it */
+    if (choice)
+        lc_say_once("ggml multiplies its %s weights itself, as their blocks have another size than ours", request->key);
+    else if (lc_can_build())
         lc_say_once("ggml multiplies some weights itself, as our kernels could not be built; see `layoutc doctor`");
-    else if (!choice)
+    else
         lc_say_once("ggml multiplies some weights itself, as this library has no kernels for them; name the plain "
                     "model in the `layoutc bridge` command that built it");
-    else if (REAL(ggml_blck_size)(type) != choice->code->block_size ||
-             REAL(ggml_type_size)(type) != (size_t)choice->code->block_bytes)
-        lc_say_once("ggml multiplies its %s weights itself, as their blocks have another size than ours", request->key);
-    else return choice;
     return NULL;
 }
 
-static void find_choices(uint64_t types, enum lc_way way) {
-    static struct lc_request requests[MOST_TYPES]; /* under the lock, because the caller's stack may be small */
+/* For each of those types, in the ways from `first` to `last`. They are built side by side. */
+static void find_choices(uint64_t types, enum lc_way first, enum lc_way last) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct lc_request requests[WAYS * MOST_TYPES]; /* under the lock, because the caller's stack may be small */
     const char *target = lc_best_target(lc_matmul_targets)->name;
-    int count = 0;
-    for (int type = 0; type < MOST_TYPES; type++)
-        if (types & bit(type) && format_of(type))
-            requests[count++] = (struct lc_request){kinds[way], format_of(type), target, .is_fast = lc_is_fast()};
-    lc_find(requests, count);
-    for (int type = 0, next = 0; type < MOST_TYPES; type++)
-        if (types & bit(type) && format_of(type)) choices[way][type] = checked(type, &requests[next++]);
-    known[way] |= types;
+    pthread_mutex_lock(&lock);
+    types &= ~known[first];
+    struct lc_request *request = requests;
+    for (enum lc_way way = first; way <= last; way++)
+        for (int type = 0; type < MOST_TYPES; type++)
+            if (types & bit(type) && format_of(type))
+                *request++ = (struct lc_request){kinds[way], format_of(type), target,
+                                                 .is_fast = way <= PLANES && lc_is_fast()};
+    lc_find(requests, (int)(request - requests));
+    request = requests;
+    for (enum lc_way way = first; way <= last; way++)
+        for (int type = 0; type < MOST_TYPES; type++)
+            if (types & bit(type) && format_of(type)) choices[way][type] = checked(type, way, request++);
+    known[first] |= types;
+    pthread_mutex_unlock(&lock);
 }
 
 const struct lc_choice *lc_choice_for(int type, enum lc_way way) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     if (!bit(type) || REAL(ggml_blck_size)(type) == 1) return NULL;
-    if (!(known[way] & bit(type))) {
-        pthread_mutex_lock(&lock);
-        find_choices((atomic_exchange(&expected, 0) | bit(type)) & ~known[way], way);
-        pthread_mutex_unlock(&lock);
-    }
+    if (!(known[way] & bit(type))) find_choices(atomic_exchange(&expected, 0) | bit(type), way, way);
     return choices[way][type];
+}
+
+struct lc_head_kernels lc_head_kernels_for(int type) {
+    const struct lc_target *target = lc_best_target(lc_matmul_targets);
+    if (!bit(type) || !lc_can_split(type) || !target || !target->serves_plain) return (struct lc_head_kernels){0};
+    if (!(known[PLANES] & bit(type))) find_choices(bit(type), PLANES, VARIANCE);
+    const struct lc_choice *planes = choices[PLANES][type], *coarse = choices[COARSE][type];
+    if (!planes || !coarse || !choices[VARIANCE][type]) return (struct lc_head_kernels){0};
+    return (struct lc_head_kernels){planes->code, coarse->code, choices[VARIANCE][type]->code};
 }

@@ -17,6 +17,7 @@ extern const struct lc_target lc_matmul_targets[], lc_float_targets[]; /* best f
 extern descriptor *const lc_built_in[];
 extern const char *const lc_cache_types[]; /* all that attention can be generated for */
 extern const char *const lc_formats[];     /* and products */
+extern const char *const lc_head_formats[]; /* and bit planes */
 
 struct lc_request {
     const char *kind, *key, *target; /* all three are safe in a path */
@@ -46,7 +47,7 @@ void lc_note_in_use(matmul_kernel *code);
 void lc_announce_matmuls(void);
 
 /* formats.c. A choice names the kernel for plain weights: its kind is the way, and its key the format. */
-enum lc_way { INTERLEAVED, MAPPED, WAYS };
+enum lc_way { INTERLEAVED, MAPPED, PLANES, COARSE, VARIANCE, WAYS };
 struct lc_choice {
     struct layoutc_descriptor descriptor;
     matmul_kernel *code;
@@ -54,5 +55,10 @@ struct lc_choice {
 };
 void lc_expect_type(int type); /* so that its kernel is built beside the first that is needed */
 const struct lc_choice *lc_choice_for(int type, enum lc_way way); /* NULL if there is none */
+bool lc_can_split(int type);                                      /* into bit planes */
+struct lc_head_kernels {
+    matmul_kernel *planes, *coarse, *variance; /* the last two read the high plane alone */
+};
+struct lc_head_kernels lc_head_kernels_for(int type); /* all or none */
 
 #endif
