@@ -6,7 +6,7 @@ tile of rows by KC, stays in the L1. NC is all the rows of a call, since the cal
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 from layoutc.compiler.ir.body import Body, indices
@@ -226,7 +226,8 @@ def _gemv_loops(plan: KernelPlan, microkernels_of: Mapping[Microkernel, Sequence
     def multiply(rows: _Span, tokens: _Span, kernel: Microkernel, *others: Microkernel) -> None:
         """With whichever of `others` has the chosen count of streams, or else with `kernel`."""
         if not others:
-            return _down_rows(body, plan, kernel, microkernels_of[kernel], rows, tokens)
+            loop = _down_streams if plan.spreads_tiles else _down_rows
+            return loop(body, plan, kernel, microkernels_of[kernel], rows, tokens)
         with body.when(apply("index_equal", chosen("streams"), len(plan.tiles(others[0])))):
             multiply(rows, tokens, others[0])
         with body.otherwise():
@@ -251,9 +252,7 @@ def _down_rows(
     """Past the last row or token, the kernel repeats that one, and its results go to a spare buffer."""
     step, spare_bytes = plan.rows(kernel), plan.rows(kernel) * 4
     spare = body.buffer("spare", kernel.tokens * spare_bytes)
-    every = [tokens.first + minimum(number, tokens.count - 1) for number in range(kernel.tokens)]
-    groups = [body.let(f"x{n}", _JOB.group(plan, every[n * plan.activations.group], 0)) for n in plan.groups(kernel)]
-    results = [body.let(f"y{n}", _JOB.result(token, 0)) for n, token in enumerate(every)]
+    groups, results = _of_tokens(body, plan, kernel, tokens)
     with body.each("row", rows.first, rows.end, step) as row:
         starts = [minimum(row + n * plan.layout.rows, rows.end - 1) if n else row for n in plan.tiles(kernel)]
         direct = body.let("direct", select(less(rows.end, row + step), 0, tokens.count))
@@ -261,13 +260,39 @@ def _down_rows(
             select(less(n, direct), Address(result, row * 4), Address(spare, n * spare_bytes))
             for n, result in enumerate(results)
         )
-        tiles = _JOB.tiles_at(plan, starts, 0)
-        arguments: tuple[Expression, ...] = (_JOB.access, _JOB.blocks, *tiles, *groups, *outputs)
-        near, *far = (Call(function, arguments) for function in by_level)
-        body.add([If(less(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
+        _call_gemv(body, by_level, *_JOB.tiles_at(plan, starts, 0), *groups, *outputs)
         with body.each("kept", direct, tokens.count) as kept:
             place = _JOB.result(tokens.first + kept, row)
             body.do("copy", place, Address(spare, kept * spare_bytes), (rows.end - row) * 4)
+
+
+def _down_streams(
+    body: Body, plan: KernelPlan, kernel: Microkernel, by_level: Sequence[Function], rows: _Span, tokens: _Span
+) -> None:
+    """The rows are cut into one long stream for each tile of the kernel. What is repeated is stored twice."""
+    tile_rows, spare_bytes = plan.layout.rows, plan.rows(kernel) * 4
+    spare = body.buffer("spare", kernel.tokens * spare_bytes)
+    groups, results = _of_tokens(body, plan, kernel, tokens)
+    length = body.let("length", (rows.count + (plan.rows(kernel) - 1)) // plan.rows(kernel) * tile_rows)
+    with body.each("row", rows.first, rows.first + length, tile_rows) as row:
+        starts = [body.let(f"row{n}", minimum(row + n * length, rows.end - tile_rows)) for n in plan.tiles(kernel)]
+        outputs = [Address(spare, n * spare_bytes) for n in range(kernel.tokens)]
+        _call_gemv(body, by_level, *_JOB.tiles_at(plan, starts, 0), *groups, *outputs)
+        for (token, result), (n, start) in product(enumerate(results), enumerate(starts)):
+            found = Address(spare, token * spare_bytes + n * tile_rows * 4)
+            body.do("copy", Address(result, start * 4), found, tile_rows * 4)
+
+
+def _of_tokens(body: Body, plan: KernelPlan, kernel: Microkernel, tokens: _Span) -> tuple[list[Variable], ...]:
+    """Where each group's activations start, and each token's results."""
+    every = [tokens.first + minimum(number, tokens.count - 1) for number in range(kernel.tokens)]
+    groups = [body.let(f"x{n}", _JOB.group(plan, every[n * plan.activations.group], 0)) for n in plan.groups(kernel)]
+    return groups, [body.let(f"y{n}", _JOB.result(token, 0)) for n, token in enumerate(every)]
+
+
+def _call_gemv(body: Body, by_level: Sequence[Function], *pointers: Expression) -> None:
+    near, *far = (Call(function, (_JOB.access, _JOB.blocks, *pointers)) for function in by_level)
+    body.add([If(less(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
 
 
 def _gemm_loops(plan: KernelPlan, gemm: _Gemm) -> Function:

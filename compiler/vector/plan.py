@@ -25,6 +25,7 @@ INT32_MAX = 2**31 - 1
 RUN = 256  # weights that share a scale once they are rounded. A longer run's sum could pass MAGIC_BIAS_RANGE
 UNSIGNED_ZERO = 128  # a rounded weight's, for an instruction that takes them unsigned
 GEMV_VECTORS = (1, 2, 4)  # one core reads memory fastest in one stream, and another in four
+MOST_POINTERS = 8  # to the weights of a gemv, where a vector takes several tiles: more would spill
 FEW_ROWS = 8  # of a gemv with look-ups, or a pointer for each row: more would only lengthen its code, or spill
 
 
@@ -114,6 +115,11 @@ class KernelPlan:
     @property
     def fetches(self) -> bool:
         return any(map(is_fetched, self.layout.format.factors))
+
+    @property
+    def spreads_tiles(self) -> bool:
+        """A vector takes several tiles, whose short streams would share a page. So a gemv takes them far apart."""
+        return 1 < self.layout.rows < self.isa.lanes
 
     def rows(self, kernel: Microkernel) -> int:
         return kernel.vectors * self.isa.lanes
@@ -205,6 +211,9 @@ class _MicrokernelPlanner:
         else:
             # Memory is faster in several streams of rows, but past two passes the code outgrows the decoder's cache.
             most_vectors = _power_of_two_at_most(2 * self.isa.accumulators // tokens)
+        if self.layout.rows < self.isa.lanes:
+            pointers = self.isa.lanes // self.layout.rows * len(self.layout.planes)
+            most_vectors = min(most_vectors, max(MOST_POINTERS // pointers, 1))
         return self._exact(tokens, min(vectors, most_vectors), accumulators=self.isa.accumulators, from_panel=False)
 
     def other_gemvs(self, default: Microkernel) -> tuple[Microkernel, ...]:

@@ -60,7 +60,7 @@ def _in_plane(
         streams, step = tiles, tile_bytes
         share = outside.let(f"{prefix}share", chosen("prefetch") // (len(tiles) * len(plan.layout.planes)))
         leap = select(less(share, left * tile_bytes), 0, blocks * (tiles[-1] * tile_bytes))
-        ahead = share + leap if len(tiles) > 1 else share
+        ahead = share + leap if len(tiles) > 1 and not plan.spreads_tiles else share
     offsets = range(0, max(step - CACHE_LINE // 4, 1), CACHE_LINE)
     operation = "prefetch_far" if level == 2 else "prefetch_near"
 
