@@ -22,7 +22,7 @@ from layoutc.compiler.vector.gather import tile_pointers
 from layoutc.compiler.vector.lanes import group_pointer
 from layoutc.compiler.vector.panel import FROM_PANEL, TO_PANEL, Panel, split
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
-from layoutc.compiler.vector.prefetching import with_prefetches
+from layoutc.compiler.vector.prefetching import LEAP, with_prefetches
 from layoutc.compiler.vector.refusals import TooLarge
 
 GEMV_ITERATION_WEIGHTS = 128  # of a row in one iteration of the loop, below which its overhead shows
@@ -68,7 +68,7 @@ class Iteration(NamedTuple):
 
 
 def gemv_microkernel(plan: KernelPlan, kernel: Microkernel, block: BlockGraph, level: int) -> Function:
-    """Takes the access, the count of blocks, and a pointer for each tile, group of tokens, and token's results."""
+    """Takes the access, the count of blocks, the leap, and a pointer for each tile, group of tokens and result."""
     body, outputs = Body(), _output_pointers(kernel)
     block, sequence = _rerolled(body, plan, block) or (block, Sequencer(block.values))
     tiles, groups = tile_pointers(plan.layout, plan.tiles(kernel)), map(group_pointer, plan.groups(kernel))
@@ -78,7 +78,7 @@ def gemv_microkernel(plan: KernelPlan, kernel: Microkernel, block: BlockGraph, l
     _over_blocks(body, statements, walks, _sums(block, sequence), unroll if unroll > 1 else None)
     _store(body, plan, block, outputs)
     comment = f"{plan.rows(kernel)} rows x {kernel.tokens}, with {kernel.dot.mnemonic}, unpacked in registers."
-    parameters = (ACCESS, BLOCKS, *(_first(walk.pointer) for walk in walks), *outputs)
+    parameters = (ACCESS, BLOCKS, LEAP, *(_first(walk.pointer) for walk in walks), *outputs)
     name = f"gemv_microkernel_{kernel.tokens}"
     if kernel in plan.other_gemvs:
         name += f"_of_{len(plan.tiles(kernel))}"

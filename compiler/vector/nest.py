@@ -6,14 +6,13 @@ tile of rows by KC, stays in the L1. NC is all the rows of a call, since the cal
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, product
+from itertools import chain
 from typing import NamedTuple
 
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.nodes import (
     Address,
     Call,
-    Expression,
     Function,
     If,
     Index,
@@ -226,8 +225,7 @@ def _gemv_loops(plan: KernelPlan, microkernels_of: Mapping[Microkernel, Sequence
     def multiply(rows: _Span, tokens: _Span, kernel: Microkernel, *others: Microkernel) -> None:
         """With whichever of `others` has the chosen count of streams, or else with `kernel`."""
         if not others:
-            loop = _down_streams if plan.spreads_tiles else _down_rows
-            return loop(body, plan, kernel, microkernels_of[kernel], rows, tokens)
+            return _down_streams(body, plan, kernel, microkernels_of[kernel], rows, tokens)
         with body.when(apply("index_equal", chosen("streams"), len(plan.tiles(others[0])))):
             multiply(rows, tokens, others[0])
         with body.otherwise():
@@ -246,53 +244,44 @@ def _gemv_loops(plan: KernelPlan, microkernels_of: Mapping[Microkernel, Sequence
     return Function("gemv_loops", comment, (*_JOB.parameters(plan), *ranges), body.statements)
 
 
-def _down_rows(
-    body: Body, plan: KernelPlan, kernel: Microkernel, by_level: Sequence[Function], rows: _Span, tokens: _Span
-) -> None:
-    """Past the last row or token, the kernel repeats that one, and its results go to a spare buffer."""
-    step, spare_bytes = plan.rows(kernel), plan.rows(kernel) * 4
-    spare = body.buffer("spare", kernel.tokens * spare_bytes)
-    groups, results = _of_tokens(body, plan, kernel, tokens)
-    with body.each("row", rows.first, rows.end, step) as row:
-        starts = [minimum(row + n * plan.layout.rows, rows.end - 1) if n else row for n in plan.tiles(kernel)]
-        direct = body.let("direct", select(less(rows.end, row + step), 0, tokens.count))
-        outputs = (
-            select(less(n, direct), Address(result, row * 4), Address(spare, n * spare_bytes))
-            for n, result in enumerate(results)
-        )
-        _call_gemv(body, by_level, *_JOB.tiles_at(plan, starts, 0), *groups, *outputs)
-        with body.each("kept", direct, tokens.count) as kept:
-            place = _JOB.result(tokens.first + kept, row)
-            body.do("copy", place, Address(spare, kept * spare_bytes), (rows.end - row) * 4)
-
-
 def _down_streams(
     body: Body, plan: KernelPlan, kernel: Microkernel, by_level: Sequence[Function], rows: _Span, tokens: _Span
 ) -> None:
-    """The rows are cut into one long stream for each tile of the kernel. What is repeated is stored twice."""
-    tile_rows, spare_bytes = plan.layout.rows, plan.rows(kernel) * 4
-    spare = body.buffer("spare", kernel.tokens * spare_bytes)
-    groups, results = _of_tokens(body, plan, kernel, tokens)
-    length = body.let("length", (rows.count + (plan.rows(kernel) - 1)) // plan.rows(kernel) * tile_rows)
-    with body.each("row", rows.first, rows.first + length, tile_rows) as row:
-        starts = [body.let(f"row{n}", minimum(row + n * length, rows.end - tile_rows)) for n in plan.tiles(kernel)]
-        outputs = [Address(spare, n * spare_bytes) for n in range(kernel.tokens)]
-        _call_gemv(body, by_level, *_JOB.tiles_at(plan, starts, 0), *groups, *outputs)
-        for (token, result), (n, start) in product(enumerate(results), enumerate(starts)):
-            found = Address(spare, token * spare_bytes + n * tile_rows * 4)
-            body.do("copy", Address(result, start * 4), found, tile_rows * 4)
+    """Memory is fastest in a few long streams, so the rows are cut into that many, and each call takes a step in all.
 
-
-def _of_tokens(body: Body, plan: KernelPlan, kernel: Microkernel, tokens: _Span) -> tuple[list[Variable], ...]:
-    """Where each group's activations start, and each token's results."""
+    Past the last row or token, the kernel repeats that one.
+    """
+    streams, tile_rows, spare_bytes = plan.streams(kernel), plan.layout.rows, plan.rows(kernel) * 4
+    spare, step = body.buffer("spare", kernel.tokens * spare_bytes), streams.step * tile_rows
     every = [tokens.first + minimum(number, tokens.count - 1) for number in range(kernel.tokens)]
     groups = [body.let(f"x{n}", _JOB.group(plan, every[n * plan.activations.group], 0)) for n in plan.groups(kernel)]
-    return groups, [body.let(f"y{n}", _JOB.result(token, 0)) for n, token in enumerate(every)]
+    results = [body.let(f"y{n}", _JOB.result(token, 0)) for n, token in enumerate(every)]
+    outputs = [Address(spare, n * spare_bytes) for n in range(kernel.tokens)]
+    length = body.let("length", (rows.count + (plan.rows(kernel) - 1)) // plan.rows(kernel) * step)
+    # After a single call, the next rows of each stream lie beyond all the others.
+    leap = body.let("leap", select(less(step, length), 0, _JOB.blocks * streams[-1]))
+    with body.each("row", rows.first, rows.first + length, step) as row:
+        firsts = [row + n * length for n in range(len(streams))]
+        starts = [minimum(first + at, rows.end - tile_rows) for first in firsts for at in range(0, step, tile_rows)]
+        arguments = (_JOB.access, _JOB.blocks, leap, *_JOB.tiles_at(plan, starts, 0), *groups, *outputs)
+        near, *far = (Call(function, arguments) for function in by_level)
+        body.add([If(less(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
+        for number, first in enumerate(firsts):
+            copies = [
+                (Address(y, first * 4), Address(at, number * step * 4)) for y, at in zip(results, outputs, strict=True)
+            ]
+            _keep_rows(body, copies, rows.end - first, step, tile_rows)
 
 
-def _call_gemv(body: Body, by_level: Sequence[Function], *pointers: Expression) -> None:
-    near, *far = (Call(function, (_JOB.access, _JOB.blocks, *pointers)) for function in by_level)
-    body.add([If(less(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
+def _keep_rows(body: Body, copies: Sequence[tuple[Address, Address]], left: Index, step: int, tile_rows: int) -> None:
+    """A copy of a known size is a load and a store."""
+    with body.when(less(step - 1, left)):
+        for places in copies:
+            body.do("copy", *places, step * 4)
+    if step > tile_rows:
+        with body.otherwise(), body.when(less(0, left)):
+            for places in copies:
+                body.do("copy", *places, left * 4)
 
 
 def _gemm_loops(plan: KernelPlan, gemm: _Gemm) -> Function:

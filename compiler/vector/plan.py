@@ -26,6 +26,7 @@ RUN = 256  # weights that share a scale once they are rounded. A longer run's su
 UNSIGNED_ZERO = 128  # a rounded weight's, for an instruction that takes them unsigned
 GEMV_VECTORS = (1, 2, 4)  # one core reads memory fastest in one stream, and another in four
 MOST_POINTERS = 8  # to the weights of a gemv, where a vector takes several tiles: more would spill
+STREAM_ROWS = 4
 FEW_ROWS = 8  # of a gemv with look-ups, or a pointer for each row: more would only lengthen its code, or spill
 
 
@@ -116,16 +117,15 @@ class KernelPlan:
     def fetches(self) -> bool:
         return any(map(is_fetched, self.layout.format.factors))
 
-    @property
-    def spreads_tiles(self) -> bool:
-        """A vector takes several tiles, whose short streams would share a page. So a gemv takes them far apart."""
-        return 1 < self.layout.rows < self.isa.lanes
-
     def rows(self, kernel: Microkernel) -> int:
         return kernel.vectors * self.isa.lanes
 
     def tiles(self, kernel: Microkernel) -> range:
         return range(self.rows(kernel) // self.layout.rows)
+
+    def streams(self, kernel: Microkernel) -> range:
+        """The first tile of each. A stream for every single row would defeat the memory, so neighbours share one."""
+        return self.tiles(kernel)[:: STREAM_ROWS if self.layout.rows == 1 else 1]
 
     def groups(self, kernel: Microkernel) -> range:
         return range(-(-kernel.tokens // self.activations.group))

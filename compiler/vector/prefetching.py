@@ -13,6 +13,7 @@ from layoutc.compiler.vector.gather import tile_pointer
 from layoutc.compiler.vector.plan import KernelPlan, Microkernel
 
 _MOST_FAR_TOKENS = 2  # with more, arithmetic is the limit, and reading from L2 costs about a tenth
+LEAP = Variable("leap", Type.INDEX)  # tiles that a stream skips between this call and the next
 
 
 def levels_for(plan: KernelPlan, kernel: Microkernel) -> tuple[int, ...]:
@@ -49,18 +50,17 @@ def _in_plane(
     blocks: Index,
     left: Index,
 ) -> list[Statement]:
-    tiles, tile_bytes, prefix = plan.tiles(kernel), len(plane), "low_" if plane.start else ""
+    tile_bytes, prefix = len(plane), "low_" if plane.start else ""
     distance = Variable(f"{prefix}ahead", Type.INDEX)
-    if plan.layout.rows == 1:
-        # So many streams would defeat the memory. The next call's rows lie end to end, and are fetched as one.
-        streams, step = tiles[:1], len(tiles) * tile_bytes
-        ahead = blocks * (2 * step - tile_bytes) - left * (step - tile_bytes)
+    streams = plan.streams(kernel)
+    step, leap = streams.step * tile_bytes, LEAP * tile_bytes
+    if streams.step > 1:
+        # The rows of a stream's next step lie end to end, and are fetched in that order.
+        ahead = outside.let(f"{prefix}end", blocks * (2 * step - tile_bytes) + leap) - left * (step - tile_bytes)
     else:
         # At the end of its rows, each pointer looks ahead to the rows that it will read in the next call.
-        streams, step = tiles, tile_bytes
-        share = outside.let(f"{prefix}share", chosen("prefetch") // (len(tiles) * len(plan.layout.planes)))
-        leap = select(less(share, left * tile_bytes), 0, blocks * (tiles[-1] * tile_bytes))
-        ahead = share + leap if len(tiles) > 1 and not plan.spreads_tiles else share
+        share = outside.let(f"{prefix}share", chosen("prefetch") // (len(streams) * len(plan.layout.planes)))
+        ahead = share + select(less(share, left * tile_bytes), 0, leap)
     offsets = range(0, max(step - CACHE_LINE // 4, 1), CACHE_LINE)
     operation = "prefetch_far" if level == 2 else "prefetch_near"
 
