@@ -42,7 +42,8 @@ def speed_of(setup: Setup, phase: Phase, case: Case) -> Speed:
     spread = constants.decode_spread if phase == "decode" else constants.prefill_spread
     spread = HOST_SPREAD if setup.machine.calibration else spread
     tps = setup.time(step, case).tps
-    return Speed(tps, tps / spread, min(tps * spread, max(setup.ceiling(step).tps, tps)))
+    scenario = setup.scenario if case == "layoutc" else replace(setup.scenario, fast_head=False)
+    return Speed(tps, tps / spread, min(tps * spread, max(replace(setup, scenario=scenario).ceiling(step).tps, tps)))
 
 
 def thread_counts(setup: Setup) -> list[int]:

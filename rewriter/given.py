@@ -20,6 +20,8 @@ def _matched(path: PathLike, layout: Layout) -> Layout:
     """As a reader of the rewritten file will get it back, so that one that it could not read fails now."""
     from layoutc.compiler.language.builtin import source_type_id
 
+    if layout.low_bits:
+        raise LayoutcError(f"{path}: {layout.name} has bit planes, which no file holds. `run --fast-head` makes them.")
     source, known = layout.source or layout, source_type_id(layout)
     type_id = source.type_id if known is None else known
     if type_id not in TYPES:

@@ -186,9 +186,7 @@ def parse_stored(text: str, digest: str, source_type: TensorType) -> Layout:
         raise LayoutcError("its text does not match its digest")
     layout = layouts[0]
     if layout.low_bits:
-        raise LayoutcError(
-            f"{layout.name} has bit planes, which no file may hold; `run --fast-head` makes them at load"
-        )
+        raise LayoutcError("it has bit planes, which no file holds")
     claimed = (layout.source and layout.source.type_id, layout.format.block_size, layout.format.block_bytes)
     if claimed != (source_type.id, source_type.block_size, source_type.block_bytes):
         raise LayoutcError(f"it is not a layout of {source_type.name}")

@@ -33,7 +33,7 @@ from layoutc.compiler.targets.target import VectorIsa
 # An unfinished row adds about half its probability times its variance to the KL divergence. Holding that product
 # under one bound, for all rows and tokens, gives the least divergence for the bytes that are read.
 TOLERANCE = 2.0**-16
-DEVIATIONS = 4.0  # a row that lies within so many of the best rows may be one of them
+DEVIATIONS = 4.5  # a row that lies within so many of the best rows may be one of them
 
 _ALMOST_ONE = 1 - 2.0**-20
 _TINY = 2.0**-100

@@ -103,3 +103,19 @@ def _recur(
         change = rate[token] * (v[token] - state @ k[token] if is_delta else v[token])
         states.append(state := state + np.outer(change, k[token]))
     return np.einsum("trc,tc->tr", states, q), np.array(states)
+
+
+def logits(y: Array, slope: float, cap: float) -> Array:
+    return cap * np.tanh(slope * y / cap) if cap else slope * y
+
+
+def head_threshold(coarse: Array, variances: Array, x: Array, slope: float, cap: float, tolerance: float) -> float:
+    """As a logit."""
+    noise = slope**2 * np.mean(x**2) * np.mean(variances)
+    return float(np.logaddexp.reduce(logits(coarse, slope, cap)) + np.log(tolerance / noise))
+
+
+def head_correction(exact: Array, finished: Array, variances: Array, coarse: Array) -> tuple[Array, float]:
+    """`finished` are the coarse results of the exact ones. Gives `coarse` corrected, and a variance's scale."""
+    line = np.polynomial.Polynomial.fit(finished, exact, 1)
+    return line(coarse), float(np.mean((exact - line(finished)) ** 2) / np.mean(variances))

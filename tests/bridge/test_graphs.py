@@ -1,6 +1,7 @@
 """The traps that need a hand-built graph, and the faults that users reported of other tools, on both ggml versions."""
 
 import os
+import re
 import shutil
 import sys
 from math import prod
@@ -16,6 +17,7 @@ from layoutc.compiler.reference import random_blocks
 from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.hardware.cpu import host_target, runnable_targets
 from layoutc.runtime.toolchain import find_program
+from tests.bridge import head_scenarios
 from tests.bridge.scenarios import DENSE, EXPERTS, FEW_BITS, TENSORS
 from tests.support import llama
 from tests.support.bridge import assert_says, mock, needs_vectors, run, said, token_errors, way_of
@@ -24,6 +26,7 @@ from tests.support.gguf_files import Tensor, write_gguf
 from tests.support.harness import compiler_named
 
 pytestmark = pytest.mark.llama
+FAST_HEAD = {"LAYOUTC_FAST_HEAD": 1}
 
 
 def write_files(folder, shapes):
@@ -38,6 +41,10 @@ def write_files(folder, shapes):
         name: rewriter.rewrite(plain, folder / f"{name}.gguf", target=target, include=[".*"]).paths[0]
         for name, target in (("host", host_target()), ("other", "neon-dotprod"))
     }
+
+
+def write_heads(folder, type):
+    return write_files(folder, {head_scenarios.HEAD: (type, (head_scenarios.K, head_scenarios.ROWS))})
 
 
 @pytest.fixture(scope="module")
@@ -168,8 +175,10 @@ def test_blas_is_never_given_interleaved_weights(scenario):
 def test_no_race_with_more_threads_than_cores(scenario, files, tmp_path, cli):
     """ggml, the bridge and the kernels are all built with ThreadSanitizer."""
     gcc, library = compiler_named("gcc"), tmp_path / "lib.so"
-    options = "--target", host_target(), "-o", library
-    cli("bridge", files["host"], files["plain"], *options, env={"CC": f"{gcc} -fsanitize=thread"})
+    (tmp_path / "heads").mkdir()
+    heads = write_heads(tmp_path / "heads", "Q4_K")
+    options = "--target", host_target(), "--fast-head", "-o", library
+    cli("bridge", files["host"], files["plain"], heads["plain"], *options, env={"CC": f"{gcc} -fsanitize=thread"})
     runtime = run(*gcc.command, "-print-file-name=libtsan.so", bridged=False).stdout.strip()
     env = {"LD_PRELOAD": f"{runtime}:{library}", "TSAN_OPTIONS": "halt_on_error=1", "LAYOUTC_CACHE": tmp_path}
     products = ("last_rows", "skipped_experts", "shared_activations", "shared_by_experts", "look_ups", "calibrating")
@@ -181,6 +190,7 @@ def test_no_race_with_more_threads_than_cores(scenario, files, tmp_path, cli):
         plain = {"LAYOUTC_PLAIN": "auto"}
         scenario(name, 5, module="operator_scenarios", build="tsan", env=env | plain, bridged=False)
     scenario("raced", file="plain", module="plain_scenarios", build="tsan", env=env, bridged=False)
+    scenario("few_tokens", files=heads, module="head_scenarios", build="tsan", env=env | FAST_HEAD, bridged=False)
     with pytest.raises(AssertionError, match="data race"):
         scenario("racing", module="fusion_scenarios", build="tsan", env=env, bridged=False)
 
@@ -333,3 +343,22 @@ def test_no_barrier_that_is_needed_is_left_out(results):
 def test_fusions(scenario, build, name, fused):
     lines = said(scenario(name, module="fusion_scenarios", build=build, env={"LAYOUTC_VERBOSE": 1}))
     assert [fused in line for line in lines if "fused" in line] == [True] * bool(fused)
+
+
+@needs_vectors
+@pytest.mark.parametrize(("type", "file"), [("Q6_K", "plain"), ("Q8_0", "host"), ("Q4_K", "other")])
+def test_a_fast_head(scenario, tmp_path, type, file):
+    options = {"files": write_heads(tmp_path, type), "file": file, "module": "head_scenarios"}
+    for name in ("few_tokens", "other_uses", "odd_inputs"):
+        assert_says(scenario(name, env=FAST_HEAD, **options), "--fast-head: ", head_scenarios.HEAD)
+    assert_says(scenario("followed", env=FAST_HEAD, **options), "leaves the head exact", "ADD")
+    read = re.search(
+        r"has read ([\d.]+)%", scenario("hopeless", env=FAST_HEAD | {"LAYOUTC_VERBOSE": 1}, **options).stderr
+    )
+    assert 100 < float(read[1]) < 107
+
+
+@needs_vectors
+def test_a_head_that_cannot_be_split_says_so(scenario, tmp_path):
+    result = scenario("other_uses", files=write_heads(tmp_path, "IQ4_NL"), module="head_scenarios", env=FAST_HEAD)
+    assert_says(result, "leaves the head exact", "iq4_nl")

@@ -10,6 +10,7 @@ from layoutc.compiler.ir.checker import check
 from layoutc.compiler.ir.interpreter import run
 from layoutc.compiler.operators import convolution, reference
 from layoutc.compiler.operators.generate import operator_program
+from layoutc.compiler.operators.head import DEVIATIONS, TOLERANCE
 from layoutc.compiler.operators.rowwise import FORMULAS
 from layoutc.runtime.hardware.cpu import runnable_float_targets
 from layoutc.runtime.objects import OperatorObject
@@ -210,3 +211,38 @@ def test_a_row_has_the_same_bits_however_the_head_is_divided(rng, way, name, ent
     whole = recur(way, name, entry, state, q, k, v, gate, rate)
     y, after = recur(way, name, entry, state[64:], q, k, v[:, 64:].copy(), gate, rate)
     assert np.array_equal(y, whole[0][:, 64:]) and np.array_equal(after, whole[1][64:])
+
+
+@everywhere
+@pytest.mark.parametrize(("slope", "cap"), [(1, 0), (0.125, 0), (1, 12), (0.5, 30)])
+def test_a_heads_threshold(rng, way, slope, cap):
+    code, numbers = operator("head", way), (np.float32(slope), np.float32(cap))
+    coarse, x = 4 * rng.standard_normal((3, 48), np.float32), rng.standard_normal(32, np.float32)
+    variances, records, found = rng.uniform(0, 0.5, (3, 48)).astype(np.float32), unwritten(3, 8), unwritten(1)
+
+    def threshold():
+        for each in zip(records, coarse, variances, strict=True):
+            code["weigh"](*each, 48, *numbers)
+        code["threshold"](found, *strided(records), 3, coarse.size, x, len(x), *numbers)
+        return reference.logits(found[0], slope, cap)
+
+    expected = reference.head_threshold(coarse.ravel().astype(float), variances, x, slope, cap, TOLERANCE)
+    assert threshold() == pytest.approx(expected, abs=1e-3)
+    coarse[1, 7] = np.nan
+    assert np.isnan(threshold())
+
+
+@everywhere
+def test_a_heads_correction(rng, way):
+    code, centre, least = operator("head", way), np.float32(-98), np.float32(-96)
+    finished, y = 3 * rng.standard_normal((2, 2, 32), np.float32) - 100
+    exact = 0.9 * finished - 9 + rng.standard_normal((2, 32), np.float32) / 4
+    variances, records, line = rng.uniform(1, 2, (2, 32)).astype(np.float32), unwritten(2, 8), unwritten(3)
+    expected, scale = reference.head_correction(exact.ravel().astype(float), finished.ravel(), variances, y)
+    for each in zip(records, exact, finished, variances, strict=True):
+        code["compare"](*each, 32, centre)
+    code["fit"](line, *strided(records), 2, exact.size)
+    code["correct"](y, margins := unwritten(2, 32), variances, y.size, line, centre, least)
+    np.testing.assert_allclose(y, expected, atol=1e-4)
+    may_reach = expected + DEVIATIONS * np.sqrt(scale * variances) >= least
+    assert np.array_equal(margins >= 0, may_reach) and 0 < may_reach.mean() < 1

@@ -94,7 +94,10 @@ static int64_t call(int64_t function, const int64_t *n) {
     case 7: return (int64_t)wide->act_size(n[0], n[1]);
     case 8: wide->quantize(P(0), P(1), n[2], P(3), n[4], n[5]); break;
     case 9: wide->matmul(P(0), n[1], P(2), P(3), P(4), n[5], n[6], n[7]); break;
-    case 10: wide->dequantize_row(P(0), P(1), n[2], n[3]); break;
+    case 10:
+        if (wide->planes) wide->planes->dequantize_row(P(0), P(1), P(2), n[3], n[4]);
+        else wide->dequantize_row(P(0), P(1), n[2], n[3]);
+        break;
     case 11: memcpy(P(0), wide, offsetof(struct layoutc_kernel, layout)); break;
     case 12: wide->round_scales(P(0), n[1], n[2]); break;
     case 13:

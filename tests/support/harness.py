@@ -22,6 +22,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from layoutc.compiler.reference import planes_of
 from layoutc.compiler.targets import FLOAT_TARGETS, target_named
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.cache import cached
@@ -227,5 +228,5 @@ class Machine:
         return self.call("matmul_as", y, rows, packed, self.quantize(x), rows, tokens, k, access)
 
     def dequantize_row(self, packed, row):
-        k = self.k_of(packed)
-        return self.call("dequantize_row", np.full(k, np.nan, np.float32), packed, row, k)
+        k, planes = self.k_of(packed), planes_of(self.layout, packed)
+        return self.call("dequantize_row", np.full(k, np.nan, np.float32), *planes, row, k)

@@ -181,7 +181,7 @@ def check_descriptor(machine):
     pieces = blank.copy()
     for some_tokens, its_act in zip(ranges, quantised, strict=True):
         for start, stop in ((0, layout.rows), (layout.rows, rows)):
-            index, weights = y_index[some_tokens], case.packed[start:stop]
+            index, weights = y_index[some_tokens], reference.pack(layout, case.blocks[start:stop])
             pieces.reshape(-1)[start:] = machine.call(
                 "wide_matmul", pieces.reshape(-1)[start:], stride, index, weights, its_act, len(weights), len(index), k
             )

@@ -113,7 +113,8 @@ def test_the_speeds_outlast_a_failure_of_llama_perplexity(with_perplexity, tmp_p
     result = with_perplexity(how, fails)
     figures = json.loads((tmp_path / "result.json").read_text())
     assert rows_of(result.stdout)["Prefill at context 0, tokens/s"][2] == "240" and figures["answers"] is None
-    assert len(figures["notes"]) == 1 and NOTES[how, fails] in figures["notes"][0]
+    assert len(figures["notes"]) == 2 and NOTES[how, fails] in figures["notes"][1]
+    assert "leaves this model's head exact" in figures["notes"][0]
     assert "Inferior" not in result.stdout + result.stderr and "some one" not in result.stdout
 
 
