@@ -10,14 +10,12 @@ from layoutc.compiler.model import Array, Factor, Format, Layout, Term
 
 def why_not_split(format: Format) -> str | None:
     """A weight must grow in even steps with one integer, so that its high bits say roughly what it is."""
-    factor, *others = [factor for factor in format.factors if factor.per_weight] or [None]
-    if factor is None:
-        return "nothing in its formula differs from weight to weight"
-    if any(each and each.written_table for each in (factor, *others)):
+    factors = [factor for factor in format.factors if factor.per_weight]
+    if any(factor.written_table for factor in factors):
         return "its weights are looked up, so their high bits do not say roughly what they are"
-    if others or factor.is_float or len(factor.array.digits) < format.k_digits:
+    if len(factors) != 1 or factors[0].is_float or len(factors[0].array.digits) < format.k_digits:
         return "its formula must read one integer for each weight, once"
-    return "its weights have only one bit" if factor.array.bits == 1 else None
+    return "its weights have only one bit" if factors[0].array.bits == 1 else None
 
 
 def split_factor(format: Format) -> Factor:

@@ -263,7 +263,8 @@ def _down_streams(
     with body.each("row", rows.first, rows.first + length, step) as row:
         firsts = [row + n * length for n in range(len(streams))]
         starts = [minimum(first + at, rows.end - tile_rows) for first in firsts for at in range(0, step, tile_rows)]
-        arguments = (_JOB.access, _JOB.blocks, leap, *_JOB.tiles_at(plan, starts, 0), *groups, *outputs)
+        tiles = _JOB.tiles_at(plan, starts, 0)
+        arguments: tuple[Expression, ...] = (_JOB.access, _JOB.blocks, leap, *tiles, *groups, *outputs)
         near, *far = (Call(function, arguments) for function in by_level)
         body.add([If(less(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
         for number, first in enumerate(firsts):

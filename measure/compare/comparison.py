@@ -123,7 +123,7 @@ def _context_json(context: int, figures: Figures) -> dict[str, Any]:
 
 def _answers_json(answers: Answers) -> dict[str, Any]:
     fields = asdict(answers)
-    head = answers.head and {"tokens": answers.head_tokens, **fields["head"]}
+    head = {"tokens": answers.head_tokens, **fields["head"]} if answers.head else None
     return {"text": answers.text, "tokens": answers.tokens, **fields["figures"], "fast_head": head}
 
 
