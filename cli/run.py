@@ -32,7 +32,7 @@ def command(words: tuple[str, ...], auto: bool, fast: bool, fast_head: bool) -> 
     LAYOUTC_VERBOSE=1 says why, where llama.cpp keeps its own.
 
     With --fast-head the 40 likeliest tokens keep their exact logits, and unlikely ones get estimates. Leave it off if a
-    grammar or a logit bias chooses among unlikely tokens, or if you need their probabilities.
+    grammar, a logit bias or a wide --top-k chooses among unlikely tokens, or if you need their probabilities.
 
     While a model first runs, layoutc times a few ways to read it from memory, and remembers the fastest. That changes
     no result. LAYOUTC_CALIBRATE=0 turns it off.

@@ -13,6 +13,7 @@ from typing import Protocol
 from layoutc.compiler.canonical import canonical_text, digest
 from layoutc.compiler.language import interleave
 from layoutc.compiler.model import Layout
+from layoutc.compiler.planes import high_bits
 from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
 from layoutc.measure.bench import PREFILL, HostKernel, uncached
@@ -127,7 +128,8 @@ def layout_file(layout: Layout) -> str:
     """The shorthand where it says everything; else the long form, with its format."""
     shape = shape_of(layout)
     if shape and layout.source is formats().get(layout.format.name):
-        return f"layout {layout.name} = interleave {layout.format.name} rows {shape[0]} chunk {shape[1]};\n"
+        high = f" high {high_bits(layout)}" if layout.low_bits else ""
+        return f"layout {layout.name} = interleave {layout.format.name} rows {shape[0]} chunk {shape[1]}{high};\n"
     return canonical_text(layout)
 
 
@@ -135,7 +137,7 @@ def _shorthands(layout: Layout, row_counts: Sequence[int]) -> Iterator[tuple[tup
     """Those that the language allows for the layout's format: a large block fills a tile with few rows."""
     for rows, chunk in itertools.product(row_counts, CHUNKS):
         try:
-            shaped = interleave(layout.source or layout, rows, chunk)
+            shaped = interleave(layout.source or layout, rows, chunk, high=high_bits(layout))
         except LayoutcError:
             continue
         yield (rows, chunk), shaped

@@ -71,9 +71,8 @@ def _remedy(name: str, change: str, setup: Setup, changed: Setup) -> Remedy:
 def _fast_head(setup: Setup) -> Iterator[Remedy]:
     changed, step = replace(setup, scenario=replace(setup.scenario, fast_head=True)), Step.decode(setup.scenario)
     if saved := setup.bytes_read(step) - changed.bytes_read(step):
-        yield _remedy(
-            "fast_head", f"run --fast-head reads {saved / setup.bytes_read(step):.0%} fewer bytes", setup, changed
-        )
+        change = f"run --fast-head reads up to {saved / setup.bytes_read(step):.0%} fewer bytes"
+        yield _remedy("fast_head", change, setup, changed)
 
 
 def _fewer_bits(setup: Setup) -> Iterator[Remedy]:

@@ -5,6 +5,7 @@ tile of rows by KC, stays in the L1. NC is all the rows of a call, since the cal
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
@@ -249,7 +250,7 @@ def _down_streams(
 ) -> None:
     """Memory is fastest in a few long streams, so the rows are cut into that many, and each call takes a step in all.
 
-    Past the last row or token, the kernel repeats that one.
+    Past the last row or token, the kernel repeats that one, and those results are dropped.
     """
     streams, tile_rows, spare_bytes = plan.streams(kernel), plan.layout.rows, plan.rows(kernel) * 4
     spare, step = body.buffer("spare", kernel.tokens * spare_bytes), streams.step * tile_rows
@@ -267,22 +268,20 @@ def _down_streams(
         arguments: tuple[Expression, ...] = (_JOB.access, _JOB.blocks, leap, *tiles, *groups, *outputs)
         near, *far = (Call(function, arguments) for function in by_level)
         body.add([If(less(1, chosen("prefetch_level")), tuple(far), (near,)) if far else near])
-        for number, first in enumerate(firsts):
-            copies = [
-                (Address(y, first * 4), Address(at, number * step * 4)) for y, at in zip(results, outputs, strict=True)
-            ]
-            _keep_rows(body, copies, rows.end - first, step, tile_rows)
+        for token, (result, found) in enumerate(zip(results, outputs, strict=True)):
+            with body.when(less(token, tokens.count)) if token else nullcontext():
+                for number, first in enumerate(firsts):
+                    places = Address(result, first * 4), Address(found, number * step * 4)
+                    _keep_rows(body, places, rows.end - first, step, tile_rows)
 
 
-def _keep_rows(body: Body, copies: Sequence[tuple[Address, Address]], left: Index, step: int, tile_rows: int) -> None:
+def _keep_rows(body: Body, places: tuple[Address, Address], left: Index, step: int, tile_rows: int) -> None:
     """A copy of a known size is a load and a store."""
     with body.when(less(step - 1, left)):
-        for places in copies:
-            body.do("copy", *places, step * 4)
+        body.do("copy", *places, step * 4)
     if step > tile_rows:
         with body.otherwise(), body.when(less(0, left)):
-            for places in copies:
-                body.do("copy", *places, left * 4)
+            body.do("copy", *places, left * 4)
 
 
 def _gemm_loops(plan: KernelPlan, gemm: _Gemm) -> Function:

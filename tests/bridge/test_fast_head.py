@@ -66,6 +66,10 @@ def test_a_small_vocabulary_is_left_exact(tmp_path, moe):
     assert np.array_equal(found, logits(tmp_path, driver(), moe.plain)[0])
 
 
+def test_a_model_that_is_left_to_ggml_says_so(tmp_path, moe):
+    assert_says(logits(tmp_path, driver(), moe.plain, env=ON | {"LAYOUTC_PLAIN": "off"})[1], "leaves the head exact")
+
+
 @pytest.mark.slow
 def test_compare_measures_its_speed_and_its_price(cli, smollm2):
     brief = "--prompt", 8, "--generate", 2, "--context", 0, "--rounds", 1, "--chunks", 1, "--kv-type", "q8_0"

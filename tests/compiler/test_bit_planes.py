@@ -8,10 +8,11 @@ import pytest
 
 from layoutc.compiler import reference
 from layoutc.compiler.canonical import canonical_text, digest
-from layoutc.compiler.language import interleave, parse_standalone
+from layoutc.compiler.language import interleave, parse, parse_standalone
 from layoutc.compiler.language.builtin import source_layout, source_layouts
 from layoutc.compiler.planes import coarse_layout, split_factor, variance_layout, why_not_split
 from layoutc.errors import LayoutcError
+from layoutc.measure.tune import layout_file
 from layoutc.rewriter.stamp import describe, parse_stored
 from layoutc.rewriter.tensors import TYPES
 from tests.compiler.test_language_errors import assert_only_error
@@ -97,3 +98,8 @@ def test_explain_draws_the_planes(cli, tmp_path):
     assert "72 bytes" in high and "q.7:4" in high and "q.3:0" not in high
     assert "64 bytes" in low and "q.3:0" in low and "q.7:4" not in low
     assert "value = 16*d*q - 120.5*d" in shown
+
+
+def test_tuning_keeps_the_planes():
+    text = "layout h = interleave Q8_0 rows 4 chunk 8 high 3;\n"
+    assert layout_file(*parse(text, "text")) == text

@@ -30,6 +30,8 @@ static void note_possible_heads(context *ctx) {
 
 void lc_note_plain_file(context *ctx, const char *path) {
     lc_say_if_no_target();
+    if (lc_wants_fast_head() && !lc_serves_plain())
+        lc_say_once("--fast-head leaves the head exact, as ggml runs plain models itself");
     if (!lc_serves_plain()) return;
     const int source = path ? lc_new_source(path) : 0;
     for (tensor *each = REAL(ggml_get_first_tensor)(ctx); each; each = REAL(ggml_get_next_tensor)(ctx, each)) {

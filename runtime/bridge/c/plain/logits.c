@@ -50,7 +50,7 @@ void lc_announce_head(const tensor *head) {
     if (lc_planes_of(weights))
         lc_say_once("--fast-head: steps of up to %d tokens read the high bits of '%s' first", LC_HEAD_TOKENS,
                     weights->name);
-    else if (!lc_copy_of(weights))
+    else if (!lc_copy_of(weights) || !lc_is_usual_product(head))
         lc_say_once(STAYS_EXACT "it is left to ggml, or the program did not load it with ggml's reader of GGUF files");
     else if (!lc_head_kernels_for(weights->type).planes)
         lc_say_once(STAYS_EXACT "there are no vector kernels for its bit planes; %s",
