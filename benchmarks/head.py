@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from benchmarks import peer_files
 from benchmarks.arm import CORES, modelled
-from benchmarks.timing import alternate, heading, machine, main, progress, rounds_option, table, take_turns, verdict
+from benchmarks.timing import alternate, gain, heading, machine, main, progress, rounds_option, table, take_turns
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.planes import coarse_layout
 from layoutc.errors import LayoutcError
@@ -103,11 +103,6 @@ def _price_row(name: str) -> list[str]:
     return [name, *shares, f"{found.kl_divergence:.4f}", f"{found.bytes_read:.1%}"]
 
 
-def _gain(ours: Sequence[float], theirs: Sequence[float], goals: Sequence[float] = ()) -> str:
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    return f"{verdict(median(ratios), goals)[0]} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
 def _speeds(contender: Contender) -> Mapping[int, float]:
     """By the tokens in a step."""
     one = contender.speeds(peer_files.program("llama-bench"), 1, 64)["decode_tps"]
@@ -121,7 +116,7 @@ def _speed_row(name: str, threads: int, rounds: int) -> list[str]:
     take_turns(runs, 1)  # compiles, and calibrates
     turns = take_turns(runs, rounds)
     exact, fast = ({width: [turn[width] for turn in turns[on]] for width in (1, *WIDTHS)} for on in "01")
-    gains = [_gain(fast[n], exact[n], DECODE_GOALS if n == 1 and name in SHAPES else ()) for n in exact]
+    gains = [gain(fast[n], exact[n], DECODE_GOALS if n == 1 and name in SHAPES else ()) for n in exact]
     return [name, f"{median(exact[1]):.1f}", f"{median(fast[1]):.1f}", *gains]
 
 
@@ -133,8 +128,8 @@ def _kernel_row(format: str, threads: int, rounds: int) -> list[str]:
     shape = uncached(layouts["coarse"], k=1024, threads=threads)
     gemv = alternate({name: kernel.meter(shape, threads) for name, kernel in kernels.items()}, rounds)
     gemm = alternate({name: kernels[name].meter(PREFILL) for name in ("usual", "planes")}, rounds)
-    exact = (_gain(each["planes"].values, each["usual"].values, EXACT_GOALS) for each in (gemv, gemm))
-    return [format, _gain(gemv["coarse"].values, gemv["usual"].values), *exact]
+    exact = (gain(each["planes"].values, each["usual"].values, EXACT_GOALS) for each in (gemv, gemm))
+    return [format, gain(gemv["coarse"].values, gemv["usual"].values), *exact]
 
 
 def _modelled_row(format: str, target: str) -> list[str]:

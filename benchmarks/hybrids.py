@@ -12,7 +12,7 @@ from statistics import median
 import click
 
 from benchmarks import listed_nodes, peer_files
-from benchmarks.timing import heading, machine, main, progress, rounds_option, table, take_turns, verdict
+from benchmarks.timing import gain, heading, machine, main, progress, rounds_option, table, take_turns
 from layoutc.measure.bench_llama import NO_FLASH, PLAIN, RUNTIME_REPACK, Contender
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
@@ -79,15 +79,10 @@ def _rows(name: str, bridges: Mapping[str, Environment], threads: int, rounds: i
         for phase in PHASES:
             speeds = {case: [turn[f"{phase}_tps"] for turn in each] for case, each in turns.items()}
             best, ours = max((speeds[peer] for peer in peers), key=median), speeds[OURS]
-            cells = [name, phase, f"{median(best):.1f}", f"{median(ours):.1f}", _gain(ours, best, ())]
-            cells.append(_gain(ours, speeds[EARLIER], GOALS.get(name, {}).get(phase, ())) if EARLIER in speeds else "")
+            cells = [name, phase, f"{median(best):.1f}", f"{median(ours):.1f}", gain(ours, best, ())]
+            cells.append(gain(ours, speeds[EARLIER], GOALS.get(name, {}).get(phase, ())) if EARLIER in speeds else "")
             outside = time_outside(rewritten, threads, bridges[OURS], phase)
             yield [*cells, outside, " / ".join(map(str, meetings)) if phase == "decode" else ""]
-
-
-def _gain(ours: Sequence[float], theirs: Sequence[float], goals: Sequence[float]) -> str:
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    return f"{verdict(median(ratios), goals)[0]} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 @click.command(help=__doc__)

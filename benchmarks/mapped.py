@@ -8,7 +8,9 @@ import click
 
 from benchmarks import arm, peer_host
 from benchmarks.timing import alternate, heading, machine, main, rounds_option, table, targets_option
+from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.model import Layout
+from layoutc.grammars import builtin_texts
 from layoutc.measure.bench import HostKernel, Shape, uncached
 from layoutc.measure.choices import formats
 from layoutc.measure.cycles_kernel import Work
@@ -16,6 +18,7 @@ from layoutc.runtime.hardware.costs import core_for_target
 from layoutc.runtime.hardware.defaults import default_schedule
 
 ARM_TARGETS = ("neon-dotprod", "neon-i8mm", "neon")
+NAMES = (*formats(), *builtin_texts("floats"))
 TOKENS = (1, 2, 4, 8, 32, 128)
 _IN_CACHE = 512  # rows
 _CLEAR_GAIN = 1.02
@@ -66,11 +69,11 @@ def _table(rows: Iterable[list[str]]) -> None:
 
 @click.command(help=__doc__)
 @click.option("--only", "parts", type=click.Choice(["host", *ARM_TARGETS]), multiple=True)
-@click.option("--format", "names", type=click.Choice(list(formats())), multiple=True, help="Default: all of them.")
+@click.option("--format", "names", type=click.Choice(NAMES), multiple=True, help="Default: all of them.")
 @targets_option
 @rounds_option(7)
 def command(parts: Sequence[str], names: Sequence[str], targets: Sequence[str], rounds: int) -> None:
-    sources = {name: formats()[name] for name in names or formats()}
+    sources = {name: source_layout(name) for name in names or NAMES}
     for target in targets if "host" in parts or not parts else ():
         heading(f"Bytes left alone on {target}", f"{machine()}. One thread, k = 2048. Medians of {rounds}.")
         _table(_row(name, functools.partial(timed_gain, each, target, rounds), False) for name, each in sources.items())

@@ -24,7 +24,7 @@ ACTIVATIONS = {
     **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "MXFP4", "NVFP4", "Q1_0", "Q2_0"), "Q8_0"),
     **dict.fromkeys(("Q4_1", "Q5_1"), "Q8_1"),
 }
-FLOAT_TYPES = ("F16", "F32")
+FLOAT_TYPES = ("F16", "BF16", "F32")
 _DOTPROD_TILES = {
     **dict.fromkeys(("Q4_K", "Q5_K", "Q6_K"), "8x4"),
     **dict.fromkeys(("Q4_0", "Q8_0", "IQ4_NL", "MXFP4", "Q1_0"), "4x4"),

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from statistics import median
 
 import click
 
@@ -14,6 +15,7 @@ from layoutc.runtime.toolchain import find_compiler
 __all__ = [
     "Sample",
     "alternate",
+    "gain",
     "heading",
     "machine",
     "main",
@@ -47,6 +49,12 @@ def verdict(ratio: float, goals: Sequence[float]) -> tuple[str, str]:
     """Two cells: a ratio with its standing, and its goals, which are what it must reach and then what is aimed at."""
     standing = (" **missed**", " met", " aim met")[sum(ratio >= goal for goal in goals)] if goals else ""
     return f"{ratio:.2f}x{standing}", " / ".join(f"{goal}x" for goal in goals)
+
+
+def gain(ours: Sequence[float], theirs: Sequence[float], goals: Sequence[float] = ()) -> str:
+    """The median of the ratios in each turn, with their range."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    return f"{verdict(median(ratios), goals)[0]} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def progress(text: str) -> None:

@@ -14,7 +14,7 @@
     .quantize = $quantize,
     .matmul = $matmul,
     .dequantize_row = $dequantize_row,
-    .round_scales = round_scales,
+    .round_scales = $round_scales,
     .matmul_as = $matmul_as,
     .access = {$access},
     .scratch_bytes = $scratch_bytes,

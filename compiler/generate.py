@@ -9,6 +9,9 @@ from string import Template
 
 from layoutc.compiler import scalar
 from layoutc.compiler.canonical import digest
+from layoutc.compiler.floating.gemm import PANEL_BYTES
+from layoutc.compiler.floating.nest import default_access, float_kernel
+from layoutc.compiler.floating.plan import FloatPlan
 from layoutc.compiler.ir.c import c_text
 from layoutc.compiler.ir.nodes import Program
 from layoutc.compiler.model import Layout
@@ -42,6 +45,7 @@ class _Descriptor:
     token_step: int
     act_format: str
     quantize: str = "quantize"
+    round_scales: str = "round_scales"
     matmul: str = "matmul"
     matmul_as: str = "NULL"
     access: str = "0"
@@ -116,6 +120,8 @@ def _text(name: str) -> str:
 
 
 def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool) -> _TargetCode:
+    if layout.is_floats:
+        return _float_code(layout, target, schedule)
     if target.isa is None:
         return _scalar_code(layout, None)
     plan = make_plan(layout, target.isa, schedule, fast)
@@ -152,6 +158,31 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
         warning=advice.mismatch(plan),
         program=program,
         rounding_descriptor=rounding_descriptor,
+    )
+
+
+def _float_code(layout: Layout, target: Target, schedule: Schedule) -> _TargetCode:
+    plan = FloatPlan(layout, target.float_targets[0].isa, schedule.prefetch_level)
+    access = default_access(plan, schedule)
+    program, multiply_adds = float_kernel(plan, access), {"float_multiply_add": describe.MULTIPLY_ADDS / plan.isa.lanes}
+    descriptor = _Descriptor(
+        token_group=1,
+        row_step=plan.rows,
+        token_step=plan.tokens,
+        act_format="f32",
+        round_scales="NULL",
+        matmul_as="matmul_as",
+        access=", ".join(map(str, access)),
+        scratch_bytes=PANEL_BYTES,
+    )
+    return _TargetCode(
+        prelude=plan.isa.prelude,
+        code=c_text(program),
+        descriptor=descriptor,
+        plan=f"f32 sums: gemv converts in registers, and gemm takes {plan.rows} rows x {plan.tokens} tokens of a panel",
+        operations={"gemv": multiply_adds | {"convert": multiply_adds["float_multiply_add"]}, "gemm": multiply_adds},
+        warning=None,
+        program=program,
     )
 
 

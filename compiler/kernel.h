@@ -64,7 +64,7 @@ struct layoutc_kernel {
     /* Writes the k weights of one row of the matrix that starts at w. */
     void (*dequantize_row)(float *y, const void *w, int64_t row, int64_t k);
     /* Rounds the scales in `act` to f16's 11 significant bits, keeping f32's range, for callers that must follow
-       an engine which stores them as f16. */
+       an engine which stores them as f16. NULL for weights that are floats, whose activations have no scales. */
     void (*round_scales)(void *act, int64_t tokens, int64_t k);
     /* NULL in plain C. `matmul` is this with `access`, and with scratch memory on the stack. That of the caller has
        `scratch_bytes`, is aligned to 64 bytes, and may hold anything. */

@@ -210,3 +210,12 @@ class Layout:
         """The bytes of a tile that lie in each. An ordinary layout is one plane."""
         high = self.tile_bytes - self.rows * self.format.block_size * self.low_bits // 8
         return (range(high), range(high, self.tile_bytes)) if self.low_bits else (range(high),)
+
+    @property
+    def is_floats(self) -> bool:
+        """A row of it is plain floats, in pieces of 32. Activations are not quantised for those."""
+        (array, *others), size = self.format.arrays, self.format.block_size
+        if others or self.format.terms != (Term(1, (Factor(array),)),) or array.kind not in ("f16", "bf16", "f32"):
+            return False
+        in_order = np.array_equal(self.address[array.name].ravel(), np.arange(size * array.bits))
+        return size == SUB_BLOCK and in_order and not self.inverted[array.name].any()

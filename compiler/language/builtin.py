@@ -13,8 +13,9 @@ __all__ = ["builtin_layout", "builtin_layouts", "builtin_scope", "source_layout"
 
 @cache
 def source_layout(format_name: str) -> Layout:
-    """The one-row layout of a built-in format."""
-    (source,) = check_text(builtin_texts("formats")[format_name], format_name + SUFFIX, None)
+    """The one-row layout of a built-in format, or of a type of floats."""
+    texts = {**builtin_texts("formats"), **builtin_texts("floats")}
+    (source,) = check_text(texts[format_name], format_name + SUFFIX, None)
     return source
 
 

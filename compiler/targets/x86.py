@@ -234,6 +234,7 @@ _AVX512_NEEDS = (
     X86Feature("avx512vl", "AVX512VL", 7, 0, "ebx", 31, _ZMM_STATE),
 )
 _AVX512_VNNI_NEEDS = (*_AVX512_NEEDS, X86Feature("avx512vnni", "AVX512VNNI", 7, 0, "ecx", 11, _ZMM_STATE))
+UNUSED_FEATURES = {"avx512bf16": X86Feature("avx512bf16", None, 7, 1, "eax", 5, _ZMM_STATE)}  # by any target
 
 _VPMADDUBSW = Dot(
     "VPMADDUBSW",

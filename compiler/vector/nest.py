@@ -14,6 +14,7 @@ from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.nodes import (
     Address,
     Call,
+    Expression,
     Function,
     If,
     Index,

@@ -4,7 +4,14 @@ from dataclasses import dataclass
 
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.planes import coarse_layout, variance_layout
-from layoutc.runtime.hardware.defaults import default_layout, fewest_mapped_tokens, head_layout, pays_at_load
+from layoutc.runtime.bridge.core import feature_text
+from layoutc.runtime.hardware.defaults import (
+    default_layout,
+    fewest_mapped_tokens,
+    head_layout,
+    pays_at_load,
+    rival_feature,
+)
 from layoutc.runtime.objects import MatmulObject
 
 MAPPED = "mapped"
@@ -45,5 +52,6 @@ class Choice:
     def definition(self) -> str:
         """C that needs registry/registry.h, and the kernel's declaration."""
         descriptor = f'{{LAYOUTC_KERNEL_ABI, "{self.way}", "{self.format}", "{self.target}"}}'
-        fields = f"{descriptor}, &{self.kernel.symbol}, {self.fewest_tokens}"
+        rival = rival_feature(source_layout(self.format), self.target)
+        fields = f"{descriptor}, &{self.kernel.symbol}, {self.fewest_tokens}, {feature_text(rival) if rival else '{0}'}"
         return f"static const struct lc_choice {self.symbol} = {{{fields}}};"

@@ -11,7 +11,7 @@ from layoutc.compiler.targets import TARGET_NAMES, FloatTarget, Target, target_n
 from layoutc.compiler.targets.target import ArmFeature, X86Feature
 from layoutc.grammars import builtin_texts
 from layoutc.runtime.cache import folder_of
-from layoutc.runtime.hardware.defaults import head_formats
+from layoutc.runtime.hardware.defaults import float_formats, head_formats
 from layoutc.runtime.toolchain import Compiler
 
 if TYPE_CHECKING:  # it would load numpy at every `layoutc run`
@@ -81,12 +81,13 @@ def _strings(names: Iterable[str]) -> str:
 
 
 def _row(owner: Target, target: Target | FloatTarget) -> list[str]:
-    features = [f"        {_feature_text(feature)}," for feature in target.needs]
-    opening = f'    {{"{target.name}", "{owner.name}", {owner.serves_plain:d}, (const struct lc_feature[]){{'
+    features = [f"        {feature_text(feature)}," for feature in target.needs]
+    floats = f"(const char *const[]){{{_strings(float_formats(owner.name))}NULL}}"
+    opening = f'    {{"{target.name}", "{owner.name}", {owner.serves_plain:d}, {floats}, (const struct lc_feature[]){{'
     return [opening, *features, "        {.name = NULL}}},"]
 
 
-def _feature_text(feature: X86Feature | ArmFeature) -> str:
+def feature_text(feature: X86Feature | ArmFeature) -> str:
     if isinstance(feature, ArmFeature):
         where = f'.hwcap = {feature.hwcap}, .sysctl = "{feature.sysctl}"'
     else:

@@ -16,9 +16,10 @@ from layoutc.compiler.operators.generate import OPERATORS
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
 from layoutc.runtime.bridge import core
-from layoutc.runtime.bridge.choices import HEAD_WAYS, WAYS, Choice
+from layoutc.runtime.bridge.choices import HEAD_WAYS, MAPPED, WAYS, Choice
 from layoutc.runtime.bridge.systems import tools_for
 from layoutc.runtime.hardware.cpu import host_architecture, require_64_bits
+from layoutc.runtime.hardware.defaults import float_formats
 from layoutc.runtime.objects import AttentionObject, KernelObject, MatmulObject, OperatorObject
 from layoutc.runtime.threads import in_parallel
 
@@ -98,6 +99,7 @@ def _contents(
     distinct, names = {digest(layout): layout for layout in layouts}, dict.fromkeys(targets)
     serving = [name for name in names if target_named(name).serves_plain]
     choices = [Choice(*each) for each in product(WAYS, dict.fromkeys(formats), serving)]
+    choices += [Choice(MAPPED, format, name) for name in serving for format in float_formats(name)]
     choices += [Choice(*each) for each in product(HEAD_WAYS, dict.fromkeys(heads), serving)]
     float_targets = dict.fromkeys(each.name for target in targets for each in target_named(target).float_targets)
     kernels: list[KernelObject] = [

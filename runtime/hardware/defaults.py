@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 from layoutc.compiler.attention.cache_types import CacheTypes, parse_cache_types
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets import target_named
+from layoutc.compiler.targets.target import X86Feature
+from layoutc.compiler.targets.x86 import UNUSED_FEATURES
 
 if TYPE_CHECKING:
     from layoutc.compiler.model import Layout
@@ -53,6 +55,17 @@ def reason_to_stay_plain(source: "Layout", target: str) -> str | None:
     """Why llama.cpp's own kernel is the better one for this format, if it is."""
     reason: str | None = _choice(source, target).get("plain")
     return reason
+
+
+def float_formats(target: str) -> tuple[str, ...]:
+    """The types of float weights that the bridge multiplies."""
+    return tuple(_by_name()["floats"].get(target, ()))
+
+
+def rival_feature(source: "Layout", target: str) -> X86Feature | None:
+    """With which llama.cpp may be faster for a batch of these weights."""
+    name = _by_name()["rivals"].get(target, {}).get(source.format.name)
+    return name and UNUSED_FEATURES[name]
 
 
 def fewest_mapped_tokens(source: "Layout", target: str) -> int:

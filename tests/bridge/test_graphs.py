@@ -16,6 +16,7 @@ from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.reference import random_blocks
 from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.hardware.cpu import host_target, runnable_targets
+from layoutc.runtime.hardware.defaults import float_formats, rival_feature
 from layoutc.runtime.toolchain import find_program
 from tests.bridge import head_scenarios
 from tests.bridge.scenarios import DENSE, EXPERTS, FEW_BITS, TENSORS
@@ -362,3 +363,19 @@ def test_a_fast_head(scenario, tmp_path, type, file):
 def test_a_head_that_cannot_be_split_says_so(scenario, tmp_path):
     result = scenario("other_uses", files=write_heads(tmp_path, "IQ4_NL"), module="head_scenarios", env=FAST_HEAD)
     assert_says(result, "leaves the head exact", "iq4_nl")
+
+
+@pytest.mark.parametrize("type", float_formats(host_target()))
+def test_float_weights_are_nearer_to_f64_than_ggmls(scenario, tmp_path, type):
+    """It rounds the activations to their type."""
+
+    def errors(mode):
+        result = scenario("errors", type, file="plain", module="float_scenarios", env={"LAYOUTC_PLAIN": mode})
+        return np.load(tmp_path / "errors.npy"), result
+
+    (ours, result), (theirs, _) = errors("auto"), errors("off")
+    assert_says(result, f"kernels for {type.lower()}")
+    rival = rival_feature(source_layout(type), host_target())
+    taken = 1 if rival and rival.name in Path("/proc/cpuinfo").read_text().replace("_", "") else 2
+    assert ours[:taken].max() < 3e-6 < theirs[:taken].min() and np.array_equal(ours[2], theirs[2])
+    assert (ours <= theirs).all()

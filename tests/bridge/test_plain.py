@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from layoutc.runtime.hardware.cpu import host_target
+from layoutc.runtime.hardware.defaults import float_formats
 from tests.support import llama
 from tests.support.bridge import (
     HERE,
@@ -25,6 +26,7 @@ from tests.support.bridge import (
     needs_vectors,
     run,
     said,
+    token_errors,
     way_of,
     write_adapter,
 )
@@ -295,3 +297,12 @@ def test_a_library_built_ahead_of_time_serves_the_plain_model_named(tmp_path, cl
         ours, result = logits(tmp_path, driver(), sample.plain, env=alone, bridged=False)
         assert way_of(result) == way and all("using" in line for line in said(result))
         assert_close(ours, stock(tmp_path, sample.plain, **LONG)[0])
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("type", float_formats(host_target()))
+def test_a_model_of_floats_gains_too(tmp_path, type):
+    model = llama.model("smollm2-135m", type)
+    ours, result = logits(tmp_path, driver(), model, env=LONG)
+    assert_says(result, f"kernels for {type.lower()}")
+    assert token_errors(ours, stock(tmp_path, model, **LONG)[0]).max() < 0.05

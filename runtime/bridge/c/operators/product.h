@@ -18,7 +18,7 @@ static inline int32_t lc_id(const tensor *ids, int64_t i0, int64_t i1, int64_t i
 
 /* ggml keeps the activation scales of short blocks in f16. Rounding ours alike keeps a model's numbers close to
    llama.cpp's: otherwise now and then a token chooses another expert. */
-static inline bool lc_rounds_scales(matmul_kernel *code) { return code->block_size < 256; }
+static inline bool lc_rounds_scales(matmul_kernel *code) { return code->round_scales && code->block_size < 256; }
 
 /* product.c. `batch` is how many tokens meet one matrix, on average. */
 bool lc_match_product(struct lc_step *step, int64_t tokens, int64_t batch);

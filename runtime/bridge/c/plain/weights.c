@@ -4,12 +4,12 @@
 enum { FEWEST_ROWS = 16 }; /* a vector's lanes are rows */
 
 static const struct lc_choice *mapped_choice(const tensor *weights) {
-    return weights->ne[1] < FEWEST_ROWS || lc_mark_of(weights).is_left ? NULL : lc_choice_for(weights->type, MAPPED);
+    if (weights->ne[1] < FEWEST_ROWS || lc_mark_of(weights).is_left) return NULL;
+    const struct lc_choice *choice = lc_choice_for(weights->type, MAPPED);
+    return choice && weights->ne[0] % choice->code->block_size == 0 ? choice : NULL;
 }
 
-static bool is_candidate(const tensor *product) {
-    return REAL(ggml_blck_size)(product->src[0]->type) > 1 && lc_serves_plain() && lc_is_usual_product(product);
-}
+static bool is_candidate(const tensor *product) { return lc_serves_plain() && lc_is_usual_product(product); }
 
 bool lc_may_serve(const tensor *product) {
     const tensor *weights = product->src[0];
@@ -30,7 +30,7 @@ struct lc_weights lc_weights_of(const tensor *product, int64_t batch) {
     const struct lc_weights interleaved = lc_interleaved_weights(weights);
     if (interleaved.code) return interleaved;
     const struct lc_choice *choice = mapped_choice(weights);
-    if (!choice || MAX(batch, 1) < choice->fewest_tokens) return (struct lc_weights){0};
+    if (!choice || !lc_suits_batch(choice, weights->type, batch)) return (struct lc_weights){0};
     lc_note_in_use(choice->code);
     return (struct lc_weights){choice->code, weights->data};
 }

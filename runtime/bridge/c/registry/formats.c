@@ -22,16 +22,22 @@ static const char *name_among(const char *const *name, int type) {
     return *name;
 }
 
-static const char *format_of(int type) { return name_among(lc_formats, type); }
+static const char *format_of(int type) {
+    return name_among(REAL(ggml_blck_size)(type) > 1 ? lc_formats : lc_best_target(lc_matmul_targets)->floats, type);
+}
 
 bool lc_can_split(int type) { return name_among(lc_head_formats, type); }
+
+/* To ggml, each float is a block. */
+static bool has_blocks_of(matmul_kernel *code, int type) {
+    const int64_t size = REAL(ggml_blck_size)(type), count = size == 1 ? code->block_size : 1;
+    return count * size == code->block_size && count * (int64_t)REAL(ggml_type_size)(type) == code->block_bytes;
+}
 
 static const struct lc_choice *checked(int type, enum lc_way way, const struct lc_request *request) {
     const struct lc_choice *choice = (const struct lc_choice *)request->found;
     if (way > PLANES) return choice; /* its blocks are those of the high plane */
-    if (choice && REAL(ggml_blck_size)(type) == choice->code->block_size &&
-        REAL(ggml_type_size)(type) == (size_t)choice->code->block_bytes)
-        return choice;
+    if (choice && has_blocks_of(choice->code, type)) return choice;
     if (way == PLANES) return NULL; /* the head's own message says it */
     if (choice)
         lc_say_once("ggml multiplies its %s weights itself, as their blocks have another size than ours", request->key);
@@ -65,9 +71,12 @@ static void find_choices(uint64_t types, enum lc_way first, enum lc_way last) {
     pthread_mutex_unlock(&lock);
 }
 
+/* Floats are always left alone, which says nothing of how the expected types will be read. */
+static uint64_t companions_of(int type) { return REAL(ggml_blck_size)(type) == 1 ? 0 : atomic_exchange(&expected, 0); }
+
 const struct lc_choice *lc_choice_for(int type, enum lc_way way) {
-    if (!bit(type) || REAL(ggml_blck_size)(type) == 1) return NULL;
-    if (!(known[way] & bit(type))) find_choices(atomic_exchange(&expected, 0) | bit(type), way, way);
+    if (!bit(type) || (way != MAPPED && REAL(ggml_blck_size)(type) == 1)) return NULL;
+    if (!(known[way] & bit(type))) find_choices(companions_of(type) | bit(type), way, way);
     return choices[way][type];
 }
 
@@ -78,4 +87,15 @@ struct lc_head_kernels lc_head_kernels_for(int type) {
     const struct lc_choice *planes = choices[PLANES][type], *coarse = choices[COARSE][type];
     if (!planes || !coarse || !choices[VARIANCE][type]) return (struct lc_head_kernels){0};
     return (struct lc_head_kernels){planes->code, coarse->code, choices[VARIANCE][type]->code};
+}
+
+/* Asking the CPU takes long in a virtual machine. */
+bool lc_suits_batch(const struct lc_choice *choice, int type, int64_t tokens) {
+    static _Atomic uint64_t asked, rivalled;
+    if (tokens <= 1 || !choice->rival.name) return MAX(tokens, 1) >= choice->fewest_tokens;
+    if (!(asked & bit(type))) {
+        if (lc_cpu_has(&choice->rival)) rivalled |= bit(type);
+        asked |= bit(type);
+    }
+    return tokens >= choice->fewest_tokens && !(rivalled & bit(type));
 }

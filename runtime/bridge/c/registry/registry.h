@@ -11,6 +11,7 @@ struct lc_target {
     const char *name;
     const char *owner; /* the value of LAYOUTC_TARGET that asks for it */
     bool serves_plain; /* it is known to be faster than ggml's own code */
+    const char *const *floats; /* the types of float weights on which it is, too */
     const struct lc_feature *features;
 };
 extern const struct lc_target lc_matmul_targets[], lc_float_targets[]; /* best first */
@@ -52,9 +53,11 @@ struct lc_choice {
     struct layoutc_descriptor descriptor;
     matmul_kernel *code;
     int32_t fewest_tokens; /* for fewer, ggml's own kernel may be faster */
+    struct lc_feature rival; /* and for any batch, on a CPU that has this. It may have no name */
 };
 void lc_expect_type(int type); /* so that its kernel is built beside the first that is needed */
 const struct lc_choice *lc_choice_for(int type, enum lc_way way); /* NULL if there is none */
+bool lc_suits_batch(const struct lc_choice *choice, int type, int64_t tokens);
 bool lc_can_split(int type);                                      /* into bit planes */
 struct lc_head_kernels {
     matmul_kernel *planes, *coarse, *variance; /* the last two read the high plane alone */

@@ -1,0 +1,1 @@
+"""Products on weights that are floats, in their source order. Activations stay f32, and so do sums."""

@@ -1,0 +1,46 @@
+"""Weights that are floats, in hand-built graphs. They run as those of scenarios.py do, and save their errors."""
+
+import sys
+
+import gguf
+import numpy as np
+
+from tests.bridge.ggml import compute, context, from_array, new_tensor, op
+from tests.bridge.scenarios import rng
+
+
+def weights_of(ctx, type, *shape):
+    """With their values."""
+    kind = gguf.GGMLQuantizationType[type]
+    stored = gguf.quants.quantize(rng.standard_normal(shape, np.float32), kind).view(np.uint16)
+    tensor = new_tensor(ctx, shape, int(kind))
+    tensor.array(np.uint16)[...] = stored
+    return tensor, gguf.quants.dequantize(stored.view(np.uint8), kind).astype(np.float64)
+
+
+def error(found, expected):
+    return abs(found.reshape(expected.shape) - expected).max() / abs(expected).max()
+
+
+def dense(type, rows, k, tokens, threads):
+    ctx, x = context(), rng.standard_normal((tokens, k), np.float32)
+    weights, values = weights_of(ctx, type, rows, k)
+    return error(compute(ctx, op("mul_mat", ctx, weights, from_array(ctx, x)), threads), x @ values.T)
+
+
+def experts(type, tokens):
+    ctx, x = context(), rng.standard_normal((tokens, 1, 96), np.float32)
+    (weights, values), ids = weights_of(ctx, type, 4, 80, 96), rng.random((tokens, 4)).argsort()[:, :2].astype(np.int32)
+    node = op("mul_mat_id", ctx, weights, from_array(ctx, x), from_array(ctx, ids))
+    return error(compute(ctx, node, 3), np.einsum("terk,tk->ter", values[ids], x[:, 0]))
+
+
+def errors(type):
+    """A row for single tokens, one for batches, and one for what is ggml's."""
+    singles = [dense(type, 531, 1056, 1, threads) for threads in (1, 2, 9)] + [experts(type, 1)]
+    batches = [dense(type, 531, 1056, *each) for each in ((3, 2), (29, 1), (200, 7))] + [experts(type, 90)]
+    np.save("errors.npy", [singles, batches, [dense(type, 64, k, n, 2) for k in (72, 1000) for n in (1, 40)]])
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[4:])
