@@ -14,7 +14,7 @@ from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import Address, Function, Variable, apply, less, minimum, select
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
-from layoutc.compiler.operators.code import Code, inputs, outputs
+from layoutc.compiler.operators.code import Code, add, inputs, outputs
 from layoutc.compiler.operators.transposing import four_columns
 from layoutc.compiler.vector.access import ACCESS, chosen
 from layoutc.compiler.vector.floats import floats_at, store
@@ -29,8 +29,8 @@ _PANEL = Variable("panel", Type.OUTPUT)  # [register tile][k][row]
 def gemm_functions(plan: FloatPlan) -> list[Function]:
     """The last takes whole register tiles of rows. Past the last token, the microkernel repeats that one."""
     fill, microkernel, body, (rows, tokens) = _fill(plan), _microkernel(plan), Body(), indices("rows tokens")
-    pieces = minimum(chosen("l2_block_bytes"), PANEL_BYTES) // (4 * PANEL_ROWS * PIECE)
-    kc = body.let("kc", select(less(pieces, 1), 1, pieces) * PIECE)
+    spans = minimum(chosen("l2_block_bytes"), PANEL_BYTES) // (4 * PANEL_ROWS * plan.span)
+    kc = body.let("kc", select(less(spans, 1), 1, spans) * plan.span)
     with body.each("first", 0, rows, PANEL_ROWS) as first, body.each("at", 0, K, kc) as at:
         end, count = body.let("end", minimum(first + PANEL_ROWS, rows)), body.let("count", minimum(K - at, kc))
         with body.each("row", first, end, plan.rows) as row:
@@ -45,7 +45,7 @@ def gemm_functions(plan: FloatPlan) -> list[Function]:
                 calls = token // plan.tokens * (PANEL_ROWS // plan.rows) + (row - first) // plan.rows
                 fetching = plan.weights(0), later + calls * count * pace, pace
                 tile = Address(_PANEL, (row - first) * count * 4)
-                body.call(microkernel, tile, count, *fetching, less(0, at), *of_tokens)
+                body.call(microkernel, tile, count, *fetching, at, tokens - token, *of_tokens)
     comment = "Fills a panel with some rows and KC values of k, and multiplies it by all the tokens."
     return [fill, microkernel, Function("gemm_loops", comment, (*JOB, ACCESS, _PANEL, rows, tokens), body.statements)]
 
@@ -73,25 +73,28 @@ def _fill(plan: FloatPlan) -> Function:
 
 def _microkernel(plan: FloatPlan) -> Function:
     isa, body, depth, row_bytes = plan.isa, Body(), scalars_at_once(plan.isa), 4 * plan.rows
-    (panel, matrix), (ahead, pace) = inputs("panel matrix"), indices("ahead pace")
-    resume, tokens = Variable("resume", Type.FLAG), range(plan.tokens)
+    (panel, matrix), tokens = inputs("panel matrix"), range(plan.tokens)
+    ahead, pace, done, wanted = indices("ahead pace done wanted")  # done counts values of k, and wanted tokens
     xs, ys = inputs(" ".join(f"first_x{n}" for n in tokens)), outputs(" ".join(f"y{n}" for n in tokens))
     places = product(tokens, range(0, row_bytes, isa.vector_bytes))
     sums = {(token, at): accumulator(f"sum_r{at // 4}_t{token}") for token, at in places}
-    earlier = [body.let(f"earlier{n}", apply("select_input", resume, y, bytes(row_bytes))) for n, y in enumerate(ys)]
-    with body.loop("at", 0, _COUNT, depth, unroll=_UNROLLED // depth) as loop:
-        weights = pointer(body, "weights", Address(panel, loop.counter * row_bytes))
-        body.do("prefetch_far", matrix, ahead + loop.counter * pace)
-        values = [pointer(body, f"x{n}", Address(x, loop.counter * 4)) for n, x in enumerate(xs)]
-        iteration = Iteration(isa, len(sums), f"{plan.rows} rows")
-        for step, ((token, at), total) in product(range(depth), sums.items()):
-            rows = floats_at(iteration.build, Address(weights, step * row_bytes + at))
-            iteration.add_scaled(total, rows, Address(values[token], 4 * step))
-        iteration.end(body, loop, {total: floats_at(apply, Address(earlier[n], at)) for (n, at), total in sums.items()})
-    for (token, at), total in sums.items():
-        store(body, Address(ys[token], at), total)
+    with body.each("first", 0, _COUNT, plan.span) as first:
+        with body.loop("at", first, minimum(first + plan.span, _COUNT), depth, unroll=_UNROLLED // depth) as loop:
+            weights = pointer(body, "weights", Address(panel, loop.counter * row_bytes))
+            body.do("prefetch_far", matrix, ahead + loop.counter * pace)
+            values = [pointer(body, f"x{n}", Address(x, loop.counter * 4)) for n, x in enumerate(xs)]
+            iteration = Iteration(isa, len(sums), f"{plan.rows} rows")
+            for step, ((token, at), total) in product(range(depth), sums.items()):
+                rows = floats_at(iteration.build, Address(weights, step * row_bytes + at))
+                iteration.add_scaled(total, rows, Address(values[token], 4 * step))
+            iteration.end(body, loop)
+        for token, y in enumerate(ys):
+            with body.when(less(token, wanted)):
+                earlier = body.let("earlier", apply("select_input", less(0, done + first), y, bytes(row_bytes)))
+                for at in range(0, row_bytes, isa.vector_bytes):
+                    store(body, Address(y, at), add(floats_at(apply, Address(earlier, at)), sums[token, at]))
     parameters, comment = (
-        (panel, _COUNT, matrix, ahead, pace, resume, *xs, *ys),
+        (panel, _COUNT, matrix, ahead, pace, done, wanted, *xs, *ys),
         f"{plan.rows} rows of the panel x {plan.tokens}.",
     )
     return Function("gemm_microkernel", comment, parameters, body.statements, fills_registers=True)

@@ -38,21 +38,22 @@ def _microkernel(plan: FloatPlan, tokens: int) -> Function:
     isa, code, (ahead,) = plan.isa, Code(plan.isa), indices("ahead")
     rows, weights = indices(_numbered("row", STREAMS)), inputs(_numbered("first_w", STREAMS))
     xs, ys = inputs(_numbered("first_x", tokens)), outputs(_numbered("y", tokens))
-    sums = {(n, token): accumulator(f"sum_r{n}_t{token}") for n, token in product(range(STREAMS), range(tokens))}
+    places, chains = list(product(range(STREAMS), range(tokens))), 2 if tokens == 1 else 1  # shorter sums round less
+    sums = {(n, t): [accumulator(f"sum{chain}_r{n}_t{t}") for chain in range(chains)] for n, t in places}
     with code.loop("at", 0, K, PIECE, unroll=1) as loop:
         for n, start in enumerate(weights):
             row = code.let(tile_pointer(n).name, Address(start, plan.bytes_of(loop.counter)))
             for line in range(0, plan.layout.format.block_bytes, CACHE_LINE):
                 code.do("prefetch_far" if plan.prefetch_level == 2 else "prefetch_near", row, ahead + line)
         pieces = [pointer(code, f"x{token}", Address(x, loop.counter * 4)) for token, x in enumerate(xs)]
-        iteration = Iteration(isa, len(sums), f"{PIECE} values")
+        iteration = Iteration(isa, chains * len(sums), f"{PIECE} values")
         cells = Cells(iteration.build, plan.layout, isa)
-        for vector, ((n, token), total) in product(range(PIECE // isa.lanes), sums.items()):
+        for vector, ((n, token), totals) in product(range(PIECE // isa.lanes), sums.items()):
             x = floats_at(iteration.build, Address(pieces[token], vector * isa.vector_bytes))
-            iteration.add(total, cells.floats(n, vector), x)
+            iteration.add(totals[vector % chains], cells.floats(n, vector), x)
         iteration.end(code, loop)
-    for (n, token), total in sums.items():
-        code.do("write_float", Address(ys[token], rows[n] * 4), apply("first_float", code.sum_of_lanes(total)))
+    for (n, token), totals in sums.items():
+        code.do("write_float", Address(ys[token], rows[n] * 4), apply("first_float", code.sum_of_lanes(*totals)))
     parameters, comment = (K, ahead, *rows, *weights, *xs, *ys), f"{STREAMS} rows x {tokens}."
     return Function(f"gemv_microkernel_{tokens}", comment, parameters, code.statements, fills_registers=True)
 

@@ -11,7 +11,7 @@ from layoutc.compiler.vector.access import ACCESS, Access
 from layoutc.compiler.vector.quantiser import PARAMETERS
 
 FEWEST_GEMM_TOKENS = 24  # for fewer, filling a panel costs more than it saves
-_STACK_PANEL_BYTES = 48 * 1024
+_STACK_PANEL_BYTES = 64 * 1024
 
 
 def default_access(plan: FloatPlan, schedule: Schedule) -> Access:

@@ -54,6 +54,11 @@ class FloatPlan:
     def gemv_tokens(self) -> int:
         return min(self.tokens, self.isa.registers // 5)
 
+    @property
+    def span(self) -> int:
+        """The values of k that gemm sums afresh. A dot product along the lanes would round as often, for k = 1024."""
+        return 1024 // self.isa.lanes
+
     def bytes_of(self, k: Index) -> Index:
         return k * (self.layout.format.block_bytes // PIECE)
 

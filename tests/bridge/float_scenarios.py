@@ -19,7 +19,7 @@ def weights_of(ctx, type, *shape):
 
 
 def error(found, expected):
-    return abs(found.reshape(expected.shape) - expected).max() / abs(expected).max()
+    return np.linalg.norm(found.reshape(expected.shape) - expected) / np.linalg.norm(expected)
 
 
 def dense(type, rows, k, tokens, threads):
