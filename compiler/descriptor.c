@@ -22,4 +22,6 @@
     .fewest_rounded = $fewest_rounded,
     .rounding = $rounding,
     .planes = $planes,
+    .batched = $batched,
+    .fewest_batched = $fewest_batched,
 };

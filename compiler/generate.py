@@ -10,7 +10,8 @@ from string import Template
 from layoutc.compiler import scalar
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.floating.gemm import PANEL_BYTES
-from layoutc.compiler.floating.nest import default_access, float_kernel
+from layoutc.compiler.floating.gemv import STREAMS
+from layoutc.compiler.floating.nest import FEWEST_GEMM_TOKENS, default_access, float_kernel
 from layoutc.compiler.floating.plan import FloatPlan
 from layoutc.compiler.ir.c import c_text
 from layoutc.compiler.ir.nodes import Program
@@ -51,6 +52,8 @@ class _Descriptor:
     access: str = "0"
     scratch_bytes: int = 0
     stream_counts: int = 0
+    batched: str = "NULL"
+    fewest_batched: int = 0
 
     def text(self, layout: Layout, shared: Mapping[str, object], rounds: bool = False) -> str:
         act_format = hashlib.sha256(self.act_format.encode()).hexdigest()[:16]
@@ -78,6 +81,7 @@ class _TargetCode:
     warning: str | None
     program: Program
     rounding_descriptor: _Descriptor | None = None
+    batched_descriptor: _Descriptor | None = None
 
 
 def generate(layout: Layout, target_name: str, schedule: Schedule | None = None, fast: bool = False) -> Generated:
@@ -98,7 +102,12 @@ def generate(layout: Layout, target_name: str, schedule: Schedule | None = None,
         "block_bytes": layout.format.block_bytes,
     }
     rounding = specific.rounding_descriptor
-    descriptors = [f"static const struct layoutc_kernel rounding = {rounding.text(layout, fields)}"] if rounding else []
+    siblings = {"rounding": rounding, "batched": specific.batched_descriptor}
+    descriptors = [
+        f"static const struct layoutc_kernel {name} = {each.text(layout, fields)}"
+        for name, each in siblings.items()
+        if each
+    ]
     exact = specific.descriptor.text(layout, fields, rounds=bool(rounding))
     source = Template(_text("source.c")).substitute(
         fields,
@@ -167,18 +176,21 @@ def _float_code(layout: Layout, target: Target, schedule: Schedule) -> _TargetCo
     program, multiply_adds = float_kernel(plan, access), {"float_multiply_add": describe.MULTIPLY_ADDS / plan.isa.lanes}
     descriptor = _Descriptor(
         token_group=1,
-        row_step=plan.rows,
-        token_step=plan.tokens,
+        row_step=STREAMS,
+        token_step=plan.gemv_tokens,
         act_format="f32",
         round_scales="NULL",
         matmul_as="matmul_as",
         access=", ".join(map(str, access)),
-        scratch_bytes=PANEL_BYTES,
+    )
+    batched = replace(
+        descriptor, row_step=plan.rows, token_step=plan.tokens, matmul_as="matmul_batched_as", scratch_bytes=PANEL_BYTES
     )
     return _TargetCode(
         prelude=plan.isa.prelude,
         code=c_text(program),
-        descriptor=descriptor,
+        descriptor=replace(descriptor, batched="&batched", fewest_batched=FEWEST_GEMM_TOKENS),
+        batched_descriptor=batched,
         plan=f"f32 sums: gemv converts in registers, and gemm takes {plan.rows} rows x {plan.tokens} tokens of a panel",
         operations={"gemv": multiply_adds | {"convert": multiply_adds["float_multiply_add"]}, "gemm": multiply_adds},
         warning=None,

@@ -4,7 +4,7 @@ from layoutc.compiler.floating.gemm import PANEL_BYTES, gemm_functions
 from layoutc.compiler.floating.gemv import STREAMS, gemv_functions
 from layoutc.compiler.floating.plan import ACT, JOB, Y_INDEX, Y_STRIDE, FloatPlan, K, W, Y, token_bytes
 from layoutc.compiler.ir.body import Body, indices
-from layoutc.compiler.ir.nodes import Address, Function, Program, Variable, apply, less, select
+from layoutc.compiler.ir.nodes import Address, Expression, Function, Program, Variable, apply, less, select
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.vector.access import ACCESS, Access
@@ -22,20 +22,29 @@ def float_kernel(plan: FloatPlan, access: Access) -> Program:
     """`quantize` only copies the activations."""
     gemv, gemm, (rows, tokens) = gemv_functions(plan), gemm_functions(plan), indices("rows tokens")
     parameters = Y, Y_STRIDE, Y_INDEX, W, ACT, rows, tokens, K
-    body, choices, scratch = Body(), Variable("choices", Type.ANY_INPUT), Variable("scratch", Type.ANY_OUTPUT)
-    body.let(ACCESS.name, apply("for_reading", choices))
-    are_many = apply("flag_and", less(FEWEST_GEMM_TOKENS - 1, tokens), less(0, K))
-    panel_rows = body.let("panel_rows", select(are_many, rows - rows % plan.rows, 0))
-    body.call(gemm[-1], *JOB, ACCESS, apply("for_writing", scratch), panel_rows, tokens)
-    body.call(gemv[-1], *JOB, ACCESS, panel_rows, rows, tokens)
-    comment = "Rows that fill no register tile go through the gemv microkernels."
-    matmul_as = Function("matmul_as", comment, (*parameters, choices, scratch), body.statements)
+    choices, scratch = Variable("choices", Type.ANY_INPUT), Variable("scratch", Type.ANY_OUTPUT)
 
-    body, on_stack = Body(), access._replace(l2_block_bytes=_STACK_PANEL_BYTES)
-    body.call(matmul_as, *parameters, on_stack.packed(), body.buffer("panel", _STACK_PANEL_BYTES))
+    def with_panel(name: str, comment: str, is_wanted: Expression) -> Function:
+        body = Body()
+        body.let(ACCESS.name, apply("for_reading", choices))
+        panel_rows = body.let("panel_rows", select(is_wanted, rows - rows % plan.rows, 0))
+        body.call(gemm[-1], *JOB, ACCESS, apply("for_writing", scratch), panel_rows, tokens)
+        body.call(gemv[-1], *JOB, ACCESS, panel_rows, rows, tokens)
+        return Function(name, comment, (*parameters, choices, scratch), body.statements)
+
+    few = with_panel("matmul_as", "For a few tokens.", less(tokens, 0))
+    comment = "Rows that fill no register tile go through the gemv microkernels."
+    many = with_panel("matmul_batched_as", comment, less(0, K * tokens))
+
+    body, on_stack = Body(), access._replace(l2_block_bytes=_STACK_PANEL_BYTES).packed()
+    arguments: tuple[Expression, ...] = *parameters, on_stack, body.buffer("panel", _STACK_PANEL_BYTES)
+    with body.when(less(tokens, FEWEST_GEMM_TOKENS)):
+        body.call(few, *arguments)
+    with body.otherwise():
+        body.call(many, *arguments)
     matmul = Function("matmul", "With a smaller panel, on the stack.", parameters, body.statements)
     size = Function("act_size", "The bytes of activations.", (tokens, K), (), apply("to_size", tokens * token_bytes(K)))
-    return Program(plan.isa, (size, _copy(), *gemv, *gemm, matmul_as, matmul))
+    return Program(plan.isa, (size, _copy(), *gemv, *gemm, few, many, matmul))
 
 
 def _copy() -> Function:

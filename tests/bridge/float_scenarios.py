@@ -42,5 +42,23 @@ def errors(type):
     np.save("errors.npy", [singles, batches, [dense(type, 64, k, n, 2) for k in (72, 1000) for n in (1, 40)]])
 
 
+def any_threads(type):
+    ctx = context()
+    for rows, tokens in ((576, 1), (576, 23), (576, 40), (64, 512)):
+        x = from_array(ctx, rng.standard_normal((tokens, 96), np.float32))
+        node = op("mul_mat", ctx, weights_of(ctx, type, rows, 96)[0], x)
+        alone = compute(ctx, node, 1).copy()
+        assert all(np.array_equal(compute(ctx, node, threads), alone) for threads in (2, 8, 29))
+
+
+def hinted(type):
+    """ggml then computes a Hadamard transform, and never reads the weights."""
+    ctx = context()
+    weights, _ = weights_of(ctx, type, 64, 64)
+    node = op("mul_mat", ctx, weights, from_array(ctx, np.ones((1, 64), np.float32)))
+    node.op_params[1] = 1
+    np.testing.assert_allclose(compute(ctx, node).ravel(), [8] + [0] * 63, atol=1e-6)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[4:])

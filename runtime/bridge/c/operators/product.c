@@ -7,6 +7,7 @@ bool lc_match_product(struct lc_step *step, int64_t tokens, int64_t batch) {
     matmul_kernel *code = step->weights.code;
     if (!code) return false;
     if (code->rounding && batch >= code->fewest_rounded && lc_is_fast()) code = code->rounding;
+    if (code->batched && batch >= code->fewest_batched) code = code->batched;
     step->code = &code->descriptor;
     step->trial = (struct lc_trial){.code = code, .k = weights->ne[0], .rows = weights->ne[1],
                                     .matrices = weights->ne[2] * weights->ne[3], .tokens = tokens};
@@ -21,7 +22,7 @@ struct lc_product_shape lc_shape_of(const struct lc_step *step, int threads) {
         .rows = weights->ne[1], .row_bytes = MAX((int64_t)weights->nb[1], 1),
         .row_step = code->row_step, .token_step = code->token_step,
         .fewest_rows = code == exact && code->tile_rows > 1 ? code->tile_rows : code->row_step,
-        .fewest_tokens = code == exact ? code->token_step : exact->fewest_rounded,
+        .fewest_tokens = code == exact ? code->token_step : MAX(exact->fewest_rounded, exact->fewest_batched),
         .threads = threads, .is_numa = lc_is_numa(),
     };
 }

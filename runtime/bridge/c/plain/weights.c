@@ -2,11 +2,19 @@
 #include "plain/copies.h"
 
 enum { FEWEST_ROWS = 16 }; /* a vector's lanes are rows */
+enum { FEWEST_FLOAT_ROWS = 64, FLOAT_PIECE = 32 };
 
-static const struct lc_choice *mapped_choice(const tensor *weights) {
+/* Floats have no blocks, so their rows may have any length. With a hint, ggml may not read them at all. */
+static bool suits_floats(const tensor *product) {
+    const tensor *weights = product->src[0];
+    return weights->ne[1] >= FEWEST_FLOAT_ROWS && weights->ne[0] % FLOAT_PIECE == 0 && lc_has_only(product, 1, 3);
+}
+
+static const struct lc_choice *mapped_choice(const tensor *product) {
+    const tensor *weights = product->src[0];
     if (weights->ne[1] < FEWEST_ROWS || lc_mark_of(weights).is_left) return NULL;
-    const struct lc_choice *choice = lc_choice_for(weights->type, MAPPED);
-    return choice && weights->ne[0] % choice->code->block_size == 0 ? choice : NULL;
+    if (REAL(ggml_blck_size)(weights->type) == 1 && !suits_floats(product)) return NULL;
+    return lc_choice_for(weights->type, MAPPED);
 }
 
 static bool is_candidate(const tensor *product) { return lc_serves_plain() && lc_is_usual_product(product); }
@@ -14,7 +22,7 @@ static bool is_candidate(const tensor *product) { return lc_serves_plain() && lc
 bool lc_may_serve(const tensor *product) {
     const tensor *weights = product->src[0];
     return is_candidate(product) &&
-           ((lc_will_be_copied(weights) && lc_interleaving_kernel(weights)) || mapped_choice(weights));
+           ((lc_will_be_copied(weights) && lc_interleaving_kernel(weights)) || mapped_choice(product));
 }
 
 struct lc_weights lc_interleaved_weights(const tensor *any) {
@@ -29,7 +37,7 @@ struct lc_weights lc_weights_of(const tensor *product, int64_t batch) {
         return (struct lc_weights){0};
     const struct lc_weights interleaved = lc_interleaved_weights(weights);
     if (interleaved.code) return interleaved;
-    const struct lc_choice *choice = mapped_choice(weights);
+    const struct lc_choice *choice = mapped_choice(product);
     if (!choice || !lc_suits_batch(choice, weights->type, batch)) return (struct lc_weights){0};
     lc_note_in_use(choice->code);
     return (struct lc_weights){choice->code, weights->data};

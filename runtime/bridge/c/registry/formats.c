@@ -49,6 +49,8 @@ static const struct lc_choice *checked(int type, enum lc_way way, const struct l
     return NULL;
 }
 
+static bool can_round(int type, enum lc_way way) { return way <= PLANES && REAL(ggml_blck_size)(type) > 1; }
+
 /* For each of those types, in the ways from `first` to `last`. They are built side by side. */
 static void find_choices(uint64_t types, enum lc_way first, enum lc_way last) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -61,7 +63,7 @@ static void find_choices(uint64_t types, enum lc_way first, enum lc_way last) {
         for (int type = 0; type < MOST_TYPES; type++)
             if (types & bit(type) && format_of(type))
                 *request++ = (struct lc_request){kinds[way], format_of(type), target,
-                                                 .is_fast = way <= PLANES && lc_is_fast()};
+                                                 .is_fast = can_round(type, way) && lc_is_fast()};
     lc_find(requests, (int)(request - requests));
     request = requests;
     for (enum lc_way way = first; way <= last; way++)

@@ -56,7 +56,7 @@ void lc_announce_matmuls(void) {
     if (announced_count == in_use_count) return;
     pthread_mutex_lock(&lock);
     char layouts[1024] = "", rounded[1024] = "";
-    int fewest = 0;
+    static int fewest; /* 0 until any kernel rounds */
     for (; announced_count < in_use_count; announced_count++) {
         matmul_kernel *code = in_use[announced_count];
         append(layouts, sizeof layouts, code->layout);
@@ -65,7 +65,7 @@ void lc_announce_matmuls(void) {
     if (layouts[0]) lc_say("using %s kernels for %s", in_use[in_use_count - 1]->descriptor.target, layouts);
     if (layouts[0] && lc_is_fast()) {
         if (rounded[0]) lc_say("--fast: batches of %d tokens or more round the weights of %s to int8", fewest, rounded);
-        else lc_say("--fast changes nothing: these kernels would gain no speed by rounding");
+        else if (!fewest) lc_say_once("--fast changes nothing: these kernels would gain no speed by rounding");
     }
     pthread_mutex_unlock(&lock);
 }
