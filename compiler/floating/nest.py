@@ -32,7 +32,7 @@ def float_kernel(plan: FloatPlan, access: Access) -> Program:
         body.call(gemv[-1], *JOB, ACCESS, panel_rows, rows, tokens)
         return Function(name, comment, (*parameters, choices, scratch), body.statements)
 
-    few = with_panel("matmul_as", "For a few tokens.", less(tokens, 0))
+    few = with_panel("matmul_as", "For a few tokens.", less(tokens, 0))  # C would warn of an unused `scratch`
     comment = "Rows that fill no register tile go through the gemv microkernels."
     many = with_panel("matmul_batched_as", comment, less(0, K * tokens))
 

@@ -9,9 +9,9 @@ from layoutc.compiler.language import interleave
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.planes import coarse_layout, variance_layout
 from layoutc.compiler.targets import TARGET_NAMES
-from layoutc.runtime import build
 from layoutc.runtime.check import check_kernels
 from layoutc.runtime.hardware.defaults import head_formats, head_layout
+from layoutc.runtime.kernels import build
 from tests.kernels.test_interpreter import interpreted
 from tests.support.kernel_checks import MANY, Case, check_layout, check_token_counts
 from tests.support.strategies import last_layout
