@@ -99,9 +99,11 @@ def _weights(paths: tuple[str, ...], targets: list[str], everything: bool, fast_
 
     layouts = [layout for target in TARGET_NAMES if everything or not paths for layout in default_layouts(target)]
     formats = [layout.format.name for layout in layouts]
-    heads = set(formats)
+    heads, floats = set(formats), builtin_texts("floats")
+    formats += floats if formats else ()
     for model in map(open_model, paths):
         heads |= {tensor.type.name for tensor in model.tensors if tensor.rows >= FEWEST_HEAD_ROWS}
+        formats += (tensor.type.name for tensor in model.tensors if tensor.type.name in floats)
         layouts += model.layouts
         if not any(shard.stamp for shard in model.shards):
             layouts += (layout for target in targets for layout in plan_model(model, Options(target)).layouts)

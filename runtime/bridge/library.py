@@ -15,6 +15,7 @@ from layoutc.compiler.model import Layout
 from layoutc.compiler.operators.generate import OPERATORS
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
+from layoutc.grammars import builtin_texts
 from layoutc.runtime.bridge import core
 from layoutc.runtime.bridge.choices import HEAD_WAYS, MAPPED, WAYS, Choice
 from layoutc.runtime.bridge.systems import tools_for
@@ -43,7 +44,7 @@ def build_library(
     progress: Progress | None = None,
     system: str | None = None,
     caches: Iterable[CacheTypes] = (),
-    formats: Iterable[str] = (),
+    formats: Sequence[str] = (),
     heads: Iterable[str] = (),
 ) -> Built:
     """Every layout, cache, and format of plain weights or of heads, for every target. `tools_for` has the system."""
@@ -64,7 +65,7 @@ def write_source(
     folder: Path,
     progress: Progress | None = None,
     caches: Iterable[CacheTypes] = (),
-    formats: Iterable[str] = (),
+    formats: Sequence[str] = (),
     heads: Iterable[str] = (),
 ) -> None:
     """The same as C, with a CMake file that builds those targets that suit the architecture in hand."""
@@ -91,15 +92,17 @@ def write_source(
 def _contents(
     layouts: Iterable[Layout],
     caches: Iterable[CacheTypes],
-    formats: Iterable[str],
+    formats: Sequence[str],
     heads: Iterable[str],
     targets: Sequence[str],
 ) -> tuple[list[KernelObject], str]:
     """With the registry that lists them."""
     distinct, names = {digest(layout): layout for layout in layouts}, dict.fromkeys(targets)
     serving = [name for name in names if target_named(name).serves_plain]
-    choices = [Choice(*each) for each in product(WAYS, dict.fromkeys(formats), serving)]
-    choices += [Choice(MAPPED, format, name) for name in serving for format in float_formats(name)]
+    floats = {name: None for name in formats if name in builtin_texts("floats")}
+    quantised = dict.fromkeys(name for name in formats if name not in floats)
+    choices = [Choice(*each) for each in product(WAYS, quantised, serving)]
+    choices += [Choice(MAPPED, each, name) for each, name in product(floats, serving) if each in float_formats(name)]
     choices += [Choice(*each) for each in product(HEAD_WAYS, dict.fromkeys(heads), serving)]
     float_targets = dict.fromkeys(each.name for target in targets for each in target_named(target).float_targets)
     kernels: list[KernelObject] = [

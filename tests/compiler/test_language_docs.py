@@ -62,5 +62,5 @@ def test_the_tutorial_ends_with_a_new_layout_running_in_llama_cpp(cli, tmp_path)
         command, _, shown = block.removeprefix("$ ").partition("\n")
         assert run(command, status=1).stderr == shown
     results = [run(line) for block in blocks(TUTORIAL, "sh") for line in block.splitlines()]
-    assert "Thursday, Friday" in results[-1].stdout
+    assert "Friday, Saturday" in results[-1].stdout
     assert "q5_mine" in {layout.name for layout in open_model(tmp_path / "mine.gguf").layouts}

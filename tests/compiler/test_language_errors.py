@@ -118,7 +118,7 @@ def test_mistakes_in_a_format(members, message):
         ("layout x = interleave Q4_0 rows 4 chunk §64;", "chunk must be a power of two from 1 to 32"),
         ("layout x = interleave Q4_0 rows 4 chunk 4 type §65536;", "at most 65535"),
         ("layout x = §interlave Q4_0 rows 4 chunk 4;", "did you mean interleave?"),
-        ("layout x = interleave Q4_0 rows 4 chunk 4§", "unfinished: expected ';' or 'type'"),
+        ("layout x = interleave Q4_0 rows 4 chunk 4§", "unfinished: expected ';', 'high' or 'type'"),
         ("§layuot x of Q4_0 { }", "did you mean layout?"),
         ("layout §_x = interleave Q4_0 rows 4 chunk 4;", "must start with a letter"),
         ("layout §stdint = interleave Q4_0 rows 4 chunk 4;", "would hide the C header"),

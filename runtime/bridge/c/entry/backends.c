@@ -29,13 +29,13 @@ void *WRAPPER(ggml_backend_reg_get_proc_address)(void *registry, const char *nam
     return address;
 }
 
-static bool admit_backend(backend *on, graph *nodes) {
+static bool admit_backend(backend *on, cgraph *nodes) {
     if (!lc_takes_part() || (lc_type_of(on) == DEVICE_CPU && lc_secure_backend(on))) return true;
     return !lc_refuses_backend(on, nodes);
 }
 
 /* With a GPU at hand, llama.cpp copies weights outside any graph. A helper such as BLAS only needs securing. */
-static bool admit_scheduler(scheduler *sched, graph *nodes) {
+static bool admit_scheduler(scheduler *sched, cgraph *nodes) {
     for (int i = 0, count = lc_takes_part() ? REAL(ggml_backend_sched_get_n_backends)(sched) : 0; i < count; i++) {
         backend *each = REAL(ggml_backend_sched_get_backend)(sched, i);
         if (!(lc_type_of(each) == DEVICE_CPU_HELPER && lc_secure_backend(each)) && !admit_backend(each, nodes))
@@ -61,29 +61,29 @@ void WRAPPER(ggml_backend_sched_set_eval_callback)(scheduler *sched, void *obser
     REAL(ggml_backend_sched_set_eval_callback)(sched, observer, userdata);
 }
 
-bool WRAPPER(ggml_backend_sched_reserve)(scheduler *sched, graph *nodes) {
+bool WRAPPER(ggml_backend_sched_reserve)(scheduler *sched, cgraph *nodes) {
     ENTER();
     if (!admit_scheduler(sched, nodes)) return false;
     if (lc_takes_part()) lc_check_graph(nodes), lc_announce_share(nodes);
     return REAL(ggml_backend_sched_reserve)(sched, nodes);
 }
 
-ADMITTED(bool, ggml_backend_sched_alloc_graph, (scheduler *sched, graph *nodes), (sched, nodes),
+ADMITTED(bool, ggml_backend_sched_alloc_graph, (scheduler *sched, cgraph *nodes), (sched, nodes),
          admit_scheduler(sched, nodes), false)
-ADMITTED(int, ggml_backend_sched_graph_compute, (scheduler *sched, graph *nodes), (sched, nodes),
+ADMITTED(int, ggml_backend_sched_graph_compute, (scheduler *sched, cgraph *nodes), (sched, nodes),
          admit_scheduler(sched, nodes), STATUS_FAILED)
-ADMITTED(int, ggml_backend_sched_graph_compute_async, (scheduler *sched, graph *nodes), (sched, nodes),
+ADMITTED(int, ggml_backend_sched_graph_compute_async, (scheduler *sched, cgraph *nodes), (sched, nodes),
          admit_scheduler(sched, nodes), STATUS_FAILED)
-ADMITTED(int, ggml_backend_graph_compute, (backend *on, graph *nodes), (on, nodes), admit_backend(on, nodes),
+ADMITTED(int, ggml_backend_graph_compute, (backend *on, cgraph *nodes), (on, nodes), admit_backend(on, nodes),
          STATUS_FAILED)
-ADMITTED(int, ggml_backend_graph_compute_async, (backend *on, graph *nodes, int batch), (on, nodes, batch),
+ADMITTED(int, ggml_backend_graph_compute_async, (backend *on, cgraph *nodes, int batch), (on, nodes, batch),
          admit_backend(on, nodes), STATUS_FAILED)
 ADMITTED(bool, ggml_backend_compare_graph_backend,
-         (backend *one, backend *other, graph *nodes, void *callback, void *data, const tensor *const *of, size_t n),
+         (backend *one, backend *other, cgraph *nodes, void *callback, void *data, const tensor *const *of, size_t n),
          (one, other, nodes, callback, data, of, n), admit_backend(one, nodes) && admit_backend(other, nodes), false)
 
 /* Such a plan is computed by another method, which only ggml_graph_compute's wrapper sees. */
-void *WRAPPER(ggml_backend_graph_plan_create)(backend *on, graph *nodes) {
+void *WRAPPER(ggml_backend_graph_plan_create)(backend *on, cgraph *nodes) {
     ENTER();
     lc_keep_originals(nodes);
     const tensor *weights = lc_interleaved_in(nodes);

@@ -11,13 +11,13 @@ struct call {
     int threads;
 };
 
-static int call_ggml(graph *nodes, void *argument) {
+static int call_ggml(cgraph *nodes, void *argument) {
     const struct call *call = argument;
     if (call->plan) return call->cpu.ggml_graph_compute(nodes, call->plan);
     return call->cpu.ggml_graph_compute_with_ctx(call->ctx, nodes, call->threads);
 }
 
-int WRAPPER(ggml_graph_compute)(graph *nodes, struct ggml_cplan *plan) {
+int WRAPPER(ggml_graph_compute)(cgraph *nodes, struct ggml_cplan *plan) {
     ENTER();
     struct call call = {*lc_cpu_backend(__builtin_return_address(0)), .plan = plan};
     lc_arrivals++;
@@ -26,7 +26,7 @@ int WRAPPER(ggml_graph_compute)(graph *nodes, struct ggml_cplan *plan) {
 }
 
 /* The real one calls the other from the same object file, which may or may not reach us. */
-int WRAPPER(ggml_graph_compute_with_ctx)(context *ctx, graph *nodes, int threads) {
+int WRAPPER(ggml_graph_compute_with_ctx)(context *ctx, cgraph *nodes, int threads) {
     ENTER();
     enum { GGML_DEFAULT_THREADS = 4 };
     struct call call = {*lc_cpu_backend(__builtin_return_address(0)), .ctx = ctx, .threads = threads};

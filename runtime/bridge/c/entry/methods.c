@@ -8,7 +8,7 @@
 #include "graph/graph.h"
 
 typedef void (*method)(void);
-typedef int (*compute_method)(backend *, graph *, int);
+typedef int (*compute_method)(backend *, cgraph *, int);
 typedef bool (*supports_method)(device *, const tensor *);
 
 /* The tables differ between versions. So ggml is given an object whose every method tells its own place. */
@@ -55,14 +55,14 @@ static bool supports(device *asked, const tensor *node) {
     return ((supports_method)real_method(asked, (method)supports))(asked, node);
 }
 
-static int compute(backend *on, graph *nodes, int batch);
+static int compute(backend *on, cgraph *nodes, int batch);
 
 struct call {
     backend *on;
     int batch; /* Ollama's: see abi.h */
 };
 
-static int call_real(graph *nodes, void *argument) {
+static int call_real(cgraph *nodes, void *argument) {
     const struct call *call = argument;
     method real = real_method(REAL(ggml_backend_get_device)(call->on), (method)compute);
     return ((compute_method)real)(call->on, nodes, call->batch);
@@ -77,7 +77,7 @@ static context *small_context(void) {
 /* A back end does not say how many threads it has, but its plan for a node that takes them all does. */
 static int threads_of(backend *cpu) {
     context *ctx = small_context();
-    graph *nodes = REAL(ggml_new_graph_custom)(ctx, 1, false);
+    cgraph *nodes = REAL(ggml_new_graph_custom)(ctx, 1, false);
     tensor *node = REAL(ggml_custom_4d)(ctx, TYPE_F32, 1, 1, 1, 1, NULL, 0, NULL, ALL_THREADS, NULL);
     REAL(ggml_build_forward_expand)(nodes, node);
     struct ggml_cplan *plan = REAL(ggml_backend_graph_plan_create)(cpu, nodes);
@@ -87,7 +87,7 @@ static int threads_of(backend *cpu) {
     return threads;
 }
 
-static int compute(backend *on, graph *nodes, int batch) {
+static int compute(backend *on, cgraph *nodes, int batch) {
     struct call call = {on, batch};
     if (lc_type_of(on) != DEVICE_CPU) return lc_refuses_backend(on, nodes) ? STATUS_FAILED : call_real(nodes, &call);
     if (!lc_takes_part()) return call_real(nodes, &call);

@@ -19,7 +19,7 @@ enum { STATUS_SUCCESS = 0, STATUS_FAILED = -1, STATUS_NO_MEMORY = -2 };
 enum { DEVICE_CPU = 0, DEVICE_CPU_HELPER = 3 /* such as BLAS */ };
 
 typedef struct ggml_context context;
-typedef struct ggml_cgraph graph;
+typedef struct ggml_cgraph cgraph;
 typedef struct ggml_backend backend;
 typedef struct ggml_backend_buffer buffer;
 typedef struct ggml_backend_device device;
@@ -88,10 +88,10 @@ struct custom_params {
     X(tensor *, ggml_permute, (context *, tensor *, int, int, int, int))                                              \
     X(tensor *, ggml_custom_4d,                                                                                       \
       (context *, int, int64_t, int64_t, int64_t, int64_t, tensor **, int, node_function, int, void *))               \
-    X(graph *, ggml_new_graph_custom, (context *, size_t, bool))                                                      \
-    X(void, ggml_build_forward_expand, (graph *, tensor *))                                                           \
-    X(int, ggml_graph_n_nodes, (graph *))                                                                             \
-    X(tensor **, ggml_graph_nodes, (graph *))                                                                         \
+    X(cgraph *, ggml_new_graph_custom, (context *, size_t, bool))                                                      \
+    X(void, ggml_build_forward_expand, (cgraph *, tensor *))                                                           \
+    X(int, ggml_graph_n_nodes, (cgraph *))                                                                             \
+    X(tensor **, ggml_graph_nodes, (cgraph *))                                                                         \
     X(int, ggml_backend_sched_get_n_backends, (scheduler *))                                                          \
     X(backend *, ggml_backend_sched_get_backend, (scheduler *, int))                                                  \
     X(void, ggml_backend_graph_plan_free, (backend *, void *))                                                        \
@@ -111,7 +111,7 @@ struct custom_params {
 
 /* Those that it calls if they are there. */
 #define OPTIONAL_FUNCTIONS(X)                                                                                         \
-    X(bool, ggml_can_fuse_subgraph_ext, (const graph *, const int *, int, const int *, const int *, int))             \
+    X(bool, ggml_can_fuse_subgraph_ext, (const cgraph *, const int *, int, const int *, const int *, int))             \
     X(tensor *, ggml_flash_attn_ext, (context *, tensor *, tensor *, tensor *, tensor *, float, float, float))        \
     X(tensor *, ggml_flash_attn_ext_rows,                                                                             \
       (context *, tensor *, tensor *, tensor *, tensor *, tensor *, float, float, float))                             \
@@ -134,17 +134,17 @@ struct custom_params {
     X(void *, ggml_backend_reg_get_proc_address, (void *, const char *))                                              \
     X(void *, ggml_backend_dev_buffer_type, (device *))                                                               \
     X(bool, ggml_backend_dev_supports_op, (device *, const tensor *))                                                 \
-    X(int, ggml_backend_graph_compute, (backend *, graph *))                                                          \
-    X(int, ggml_backend_graph_compute_async, (backend *, graph *, int))                                               \
-    X(void *, ggml_backend_graph_plan_create, (backend *, graph *))                                                   \
+    X(int, ggml_backend_graph_compute, (backend *, cgraph *))                                                          \
+    X(int, ggml_backend_graph_compute_async, (backend *, cgraph *, int))                                               \
+    X(void *, ggml_backend_graph_plan_create, (backend *, cgraph *))                                                   \
     X(bool, ggml_backend_compare_graph_backend,                                                                       \
-      (backend *, backend *, graph *, void *, void *, const tensor *const *, size_t))                                 \
+      (backend *, backend *, cgraph *, void *, void *, const tensor *const *, size_t))                                 \
     X(scheduler *, ggml_backend_sched_new, (backend **, void **, int, size_t, bool, bool))                            \
-    X(bool, ggml_backend_sched_reserve, (scheduler *, graph *))                                                       \
+    X(bool, ggml_backend_sched_reserve, (scheduler *, cgraph *))                                                       \
     X(void, ggml_backend_sched_set_eval_callback, (scheduler *, void *, void *))                                      \
-    X(bool, ggml_backend_sched_alloc_graph, (scheduler *, graph *))                                                   \
-    X(int, ggml_backend_sched_graph_compute, (scheduler *, graph *))                                                  \
-    X(int, ggml_backend_sched_graph_compute_async, (scheduler *, graph *))                                            \
+    X(bool, ggml_backend_sched_alloc_graph, (scheduler *, cgraph *))                                                   \
+    X(int, ggml_backend_sched_graph_compute, (scheduler *, cgraph *))                                                  \
+    X(int, ggml_backend_sched_graph_compute_async, (scheduler *, cgraph *))                                            \
     X(void, ggml_backend_tensor_set, (tensor *, const void *, size_t, size_t))                                        \
     X(void, ggml_backend_tensor_memset, (tensor *, uint8_t, size_t, size_t))                                          \
     X(void, ggml_backend_tensor_set_async, (backend *, tensor *, const void *, size_t, size_t))                       \
@@ -163,7 +163,7 @@ struct custom_params {
     X(void, ggml_backend_tensor_copy_n, (const tensor *const *, tensor *const *, size_t))
 
 #define WRAPPED_CPU_FUNCTIONS(X)                                                                                      \
-    X(int, ggml_graph_compute, (graph *, struct ggml_cplan *))                                                        \
-    X(int, ggml_graph_compute_with_ctx, (context *, graph *, int))
+    X(int, ggml_graph_compute, (cgraph *, struct ggml_cplan *))                                                        \
+    X(int, ggml_graph_compute_with_ctx, (context *, cgraph *, int))
 
 #endif

@@ -13,7 +13,7 @@ void lc_refuse_node(const tensor *node) {
             "model with --exclude for it, or " USE_THE_ORIGINAL, weights->name, REAL(ggml_op_desc)(node));
 }
 
-void lc_check_graph(graph *nodes) {
+void lc_check_graph(cgraph *nodes) {
     for (int n = 0, count = lc_active ? REAL(ggml_graph_n_nodes)(nodes) : 0; n < count; n++) {
         const tensor *node = REAL(ggml_graph_nodes)(nodes)[n], *weights = lc_interleaved_source(node);
         if (weights && (weights != node->src[0] || !lc_is_plain_memory(weights) ||
@@ -22,14 +22,14 @@ void lc_check_graph(graph *nodes) {
     }
 }
 
-const tensor *lc_interleaved_in(graph *nodes) {
+const tensor *lc_interleaved_in(cgraph *nodes) {
     const tensor *found = NULL;
     for (int n = 0, count = lc_active ? REAL(ggml_graph_n_nodes)(nodes) : 0; n < count && !found; n++)
         found = lc_interleaved_source(REAL(ggml_graph_nodes)(nodes)[n]);
     return found;
 }
 
-void lc_keep_originals(graph *nodes) {
+void lc_keep_originals(cgraph *nodes) {
     for (int n = 0, count = lc_has_copies() ? REAL(ggml_graph_n_nodes)(nodes) : 0; n < count; n++) {
         const tensor *node = REAL(ggml_graph_nodes)(nodes)[n];
         if (node->view_src) lc_drop_copy(node);
@@ -37,7 +37,7 @@ void lc_keep_originals(graph *nodes) {
     }
 }
 
-bool lc_refuses_backend(backend *unfit, graph *nodes) {
+bool lc_refuses_backend(backend *unfit, cgraph *nodes) {
     lc_keep_originals(nodes);
     const tensor *weights = lc_interleaved_in(nodes);
     if (weights)

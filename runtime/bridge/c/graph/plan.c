@@ -99,7 +99,7 @@ static int no_memory(void) {
     return STATUS_NO_MEMORY;
 }
 
-static _Thread_local const graph *in_hand; /* one way into ggml may lead through another */
+static _Thread_local const cgraph *in_hand; /* one way into ggml may lead through another */
 
 static int compute_steps(struct plan *plan, struct lc_computer computer) {
     const struct lc_graph *graph = &plan->graph;
@@ -119,7 +119,7 @@ static int compute_steps(struct plan *plan, struct lc_computer computer) {
     return status;
 }
 
-int lc_compute(graph *whole, struct lc_computer computer) {
+int lc_compute(cgraph *whole, struct lc_computer computer) {
     if (whole == in_hand) return computer.compute(whole, computer.argument);
     const struct lc_logits logits = lc_find_logits(whole);
     lc_make_copies(whole, logits.head, computer);

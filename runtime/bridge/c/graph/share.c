@@ -6,7 +6,7 @@ static bool is_weights(const tensor *any) {
     return any->op == OP_NONE && ending && !strcmp(ending, ".weight");
 }
 
-void lc_announce_share(graph *nodes) {
+void lc_announce_share(cgraph *nodes) {
     size_t interleaved = 0, plain = 0, theirs = 0;
     const tensor *largest_left = NULL;
     for (int n = 0, count = REAL(ggml_graph_n_nodes)(nodes); n < count; n++) {

@@ -15,7 +15,7 @@ enum lc_role {
     DROPPED, /* nothing needs it */
 };
 struct lc_graph {
-    graph *whole;
+    cgraph *whole;
     tensor **nodes; /* the program's own, which are never changed */
     uint8_t *roles;
     int node_count, step_count;

@@ -43,6 +43,11 @@ struct lc_copy *lc_copy_of(const tensor *any) {
     return number > 0 && number <= used && copies[number - 1].weights == lc_root(any) ? &copies[number - 1] : NULL;
 }
 
+struct lc_planes *lc_planes_of(const tensor *weights) {
+    const struct lc_copy *copy = lc_copy_of(weights);
+    return copy && copy->state == MADE && copy->original == weights->data ? copy->planes : NULL;
+}
+
 /* A table counts once it has turned out to be the head too. */
 int64_t lc_offered_bytes(const context *owner) {
     int64_t total = 0;

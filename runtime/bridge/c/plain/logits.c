@@ -13,7 +13,7 @@ static float factor_of(const tensor *node) {
     return lc_is_op(node, "SCALE") && lc_has_only(node, 1, 1) && factor > 0 ? factor : 0;
 }
 
-static bool has_one_reader(graph *nodes, const tensor *value) {
+static bool has_one_reader(cgraph *nodes, const tensor *value) {
     tensor *const *listed = REAL(ggml_graph_nodes)(nodes);
     int readers = 0;
     for (int n = REAL(ggml_graph_n_nodes)(nodes) - 1; n >= 0 && listed[n] != value; n--)
@@ -21,7 +21,7 @@ static bool has_one_reader(graph *nodes, const tensor *value) {
     return readers <= 1 && !(value->flags & FLAG_OUTPUT);
 }
 
-struct lc_logits lc_find_logits(graph *nodes) {
+struct lc_logits lc_find_logits(cgraph *nodes) {
     tensor *const *listed = REAL(ggml_graph_nodes)(nodes);
     int place = lc_wants_fast_head() ? REAL(ggml_graph_n_nodes)(nodes) - 1 : -1;
     while (place >= 0 && !is_logits(listed[place])) place--;

@@ -156,7 +156,7 @@ static void make(struct lc_copy *first, struct lc_computer computer) {
     if (ctx && scratch) {
         struct job job = {.first = first, .threads = computer.threads};
         job.barrier_state = memset(scratch, 0, (size_t)lc_barrier_bytes(computer.threads));
-        graph *nodes = REAL(ggml_new_graph_custom)(ctx, 1, false);
+        cgraph *nodes = REAL(ggml_new_graph_custom)(ctx, 1, false);
         tensor *node = REAL(ggml_custom_4d)(ctx, TYPE_F32, 1, 1, 1, 1, NULL, 0, run, ALL_THREADS, &job);
         REAL(ggml_build_forward_expand)(nodes, node);
         computer.compute(nodes, computer.argument);
@@ -179,7 +179,7 @@ static bool choose_kernel(struct lc_copy *copy, bool is_head) {
     return copy->state == OFFERED && (copy->code = lc_interleaving_kernel(copy->weights));
 }
 
-void lc_make_copies(graph *nodes, const tensor *head, struct lc_computer computer) {
+void lc_make_copies(cgraph *nodes, const tensor *head, struct lc_computer computer) {
     tensor **const listed = REAL(ggml_graph_nodes)(nodes);
     const int count = lc_has_copies() ? REAL(ggml_graph_n_nodes)(nodes) : 0;
     bool any = false;

@@ -30,18 +30,18 @@ void lc_forget_copies(context *ctx);
 
 /* making.c. A computer has ggml compute a graph, on up to that many threads, and returns its status. */
 struct lc_computer {
-    int (*compute)(graph *nodes, void *argument);
+    int (*compute)(cgraph *nodes, void *argument);
     void *argument;
     int threads;
 };
-void lc_make_copies(graph *nodes, const tensor *head, struct lc_computer computer); /* those that its products lack */
+void lc_make_copies(cgraph *nodes, const tensor *head, struct lc_computer computer); /* those that its products lack */
 
 /* logits.c. A head's result y becomes the logit slope * y, or with a cap, cap * tanh(slope * y / cap). */
 struct lc_logits {
     const tensor *head; /* the product, or NULL unless LAYOUTC_FAST_HEAD is set and may serve it */
     float slope, cap;
 };
-struct lc_logits lc_find_logits(graph *nodes);
+struct lc_logits lc_find_logits(cgraph *nodes);
 void lc_announce_head(const tensor *head);
 
 /* planes.c: a head's copy, in bit planes. */

@@ -60,11 +60,6 @@ void lc_split_group(const struct lc_copy *copy, char *memory, char *fresh, struc
     copy->planes->code.variance->matmul(lc_variances(weights, fresh) + first, 0, NULL, tiles.high, memory, tiled, 1, k);
 }
 
-struct lc_planes *lc_planes_of(const tensor *weights) {
-    const struct lc_copy *copy = lc_copy_of(weights);
-    return copy && copy->state == MADE && copy->original == weights->data ? copy->planes : NULL;
-}
-
 /* A negative count of steps is how many are still to read everything. Contexts that share a head may miscount a step,
    which changes only when it is next judged. */
 bool lc_begin_reading(struct lc_planes *planes, const tensor *weights, int64_t tokens) {
