@@ -67,7 +67,7 @@ def command(
     if (output is None) == (source is None):
         raise click.UsageError("give either -o LIB or --source DIR.")
     from layoutc.compiler.attention.cache_types import parse_cache_types
-    from layoutc.runtime.bridge.core import targets_of
+    from layoutc.runtime.bridge.registry import targets_of
     from layoutc.runtime.hardware.cpu import host_architecture
     from layoutc.runtime.hardware.defaults import common_caches
     from layoutc.runtime.hardware.devices import device_named

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.planes import coarse_layout, variance_layout
-from layoutc.runtime.bridge.core import feature_text
+from layoutc.compiler.targets.target import ArmFeature, X86Feature
 from layoutc.runtime.hardware.defaults import (
     default_layout,
     fewest_mapped_tokens,
@@ -49,9 +49,6 @@ class Choice:
             return fewest_mapped_tokens(source, self.target)
         return 1 if self.way in HEAD_WAYS or pays_at_load(source, self.target) else _NEVER
 
-    def definition(self) -> str:
-        """C that needs registry/registry.h, and the kernel's declaration."""
-        descriptor = f'{{LAYOUTC_KERNEL_ABI, "{self.way}", "{self.format}", "{self.target}"}}'
-        rival = rival_feature(source_layout(self.format), self.target)
-        fields = f"{descriptor}, &{self.kernel.symbol}, {self.fewest_tokens}, {feature_text(rival) if rival else '{0}'}"
-        return f"static const struct lc_choice {self.symbol} = {{{fields}}};"
+    @property
+    def rival(self) -> X86Feature | ArmFeature | None:
+        return rival_feature(source_layout(self.format), self.target)

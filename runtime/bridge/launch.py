@@ -13,6 +13,7 @@ from typing import NoReturn
 from layoutc.errors import LayoutcError
 from layoutc.runtime import schedules
 from layoutc.runtime.bridge import core
+from layoutc.runtime.bridge.registry import registry_text, targets_of
 from layoutc.runtime.cache import cache_folders, cached, package_version
 from layoutc.runtime.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime.private_files import claim_folder, is_closed, read_private, write_private
@@ -28,11 +29,11 @@ def on_demand_bridge() -> tuple[Path, dict[str, str]]:
         raise LayoutcError("the llama.cpp bridge cannot work on Windows. Use WSL, or the original model.")
     require_64_bits()
     compiler = find_compiler()
-    targets = core.targets_of(host_architecture())
+    targets = targets_of(host_architecture())
     library = cached(
         ("bridge", package_version(), host_architecture(), compiler.identity),
         ".dylib" if _MACOS else ".so",
-        lambda path: core.link(compiler, path, core.registry_text(targets), ["-DLAYOUTC_ON_DEMAND"]),
+        lambda path: core.link(compiler, path, registry_text(targets), ["-DLAYOUTC_ON_DEMAND"]),
     )
     # The C knows a kernel by its descriptor alone, so all else that shapes one is in its folder's name.
     inputs = (package_version(), schedules.fingerprint(), compiler.identity, host_architecture())

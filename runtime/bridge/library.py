@@ -18,6 +18,7 @@ from layoutc.errors import LayoutcError
 from layoutc.grammars import builtin_texts
 from layoutc.runtime.bridge import core
 from layoutc.runtime.bridge.choices import HEAD_WAYS, MAPPED, WAYS, Choice
+from layoutc.runtime.bridge.registry import registry_text
 from layoutc.runtime.bridge.systems import tools_for
 from layoutc.runtime.hardware.cpu import host_architecture, require_64_bits
 from layoutc.runtime.hardware.defaults import float_formats
@@ -112,7 +113,7 @@ def _contents(
         *(OperatorObject(*pair) for pair in product(OPERATORS, float_targets)),
     ]
     kernels = list({kernel.symbol: kernel for kernel in kernels}.values())
-    return kernels, core.registry_text(targets, kernels, choices)
+    return kernels, registry_text(targets, kernels, choices)
 
 
 def _in_parallel(

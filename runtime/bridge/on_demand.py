@@ -15,6 +15,7 @@ from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.runtime.bridge import core
 from layoutc.runtime.bridge.choices import HEAD_WAYS, WAYS, Choice
+from layoutc.runtime.bridge.registry import choice_text
 from layoutc.runtime.building import C_FLAGS
 from layoutc.runtime.cache import cache_folders, scratch_dir
 from layoutc.runtime.objects import AttentionObject, KernelObject, MatmulObject, OperatorObject
@@ -35,7 +36,7 @@ def _entry_text(kernel: KernelObject, choice: Choice | None) -> str:
     lines = [
         '#include "registry/registry.h"',
         f"extern const struct {kernel.c_type} {kernel.symbol};",
-        choice.definition() if choice else "",
+        choice_text(choice) if choice else "",
         f"const void *const layoutc_kernel_entry = &{(choice or kernel).symbol};",
     ]
     return "\n".join(lines) + "\n"

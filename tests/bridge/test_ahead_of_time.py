@@ -14,6 +14,7 @@ from layoutc.errors import LayoutcError
 from layoutc.rewriter.model import open_model
 from layoutc.runtime.bridge import core
 from layoutc.runtime.bridge.library import build_library, write_source
+from layoutc.runtime.bridge.registry import registry_text
 from layoutc.runtime.bridge.systems import OLD_GLIBC
 from layoutc.runtime.hardware.cpu import float_target, host_target
 from layoutc.runtime.hardware.defaults import default_layout
@@ -214,7 +215,7 @@ def test_the_source_links_into_a_cmake_build(tmp_path, sample, shared, target):
 @pytest.mark.parametrize("mode", ["-DLAYOUTC_ON_DEMAND", "-DLAYOUTC_WRAP"])
 @pytest.mark.parametrize("family", ["gcc", "clang"])
 def test_the_c_has_no_warnings(tmp_path, family, mode):
-    registry = core.registry_text(TARGET_NAMES)
+    registry = registry_text(TARGET_NAMES)
     core.link(compiler_named(family), tmp_path / "lib.so", registry, [*STRICT, "-Wshadow", "-O0", mode])
     assert (tmp_path / "lib.so").exists()
 
@@ -223,5 +224,5 @@ def test_the_c_has_no_warnings(tmp_path, family, mode):
 def test_the_c_builds_for_macos(tmp_path):
     """It has never run there, but it must not rot."""
     zig = Compiler((compiler_named("zig").command[0], "cc", "-target", "aarch64-macos"))
-    core.link(zig, tmp_path / "lib.dylib", core.registry_text(["neon"]), ["-DLAYOUTC_ON_DEMAND"])
+    core.link(zig, tmp_path / "lib.dylib", registry_text(["neon"]), ["-DLAYOUTC_ON_DEMAND"])
     assert b"__interpose" in Path(tmp_path, "lib.dylib").read_bytes()

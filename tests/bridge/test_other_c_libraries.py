@@ -7,6 +7,7 @@ import pytest
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.runtime.bridge import core
 from layoutc.runtime.bridge.launch import bridged_environment
+from layoutc.runtime.bridge.registry import registry_text
 from layoutc.runtime.hardware.cpu import host_architecture, host_target
 from layoutc.runtime.toolchain import Compiler
 from tests.support.bridge import assert_close, assert_says, driver, like_termux, linked_driver, logits
@@ -46,7 +47,7 @@ def test_the_source_links_into_a_static_program_for_musl(tmp_path, cli, moe):
 
 @pytest.mark.parametrize("mode", ["-DLAYOUTC_ON_DEMAND", "-DLAYOUTC_WRAP"])
 def test_the_c_builds_for_musl(tmp_path, mode):
-    registry = core.registry_text(TARGET_NAMES)
+    registry = registry_text(TARGET_NAMES)
     core.link(Compiler(("musl-gcc",)), tmp_path / "lib.so", registry, [*STRICT, "-O0", mode])
     needed = subprocess.check_output(["readelf", "-dW", tmp_path / "lib.so"], text=True)
     assert "[libc.so]" in needed
@@ -55,7 +56,7 @@ def test_the_c_builds_for_musl(tmp_path, mode):
 @pytest.mark.llama
 def test_without_posix_spawn_kernels_are_still_built_on_demand(tmp_path, sample):
     compiler = like_termux(compiler_named("gcc"), tmp_path)
-    registry = core.registry_text([host_target()])
+    registry = registry_text([host_target()])
     core.link(compiler, tmp_path / "lib.so", registry, ["-DLAYOUTC_ON_DEMAND", *core.ANDROID_FLAGS])
     env = bridged_environment({}) | {"LD_PRELOAD": tmp_path / "lib.so", "LAYOUTC_KERNELS": tmp_path / "kernels"}
     ours, _ = logits(tmp_path, driver(), sample.rewritten, env=env, bridged=False)

@@ -33,7 +33,7 @@ def test_on_every_target(target, format, compiler):
 
 
 @pytest.mark.parametrize(
-    ("format", "target"), zip(builtin_texts("floats"), ("neon", "avx2", "avx512-vnni"), strict=True)
+    ("format", "target"), [*zip(builtin_texts("floats"), ("neon", "avx2", "avx512-vnni"), strict=True)]
 )
 def test_the_interpreter_agrees(format, target):
     layout = source_layout(format)

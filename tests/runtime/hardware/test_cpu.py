@@ -9,7 +9,8 @@ import pytest
 
 from layoutc.compiler.targets import TARGET_NAMES, target_named
 from layoutc.compiler.targets.target import X86Feature
-from layoutc.runtime.bridge.core import core_files, include_flags, registry_text
+from layoutc.runtime.bridge.core import core_files, include_flags
+from layoutc.runtime.bridge.registry import registry_text
 from layoutc.runtime.hardware import cpu
 from tests.support.harness import arm_python, compile_c, compiler_named
 
