@@ -17,7 +17,7 @@ from layoutc.compiler.canonical import digest
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.model import Layout
 from layoutc.compiler.planes import coarse_layout
-from layoutc.compiler.targets import TARGET_NAMES
+from layoutc.compiler.targets import TARGET_NAMES, target_named
 from layoutc.measure.bench import Call, HostKernel, Shape, timed_costs
 from layoutc.measure.cycles import modeller
 from layoutc.measure.cycles_kernel import GEMM, GEMV, QUANTIZE, arm_compiler
@@ -25,7 +25,15 @@ from layoutc.measure.peaks import host_peaks
 from layoutc.runtime.cache import cache_dir
 from layoutc.runtime.hardware.costs import MODELLED_CORES, TABLE, TIMED_CORES, Cost, operations_per_multiply_add
 from layoutc.runtime.hardware.cpu import runnable_targets
-from layoutc.runtime.hardware.defaults import default_layouts, default_schedule, head_formats, head_layout
+from layoutc.runtime.hardware.defaults import (
+    default_layout,
+    default_layouts,
+    default_schedule,
+    float_formats,
+    head_formats,
+    head_layout,
+    reason_to_stay_plain,
+)
 from layoutc.runtime.sources import read_layout
 
 # Apple's cores and Oryon run SMMLA no faster than SDOT, and have no faithful model. V1, the widest, stands in for them.
@@ -47,7 +55,7 @@ def model_peer(target: str, cores: Sequence[str], types: Sequence[str]) -> None:
 def model_ours(target: str, cores: Sequence[str], types: Sequence[str]) -> None:
     for layout in (layout for layout in _layouts(target) if _type_of(layout) in types):
         progress(f"{layout.name} on {target}")
-        for core, cost in modelled(layout, target).costs(cores).items():
+        for core, cost in modelled(layout, _running(layout, target)).costs(cores).items():
             with _editing(core, target) as entry:
                 entry["method"] = f"modelled with {modeller()}; our kernels built with {arm_compiler('clang').version}"
                 _put_layout(entry, layout, target, cost)
@@ -82,9 +90,17 @@ def time_host(core: str, target: str, types: Sequence[str], rounds: int) -> None
 
 @functools.cache
 def _layouts(target: str) -> list[Layout]:
-    """The defaults, the heads' high planes, and where it is meant for, the example that the docs start with."""
+    """The defaults, floats, the heads' high planes, and where it is meant for, the example that the docs start with."""
     coarse = (coarse_layout(head_layout(source_layout(name), target)) for name in head_formats())
-    return [*default_layouts(target), *coarse, *[read_layout("q4k_x4.layout")] * (target == "neon-i8mm")]
+    floats = [source_layout(name) for name in float_formats(target)]
+    floats += [default_layout(each, target) for each in floats if not reason_to_stay_plain(each, target)]
+    return [*default_layouts(target), *floats, *coarse, *[read_layout("q4k_x4.layout")] * (target == "neon-i8mm")]
+
+
+def _running(layout: Layout, target: str) -> str:
+    """Every modelled core has its target's extension. The peer rounds activations only for BF16."""
+    extension = target_named(target).extension
+    return extension.name if extension and layout.format.name == "BF16" else target
 
 
 def _type_of(layout: Layout) -> str:

@@ -40,7 +40,7 @@ _TWO_ROWS_WITH_I8MM = ("Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q6_K")
 # The types that tinyBLAS takes, each with its type of activations. A build with i8mm leaves tinyBLAS out.
 _TINYBLAS = {
     "neon": {"F16": "F32", "F32": "F32"},
-    "neon-dotprod": {"F16": "F16", "F32": "F32", "Q4_0": "Q8_0", "Q8_0": "Q8_0"},
+    "neon-dotprod": {"F32": "F32", "Q4_0": "Q8_0", "Q8_0": "Q8_0"},
     "neon-i8mm": {},
 }
 _ARCHITECTURE = {"neon": "armv8-a", "neon-dotprod": "armv8.2-a+dotprod+fp16", "neon-i8mm": "armv8.6-a+i8mm+fp16"}
@@ -108,6 +108,8 @@ def _defines(type_name: str, target: str, repacked: bool) -> dict[str, object]:
     defines |= {"VEC_DOT": f"ggml_vec_dot_{weights}_{act}", "QUANTIZE": f"quantize_row_{act}"}
     if type_name in FLOAT_TYPES:
         defines |= {"VEC_DOT": f"ggml_vec_dot_{weights}", "ACT_BYTES": type.block_bytes}
+    if type_name == "F16":
+        defines |= {"VEC_DOT": "ggml_vec_dot_f16_f32", "ACT_BYTES": 4}
     if tinyblas_act := _TINYBLAS[target].get(type_name):
         defines |= {"SGEMM": 1, "TYPE": f"GGML_TYPE_{type_name}", "ACT_TYPE": f"GGML_TYPE_{tinyblas_act}"}
     return defines
@@ -122,7 +124,7 @@ def _program(type_name: str, target: str, repacked: bool, family: str) -> Path:
             _object("ggml-cpu/repack.cpp", "neon", family),
         ]
     elif type_name in FLOAT_TYPES:
-        objects = [_object("ggml-cpu/vec.cpp", target, family)]
+        objects = [_object(name, target, family) for name in ("ggml-cpu/vec.cpp", "ggml-cpu/ggml-cpu.c")]
     else:
         objects = [_object("ggml-cpu/arch/arm/quants.c", target, family), _object("ggml-quants.c", "neon", family)]
     if not repacked and type_name in _TINYBLAS[target]:

@@ -95,15 +95,22 @@ class _Weights(NamedTuple):
 def _weights(paths: tuple[str, ...], targets: list[str], everything: bool, fast_head: bool) -> _Weights:
     from layoutc.rewriter.model import open_model
     from layoutc.rewriter.plan import Options, plan_model
-    from layoutc.runtime.hardware.defaults import FEWEST_HEAD_ROWS, default_layouts, head_formats
+    from layoutc.runtime.hardware.defaults import (
+        FEWEST_HEAD_ROWS,
+        are_matrices_of_floats,
+        default_layouts,
+        head_formats,
+    )
 
     layouts = [layout for target in TARGET_NAMES if everything or not paths for layout in default_layouts(target)]
     formats = [layout.format.name for layout in layouts]
-    heads, floats = set(formats), builtin_texts("floats")
-    formats += floats if formats else ()
+    heads = set(formats)
+    formats += builtin_texts("floats") if formats else ()
     for model in map(open_model, paths):
         heads |= {tensor.type.name for tensor in model.tensors if tensor.rows >= FEWEST_HEAD_ROWS}
-        formats += (tensor.type.name for tensor in model.tensors if tensor.type.name in floats)
+        formats += (
+            each.type.name for each in model.tensors if are_matrices_of_floats(each.type.name, each.rows, each.k)
+        )
         layouts += model.layouts
         if not any(shard.stamp for shard in model.shards):
             layouts += (layout for target in targets for layout in plan_model(model, Options(target)).layouts)

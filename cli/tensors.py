@@ -43,10 +43,11 @@ def summary(choices: Sequence["Choice"]) -> str:
     for (plain, kind, fate), group in sorted(groups.items(), key=lambda item: (item[0][0], -_size(item[1]))):
         which = f" ({group[0].tensor.name})" if plain and len(group) == 1 else ""
         rows.append((kind, str(len(group)), size_text(_size(group)), fate + which))
-    quantized = _size([choice for choice in choices if choice.tensor.type.is_quantized])
-    permille = 1000 * _size([choice for choice in choices if choice.layout]) // max(quantized, 1)
+    quantized = [choice for choice in choices if choice.tensor.type.is_quantized]
+    counted, which = (quantized, "quantised bytes") if quantized else (choices, "bytes")
+    permille = 1000 * _size([choice for choice in counted if choice.layout]) // max(_size(counted), 1)
     lines = _table(("type", "tensors", "size", "layout"), rows, "<>><")
-    return f"{lines}\n{permille / 10:g}% of the quantised bytes are interleaved."
+    return f"{lines}\n{permille / 10:g}% of the {which} are interleaved."
 
 
 def _size(choices: Sequence["Choice"]) -> int:

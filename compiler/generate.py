@@ -10,8 +10,7 @@ from string import Template
 from layoutc.compiler import scalar
 from layoutc.compiler.canonical import digest
 from layoutc.compiler.floating.gemm import PANEL_BYTES
-from layoutc.compiler.floating.gemv import STREAMS
-from layoutc.compiler.floating.nest import FEWEST_GEMM_TOKENS, default_access, float_kernel
+from layoutc.compiler.floating.nest import default_access, float_kernel
 from layoutc.compiler.floating.plan import FloatPlan
 from layoutc.compiler.ir.c import c_text
 from layoutc.compiler.ir.nodes import Program
@@ -129,8 +128,8 @@ def _text(name: str) -> str:
 
 
 def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool) -> _TargetCode:
-    if layout.is_floats:
-        return _float_code(layout, target, schedule)
+    if layout.format.is_floats:
+        return _float_code(layout, target, schedule, fast)
     if target.isa is None:
         return _scalar_code(layout, None)
     plan = make_plan(layout, target.isa, schedule, fast)
@@ -170,29 +169,43 @@ def _target_code(layout: Layout, target: Target, schedule: Schedule, fast: bool)
     )
 
 
-def _float_code(layout: Layout, target: Target, schedule: Schedule) -> _TargetCode:
-    plan = FloatPlan(layout, target.float_targets[0].isa, schedule.prefetch_level)
-    access = default_access(plan, schedule)
-    program, multiply_adds = float_kernel(plan, access), {"float_multiply_add": describe.MULTIPLY_ADDS / plan.isa.lanes}
-    descriptor = _Descriptor(
+def _float_code(layout: Layout, target: Target, schedule: Schedule, fast: bool) -> _TargetCode:
+    plan = FloatPlan(layout, target.isa or target.float_targets[0].isa, schedule.prefetch_level)
+    access, rounded = default_access(plan, schedule), plan.rounded if fast else None
+    batches = {"_batched": plan.gemm} | ({"_rounded": rounded} if rounded else {})
+    program = float_kernel(plan, access, batches)
+    for_few = _Descriptor(
         token_group=1,
-        row_step=STREAMS,
+        row_step=plan.streams * layout.rows,
         token_step=plan.gemv_tokens,
-        act_format="f32",
+        act_format=plan.gemv.act_format,
         round_scales="NULL",
         matmul_as="matmul_as",
         access=", ".join(map(str, access)),
     )
-    batched = replace(
-        descriptor, row_step=plan.rows, token_step=plan.tokens, matmul_as="matmul_batched_as", scratch_bytes=PANEL_BYTES
-    )
+    for_many = {
+        suffix: replace(
+            for_few,
+            token_group=operands.group,
+            row_step=max(operands.rows, layout.rows),
+            token_step=operands.tokens,
+            act_format=operands.act_format,
+            quantize=f"quantize{suffix}",
+            matmul=f"matmul{suffix}",
+            matmul_as=f"matmul{suffix}_as",
+            scratch_bytes=PANEL_BYTES,
+        )
+        for suffix, operands in batches.items()
+    }
+    gemv, gemm = ({each.mnemonic: describe.MULTIPLY_ADDS / each.multiply_adds} for each in (plan.gemv, plan.gemm))
     return _TargetCode(
         prelude=plan.isa.prelude,
         code=c_text(program),
-        descriptor=replace(descriptor, batched="&batched", fewest_batched=FEWEST_GEMM_TOKENS),
-        batched_descriptor=batched,
-        plan=f"f32 sums: gemv converts in registers, and gemm takes {plan.rows} rows x {plan.tokens} tokens of a panel",
-        operations={"gemv": multiply_adds | {"convert": multiply_adds["float_multiply_add"]}, "gemm": multiply_adds},
+        descriptor=replace(for_few, batched="&batched", fewest_batched=plan.gemm.fewest_tokens),
+        batched_descriptor=for_many["_batched"],
+        rounding_descriptor=for_many.get("_rounded"),
+        plan=plan.text,
+        operations={"gemv": gemv | ({} if plan.gemv.dot else {"convert": sum(gemv.values())}), "gemm": gemm},
         warning=None,
         program=program,
     )

@@ -77,8 +77,8 @@ struct layoutc_kernel {
     /* NULL, or a kernel that is faster and not exact: it rounds the weights to int8. It needs its own `quantize`. */
     const struct layoutc_kernel *rounding;
     const struct layoutc_planes *planes; /* NULL unless its layout has bit planes */
-    /* NULL, or the same product for a batch of `fewest_batched` tokens or more, whose sums run in another order. A
-       caller that divides a batch chooses once for all of it. `matmul` chooses by itself. */
+    /* NULL, or the same product for a batch of `fewest_batched` tokens or more, whose sums run in another order. It
+       needs its own `quantize`, so a caller that divides a batch chooses once for all of it. */
     const struct layoutc_kernel *batched;
     int32_t fewest_batched;
 };

@@ -162,6 +162,14 @@ class Format:
         return tuple(factor for term in self.terms for factor in term.factors)
 
     @property
+    def is_floats(self) -> bool:
+        """Its weights are plain floats, in pieces of 32, and are not multiplied as integers."""
+        array, *others = self.arrays
+        if others or self.terms != (Term(1, (Factor(array),)),) or array.kind not in ("f16", "bf16", "f32"):
+            return False
+        return self.block_size == SUB_BLOCK and len(array.digits) == self.k_digits
+
+    @property
     def k_digits(self) -> int:
         return self.block_size.bit_length() - 1
 
@@ -212,10 +220,8 @@ class Layout:
         return (range(high), range(high, self.tile_bytes)) if self.low_bits else (range(high),)
 
     @property
-    def is_floats(self) -> bool:
-        """A row of it is plain floats, in pieces of 32. Activations are not quantised for those."""
-        (array, *others), size = self.format.arrays, self.format.block_size
-        if others or self.format.terms != (Term(1, (Factor(array),)),) or array.kind not in ("f16", "bf16", "f32"):
-            return False
-        in_order = np.array_equal(self.address[array.name].ravel(), np.arange(size * array.bits))
-        return size == SUB_BLOCK and in_order and not self.inverted[array.name].any()
+    def is_in_order(self) -> bool:
+        """A tile is one row, whose first array lies in the order of k."""
+        name = self.format.arrays[0].name
+        addresses = self.address[name].ravel()
+        return self.rows == 1 and np.array_equal(addresses, np.arange(len(addresses))) and not self.inverted[name].any()

@@ -83,7 +83,7 @@ def quantize(x: NDArray[np.float32], block_size: int) -> tuple[NDArray[np.int8],
 
 def matmul(layout: Layout, blocks: Bytes, x: NDArray[np.float32]) -> NDArray[np.float32]:
     """[tokens, k] to [tokens, rows]. Sums run in float64, which holds a block's integer sums exactly."""
-    if layout.is_floats:
+    if layout.format.is_floats:
         with np.errstate(invalid="ignore", over="ignore"):
             return (x.astype(np.float64) @ dequantize(layout, blocks).T).astype(np.float32)
     span = layout.format.act_scale_span

@@ -11,7 +11,8 @@ $symbols
 $descriptors
 static const struct layoutc_kernel *for_batch(int64_t tokens) {
     const struct layoutc_kernel *exact = &LAYOUTC_SYMBOL(${name}_kernel);
-    return exact->rounding && tokens >= exact->fewest_rounded ? exact->rounding : exact;
+    if (exact->rounding && tokens >= exact->fewest_rounded) return exact->rounding;
+    return exact->batched && tokens >= exact->fewest_batched ? exact->batched : exact;
 }
 
 void LAYOUTC_SYMBOL(${name}_pack)(void *dst, const void *src, int64_t rows, int64_t k) { pack(dst, src, rows, k); }

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from layoutc.compiler.language.builtin import source_layouts
+from layoutc.compiler.language.builtin import source_layout, source_layouts
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
+from layoutc.grammars import builtin_texts
 from layoutc.runtime.hardware.costs import MODELLED_CORES
 from layoutc.runtime.hardware.cpu import host_target, why_not_runnable
 from layoutc.runtime.hardware.defaults import default_layout
@@ -19,9 +20,8 @@ def formats() -> dict[str, Layout]:
 
 def layouts_named(text: str, target: str) -> tuple[Layout, ...]:
     """Those of a .layout file, or the default layout of a built-in format."""
-    source = None if Path(text).is_file() else formats().get(text.upper())
-    if source:
-        return (default_layout(source, target),)
+    if text.upper() in (*builtin_texts("formats"), *builtin_texts("floats")) and not Path(text).is_file():
+        return (default_layout(source_layout(text.upper()), target),)
     try:
         return read_layouts(text)
     except LayoutcError as error:

@@ -154,7 +154,7 @@ class Setup:
     @property
     def interleaving_seconds(self) -> float:
         """What a plain file adds to a start, unless it is left alone."""
-        size = sum(totals.size for kind, totals in self.workload.groups.items() if kind.layout)
+        size = sum(totals.size for kind, totals in self.workload.groups.items() if kind.layout and not kind.is_floats)
         return size * constants.INTERLEAVE_CYCLES / self.machine.hertz / self.machine.big_core_equivalents(self.threads)
 
     def _is_mapped(self, case: Case) -> bool:

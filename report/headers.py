@@ -5,14 +5,18 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.language.diagnostics import suggestion
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError, printable
 from layoutc.report.presets import preset_named, presets
 from layoutc.report.workload import Header
 from layoutc.rewriter.identify import is_projector
-from layoutc.rewriter.model import Model, Paths, expand, open_model
+from layoutc.rewriter.model import Model, Paths, expand, is_tied, open_model
 from layoutc.rewriter.plan import Choice, Options, choose
+from layoutc.rewriter.roles import Role, role_of
+from layoutc.rewriter.tensors import Tensor
+from layoutc.runtime.hardware.defaults import are_matrices_of_floats, float_formats
 from layoutc.shard_names import ShardName
 
 
@@ -51,8 +55,24 @@ def require_tensors(header: Header) -> None:
 def planned(header: Header, target: str, layouts: Sequence[Layout] = ()) -> Header:
     """A file that is already rewritten keeps its own layouts, unless others are given or they are another program's."""
     if not layouts and any(tensor.layout and tensor.layout.type_id is None for tensor in header.tensors):
-        return header
-    return with_choices(header, choose(header.tensors, header.metadata, Options(target, tuple(layouts))))
+        return _with_floats(header, target)
+    choices = choose(header.tensors, header.metadata, Options(target, tuple(layouts)))
+    return _with_floats(with_choices(header, choices), target)
+
+
+def _with_floats(header: Header, target: str) -> Header:
+    """Those that stay plain are ours too, in their source layouts."""
+
+    def served(tensor: Tensor) -> Tensor:
+        name = tensor.type.name
+        is_ours = name in float_formats(target) and are_matrices_of_floats(name, tensor.rows, tensor.k)
+        is_multiplied = role_of(tensor.name, tied) in (Role.MATMUL, Role.EXPERTS, Role.PER_HEAD)
+        return (
+            replace(tensor, layout=source_layout(name)) if is_ours and is_multiplied and not tensor.layout else tensor
+        )
+
+    tied = is_tied(header.tensors)
+    return replace(header, tensors=tuple(map(served, header.tensors)))
 
 
 def with_choices(header: Header, choices: Iterable[Choice]) -> Header:

@@ -119,8 +119,13 @@ class Summary:
     def types_left_at_load(self) -> list[str]:
         """Those that are interleaved in a rewritten file alone."""
         target = self.setup.machine.device.target
-        types = {kind.type for kind in self.setup.workload.groups if kind.layout and kind.multiplied}
+        kinds = (kind for kind in self.setup.workload.groups if kind.layout and kind.multiplied)
+        types = {kind.type for kind in kinds if not kind.is_floats}
         return sorted(name for name in types if not pays_at_load(source_layout(name), target))
+
+    def texts_per_second(self, case: Case) -> float:
+        """Each as long as the prompt, which is all that an encoder reads."""
+        return self.speeds["prefill"][case].tps / self.setup.scenario.prompt
 
     def gain(self, phase: Phase, over: Case | None = None) -> float:
         """By default, over llama.cpp at its best."""
@@ -221,6 +226,8 @@ class Summary:
             result["without_flash_attention"] = {phase: asdict(speed) for phase, speed in self.without_flash.items()}
             result["fast_prefill"] = self.fast_prefill and asdict(self.fast_prefill)
             result["reply_seconds"] = {case: setup.reply_seconds(case) for case in CASES}
+            if not setup.workload.replies:
+                result["texts_per_second"] = {case: self.texts_per_second(case) for case in CASES}
             limits = {phase: self.timing(phase).limit.name.lower() for phase in setup.phases}
             result["limit"] = {phase: limits.get(phase, "none") for phase in PHASES}
             result["useful_threads"] = self.useful_threads

@@ -109,7 +109,7 @@ def _left_plain(report: Summary) -> list[str]:
 
 def _gain(report: Summary, phase: Phase) -> str:
     gain, limit = report.gain(phase), report.timing(phase).limit
-    subject = "layoutc" if report.setup.scenario.mapped else "Rewriting"
+    subject = "layoutc" if report.setup.scenario.mapped or report.setup.workload.is_in_floats else "Rewriting"
     if gain < 1 / NO_GAIN:
         return f"{subject} will not speed {phase}: it slows it, to {gain:.2f}x llama.cpp at its best."
     if gain < NO_GAIN:
@@ -139,12 +139,13 @@ def facts(report: Summary) -> list[str]:
     if setup.workload.replies:
         lines = _facts_of_a_reply(report)
     else:
-        lines = [f"Prefill reads the input, and is bound by {setup.prefill().limit.value}."] if setup.detailed else []
+        lines = _facts_of_an_encoder(report) if setup.detailed else []
     if setup.fits:
         lines.append(f"It fits in {setup.machine.device.ram:.4g} GB.")
     if seconds := _plain_load_seconds(report):
         left = ", ".join(report.types_left_at_load)
         speed = f"leaves its {left} weights to llama.cpp" if left else "runs as fast"
+        speed = "runs nearly as fast" if setup.workload.is_in_floats else speed
         lines.append(f"The plain file {speed}, and loads in {seconds:.1f} s.")
     return lines
 
@@ -155,6 +156,15 @@ def _plain_load_seconds(report: Summary) -> float | None:
     if setup.detailed and setup.workload.is_interleaved and not setup.scenario.mapped and setup.fits is not False:
         return report.plain_load_seconds
     return None
+
+
+def _facts_of_an_encoder(report: Summary) -> list[str]:
+    setup, ours = report.setup, report.texts_per_second("layoutc")
+    return [
+        f"Prefill reads the input, and is bound by {setup.prefill().limit.value}.",
+        f"That is {rate_text(ours)} texts of {setup.scenario.prompt:,} tokens a second, where llama.cpp reads "
+        f"{rate_text(ours / report.gain('prefill'))}; --prompt sets their length.",
+    ]
 
 
 def _facts_of_a_reply(report: Summary) -> list[str]:

@@ -50,6 +50,11 @@ class Kind:
         return 0 if self.use in (Use.LOOKUP, Use.UNUSED) else self.passes * float(1 - (1 - self.chosen) ** tokens)
 
     @property
+    def is_floats(self) -> bool:
+        """And ours. A plain file's are multiplied where they lie."""
+        return self.layout is not None and self.layout.format.is_floats
+
+    @property
     def multiplied(self) -> float:
         """Times its weights, by one token."""
         return self.passes * self.chosen if self.use in (Use.MATMUL, Use.HEAD, Use.EXPERTS) else 0

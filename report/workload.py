@@ -66,6 +66,11 @@ class Workload:
     def is_interleaved(self) -> bool:
         return any(kind.layout for kind in self.groups)
 
+    @property
+    def is_in_floats(self) -> bool:
+        """All that is ours of it."""
+        return self.is_interleaved and all(kind.is_floats for kind in self.groups if kind.layout)
+
     def weight_bytes(self, tokens: float = 1) -> float:
         return sum(totals.size * kind.read(tokens) for kind, totals in self.groups.items())
 

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from layoutc.errors import LayoutcError, printable
-from layoutc.rewriter.identify import is_projector
 from layoutc.rewriter.plan import UNLESS_INCLUDED, Plan
 from layoutc.rewriter.roles import Role, role_of
 from layoutc.rewriter.stores import is_ollama_blob
@@ -53,8 +52,7 @@ def nothing_to_interleave(plan: Plan) -> str:
 def _way_out(plan: Plan) -> str:
     tensors = plan.model.tensors
     if tensors and not any(tensor.type.is_quantized for tensor in tensors):
-        projector = is_projector(plan.model.metadata.get)
-        return "Convert it again, with --outtype q8_0" if projector else "Quantise it first, with llama-quantize"
+        return "Run it as it is: `layoutc run` speeds most floats where they lie"
     if tensors and not any(plan.options.includes(tensor.name) for tensor in tensors):
         return "Check the pattern against the names that `layoutc inspect` lists"
     return "To make every tensor plain, use `layoutc restore`" if plan.model.layouts else "Run it as it is"

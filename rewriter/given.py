@@ -46,9 +46,9 @@ def _reads_as(source: Layout, kind: TensorType) -> bool:
     from layoutc.compiler import reference
     from layoutc.compiler.language.builtin import source_layouts
 
-    if (source.format.block_size, source.format.block_bytes) != (kind.block_size, kind.block_bytes):
+    if not kind.has_blocks_of(source.format):
         return False
-    blocks = reference.random_blocks(source, 32, kind.block_size, np.random.default_rng(0))
+    blocks = reference.random_blocks(source, 32, source.format.block_size, np.random.default_rng(0))
     try:
         with np.errstate(all="ignore"):
             if built_in := source_layouts().get(kind.id):

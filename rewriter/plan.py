@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from itertools import chain
 from math import prod
 
+from layoutc.compiler.attention.cache_types import PIECE
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
 from layoutc.grammars import builtin_texts
 from layoutc.rewriter import limits
 from layoutc.rewriter.foreign import IK_LLAMA_ROWS, IK_LLAMA_TYPES, foreign_layout
+from layoutc.rewriter.identify import is_projector
 from layoutc.rewriter.model import Model, distinct, is_tied
 from layoutc.rewriter.roles import Role, role_of
 from layoutc.rewriter.tensors import Tensor
@@ -72,17 +74,33 @@ def choose(tensors: Sequence[Tensor], metadata: Mapping[str, Value], options: Op
             raise LayoutcError(f"{pattern} is not a regular expression: {error}.") from error
     tied = is_tied(tensors)
     folded = any(key.startswith("prism.hadamard.") for key in metadata)
+    in_floats = not (is_projector(metadata.get) or any(tensor.type.is_quantized for tensor in tensors))
     choices = []
     for tensor in tensors:
-        outcome = _objection(tensor, role_of(tensor.name, tied), folded, options) or _fit(tensor, options)
+        objection = _objection_to_type(tensor, in_floats, options)
+        outcome = objection or _objection(tensor, role_of(tensor.name, tied), folded, options) or _fit(tensor, options)
         choices.append(Choice(tensor, None, outcome) if isinstance(outcome, str) else Choice(tensor, outcome, None))
     return tuple(choices)
 
 
+def _objection_to_type(tensor: Tensor, in_floats: bool, options: Options) -> str | None:
+    """What a quantiser has left in floats is often what llama.cpp does more with than multiply, as in projectors."""
+    if tensor.type.is_quantized:
+        return None
+    is_wanted = in_floats or options.include or any(_is_for(layout, tensor) for layout in options.layouts)
+    if not is_wanted or options.for_ik_llama or tensor.type.name not in builtin_texts("floats"):
+        return f"{tensor.type.name} is not a quantised block format"
+    if not defaults.are_matrices_of_floats(tensor.type.name, tensor.rows, tensor.k):
+        return f"floats need {defaults.FEWEST_FLOAT_ROWS} rows, whose length is a multiple of {PIECE}"
+    return None
+
+
+def _is_for(layout: Layout, tensor: Tensor) -> bool:
+    return layout.source is not None and layout.source.type_id == tensor.type.id
+
+
 def _objection(tensor: Tensor, role: Role, folded: bool, options: Options) -> str | None:
     """A reason to leave it plain, whatever layouts there are."""
-    if not tensor.type.is_quantized:
-        return f"{tensor.type.name} is not a quantised block format"
     if not tensor.size:
         return "it is empty"
     if folded:
@@ -115,13 +133,13 @@ def _fit(tensor: Tensor, options: Options) -> Layout | str:
 
 def _for_ik_llama(tensor: Tensor) -> Layout | str:
     for layout in map(foreign_layout, IK_LLAMA_TYPES):
-        if layout and layout.source and layout.source.type_id == tensor.type.id:
+        if layout and _is_for(layout, tensor):
             return _ragged(tensor, IK_LLAMA_ROWS) if tensor.rows % IK_LLAMA_ROWS else layout
     return f"--for ik_llama has no layout for {tensor.type.name}"
 
 
 def _for_target(tensor: Tensor, options: Options) -> Layout | str:
-    given = [layout for layout in options.layouts if layout.source and layout.source.type_id == tensor.type.id]
+    given = [layout for layout in options.layouts if _is_for(layout, tensor)]
     if not given:
         return _default(tensor, options)
     fitting = (layout for layout in given if tensor.rows % layout.rows == 0)
@@ -134,7 +152,7 @@ def _default(tensor: Tensor, options: Options) -> Layout | str:
     from layoutc.compiler.language.builtin import source_layout
 
     name = tensor.type.name
-    if name not in builtin_texts("formats"):
+    if name not in (*builtin_texts("formats"), *builtin_texts("floats")):
         return f"no built-in layout describes {name}"
     source = source_layout(name)
     if not options.include and (reason := defaults.reason_to_stay_plain(source, options.target)):

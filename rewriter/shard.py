@@ -121,8 +121,9 @@ def _check_places(shard: Shard) -> None:
 
 
 def _check_shape(path: Path, record: Record, tensor: Tensor, version: int) -> None:
-    if tensor.k % tensor.type.block_size:
-        cause = f"its rows of {tensor.k} weights are not whole blocks of {tensor.type.block_size}"
+    block_size = (tensor.layout.format if tensor.layout else tensor.type).block_size
+    if tensor.k % block_size:
+        cause = f"its rows of {tensor.k} weights are not whole blocks of {block_size}"
     elif tensor.layout and tensor.last_rows and version == 1:
         cause = f"its {tensor.rows} rows are not whole groups of {tensor.layout.rows}"
     else:

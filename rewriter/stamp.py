@@ -18,7 +18,7 @@ from layoutc.rewriter.foreign import IK_LLAMA_TYPES
 from layoutc.rewriter.tensors import TYPES, TensorType
 from layoutc.rewriter.values import encode_key
 
-LATEST = 2  # the format version that is written; every earlier one is read
+LATEST = 3  # the format version that is written; every earlier one is read
 FIRST_PRIVATE_TYPE = 1_000_000
 ALGORITHM = "xxh3-128"
 BLANK_CHECKSUM = "0" * 32
@@ -187,8 +187,7 @@ def parse_stored(text: str, digest: str, source_type: TensorType) -> Layout:
     layout = layouts[0]
     if layout.low_bits:
         raise LayoutcError("it has bit planes, which no file holds")
-    claimed = (layout.source and layout.source.type_id, layout.format.block_size, layout.format.block_bytes)
-    if claimed != (source_type.id, source_type.block_size, source_type.block_bytes):
+    if not (layout.source and layout.source.type_id == source_type.id and source_type.has_blocks_of(layout.format)):
         raise LayoutcError(f"it is not a layout of {source_type.name}")
     return layout
 

@@ -5,7 +5,7 @@ from math import prod
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from layoutc.compiler.model import Layout
+from layoutc.compiler.model import Format, Layout
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,11 @@ class TensorType:
     @property
     def is_quantized(self) -> bool:
         return self.block_size > 1
+
+    def has_blocks_of(self, format: Format) -> bool:
+        """To GGUF, each float is a block."""
+        count = format.block_size if format.is_floats else 1
+        return (count * self.block_size, count * self.block_bytes) == (format.block_size, format.block_bytes)
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,9 @@ class Kernels(_CompiledRepacker):
 
     def _for_batch(self, tokens: int) -> Any:
         exact = self._kernel
-        return exact.rounding if exact.rounding and tokens >= exact.fewest_rounded else exact
+        if exact.rounding and tokens >= exact.fewest_rounded:
+            return exact.rounding
+        return exact.batched if exact.batched and tokens >= exact.fewest_batched else exact
 
     def dequantize(self, packed: Bytes, rows: ArrayLike | None = None) -> Floats:
         """The weights of the given rows, or of all: float32 [..., k], with the shape of `rows` in front."""

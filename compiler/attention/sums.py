@@ -7,7 +7,7 @@ from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Expression, Node, Value, Variable, apply
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
-from layoutc.compiler.targets.target import VectorIsa
+from layoutc.compiler.targets.target import Dot, VectorIsa
 from layoutc.compiler.vector.floats import floats_at, multiply_add
 
 COUNT, SIZE = indices("count size")  # of the cells that a product takes, and of each
@@ -52,6 +52,9 @@ class Iteration:
             self._note(total, self.build("float_multiply_add_lane", self._latest.get(total, total), a, scalars, lane))
         else:
             self.add(total, a, self.build("broadcast_float", scalar))
+
+    def add_dot(self, total: Variable, dot: Dot, *operands: Expression) -> None:
+        self._note(total, self.build(dot.adding, self._latest.get(total, total), *operands))
 
     def keep_order(self, value: Value) -> None:
         if self._crowded:

@@ -1,1 +1,1 @@
-"""Products on weights that are floats, in their source order. Activations stay f32, and so do sums."""
+"""Products on weights that are floats. Sums are f32, or exact integers where `--fast` rounds the weights."""

@@ -31,6 +31,13 @@ def add_products(dot: Dot, sums: NDArray[Any] | None, w: NDArray[Any], x: NDArra
     return result if sum_register(dot.sum_type) is Type.FLOATS else result.view(np.uint8)
 
 
+def bfloats(numbers: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """The bits of the nearest bf16, or of the even one."""
+    bits = numbers.view("u4")
+    rounded = np.where(np.isnan(numbers), bits | 1 << 22, bits + (0x7FFF + (bits >> 16 & 1)))
+    return (rounded >> 16).astype("u2")
+
+
 def _dtype(element: ElementType) -> str:
     return f"{_NUMPY_KINDS[element.kind]}{element.bits // 8}"
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from layoutc.compiler.ir.dots import add_products, operand_register, sum_register
+from layoutc.compiler.ir.dots import add_products, bfloats, operand_register, sum_register
 from layoutc.compiler.ir.memory import Bytes, Pointer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import Dot, VectorIsa
@@ -279,6 +279,8 @@ _INTEGERS = (
 _FLOATS = (
     _declare("to_floats(a: ints) floats", "converted", lambda _, a: a.view("i4").astype("f4")),
     _declare("halves_to_floats(a: ints) floats", "each lane is an f16", lambda _, a: a.view("f2")[::2].astype("f4")),
+    _declare("to_halves(a b: floats) ints", "as f16, side by side", lambda _, *ab: _bytes(np.hstack(ab).astype("f2"))),
+    _declare("to_bfloats(a b: floats) ints", "as bf16, side by side", lambda _, *ab: _bytes(bfloats(np.hstack(ab)))),
     _declare("round(a: floats) ints", "to the nearest, or the even one", lambda _, a: _bytes(np.rint(a).astype("i4"))),
     _declare("float_add(a b: floats) floats", "a + b", _plain(operator.add)),
     _declare("float_subtract(a b: floats) floats", "a - b", _plain(operator.sub)),
@@ -316,6 +318,7 @@ _SIXTEEN_BYTES = (
     _declare("bytes_of_one(a: ints) bytes16", "each lane, which must fit a byte", _lanes("i4", _narrowed)),
     _declare("bytes_of_two(a b: ints) bytes16", "each lane, which must fit a byte", _lanes("i4", _narrowed)),
     _declare("bytes_of_four(a b c d: ints) bytes16", "each lane, which must fit a byte", _lanes("i4", _narrowed)),
+    _declare("as_bytes16(a: ints) bytes16", "the same bits, where a register has no more", _plain(_bytes)),
     _declare("load16(p: input) bytes16", "sixteen bytes", _plain(_lanes128)),
     _declare("and16(a b: bytes16) bytes16", "a & b", _plain(operator.and_)),
     _declare("sum16(a: bytes16) index", "of its signed bytes", lambda _, a: int(a.view("i1").sum())),

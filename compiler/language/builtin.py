@@ -11,11 +11,14 @@ from layoutc.grammars import SUFFIX, builtin_texts
 __all__ = ["builtin_layout", "builtin_layouts", "builtin_scope", "source_layout", "source_layouts", "source_type_id"]
 
 
+def _source_texts() -> dict[str, str]:
+    return {**builtin_texts("formats"), **builtin_texts("floats")}
+
+
 @cache
 def source_layout(format_name: str) -> Layout:
     """The one-row layout of a built-in format, or of a type of floats."""
-    texts = {**builtin_texts("formats"), **builtin_texts("floats")}
-    (source,) = check_text(texts[format_name], format_name + SUFFIX, None)
+    (source,) = check_text(_source_texts()[format_name], format_name + SUFFIX, None)
     return source
 
 
@@ -26,7 +29,7 @@ def builtin_layout(name: str) -> Layout:
 
 
 def builtin_scope() -> Scope:
-    return Scope(builtin_texts("formats"), source_layout)
+    return Scope(_source_texts(), source_layout)
 
 
 def source_layouts() -> Mapping[int, Layout]:
@@ -44,5 +47,5 @@ def source_type_id(layout: Layout) -> int | None:
     """The GGUF type that a layout is packed from, judged by formula and source addresses alone."""
     wanted = meaning(layout.source or layout)
     # The name is only a hint, which usually saves parsing the other formats.
-    names = sorted(builtin_texts("formats"), key=lambda name: name != layout.format.name)
+    names = sorted(_source_texts(), key=lambda name: name != layout.format.name)
     return next((source.type_id for source in map(source_layout, names) if meaning(source) == wanted), None)

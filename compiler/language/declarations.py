@@ -100,9 +100,10 @@ class _Checker:
             self._sources[name] = None
             self._sources[name] = self._build(declaration, format, rows)
             return self._sources[name]
-        if floats := next((array for array in format.arrays if array.is_float and array.per_weight), None):
+        floats = next((array for array in format.arrays if array.is_float and array.per_weight), None)
+        if floats and not format.is_floats:
             cause = f"{floats.name} is {floats.kind} and depends on k0, so {name} cannot be interleaved"
-            raise Mistake(name, f"{cause}; weights are uN or iN, and floats are for scales")
+            raise Mistake(name, f"{cause}; weights are uN or iN, unless they are 32 plain floats")
         layout = self._build(declaration, format, rows)
         source = self._source(name, format)
         return replace(layout, source=source) if layout and source else None

@@ -63,7 +63,7 @@ def expand(format: Format, rows: int, chunk: int) -> tuple[Section, ...]:
         else:
             (unaligned if bits % VECTOR_BITS else aligned).append((arrays[0].name, planes))
     # Whole vectors come first, so that they stay aligned within the tile. Kernels need the floats last anyway.
-    scales = [(array.name, _repeat(_k_digits(array) + row_digits, _piece(array))) for array in floats]
+    scales = [(array.name, _floats(array, row_digits, chunk if array.per_weight else 1)) for array in floats]
     return tuple(Section(_name(label), (item,)) for label, item in aligned + unaligned + scales + ragged)
 
 
@@ -114,6 +114,12 @@ def _codebooks_and_signs(format: Format, row_digits: list[str]) -> dict[Array, I
             planes = [_repeat(plane, _braced(bits[first : first + 4])) for first in range(0, array.bits, 4)]
             items[array] = _repeat(outer[:-3], _braced(planes))
     return items
+
+
+def _floats(array: Array, row_digits: list[str], chunk: int) -> Item:
+    digits = _k_digits(array)
+    split = len(digits) - (chunk.bit_length() - 1)
+    return _repeat(digits[:split] + row_digits + digits[split:], _piece(array))
 
 
 def _integer_order(array: Array) -> tuple[bool, tuple[int, ...], bool]:

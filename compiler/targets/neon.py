@@ -1,4 +1,4 @@
-"""AArch64: Armv8.0 NEON, with SDOT, and with SMMLA."""
+"""AArch64: Armv8.0 NEON, with SDOT, with SMMLA, and with dot instructions on floats."""
 
 from dataclasses import replace
 
@@ -145,6 +145,11 @@ _WITH_DOT = {
     "halving_add8": "(ints)vhaddq_s8(S8(a), S8(b))",
     "halving_subtract8": "(ints)vhsubq_s8(S8(a), S8(b))",
 }
+_WITH_FLOAT_DOTS = {
+    "to_halves": "(ints)vcvt_high_f16_f32(vcvt_f16_f32(a), b)",
+    "to_bfloats": "vreinterpretq_s32_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(a), b))",
+    "as_bytes16": "S8(a)",
+}
 _COSTS = {"to_floats": 2}  # Neoverse cores convert in two issue slots of one pipe
 
 _SMLAL = Dot(
@@ -166,6 +171,37 @@ _SMMLA = Dot(
     weights="k0 k1 k2 r0",
     activations="k0 k1 k2 t0",
     sums="t0 r0",
+)
+_BFDOT = Dot(
+    "BFDOT",
+    "bfloat_dot",
+    "vbfdotq_f32(sum, vreinterpretq_bf16_s32(w), vreinterpretq_bf16_s32(x))",
+    weights="k0 r0 r1",
+    activations="k0 r0 r1",
+    weight_type=ElementType.BF16,
+    activation_type=ElementType.BF16,
+    sum_type=ElementType.F32,
+)
+_BFMMLA = replace(
+    _BFDOT,
+    mnemonic="BFMMLA",
+    operation="bfloat_matrix_dot",
+    spelling="vbfmmlaq_f32(sum, vreinterpretq_bf16_s32(w), vreinterpretq_bf16_s32(x))",
+    weights="k0 k1 r0",
+    activations="k0 k1 t0",
+    sums="t0 r0",
+)
+# With FMLAL2, which takes the upper halves.
+_FMLAL = Dot(
+    "FMLAL",
+    "half_dot",
+    "vfmlalq_high_f16(vfmlalq_low_f16(sum, (float16x8_t)(w), (float16x8_t)(x)), (float16x8_t)(w), (float16x8_t)(x))",
+    weights="r0 r1 k0",
+    activations="r0 r1 k0",
+    weight_type=ElementType.F16,
+    activation_type=ElementType.F16,
+    sum_type=ElementType.F32,
+    cost=2,
 )
 
 _ARMV8 = VectorIsa(
@@ -214,12 +250,25 @@ NEON_DOTPROD = replace(
     isa=_DOTPROD,
     float_targets=(FloatTarget("neon-dotprod", "aarch64", _DOT_NEEDS, _DOT_FLAGS, _DOTPROD, scalars=4, vectors=4),),
 )
+_I8MM = replace(_DOTPROD, dots=(*_DOTPROD.dots, _SMMLA), gemv_tokens=(1, 2, 4, 8))
 # On Neoverse N2, chunks of 4 are modelled level with SMMLA's 8 over gemv and gemm, but a fifth slower for 4 tokens.
-NEON_I8MM = replace(
+_WITH_SMMLA = replace(
     NEON_DOTPROD,
     name="neon-i8mm",
     needs=(*NEON_DOTPROD.needs, ArmFeature("i8mm", _AT_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM")),
     flags=("-march=armv8.2-a+dotprod+i8mm",),
     core="neoverse-n2",
-    isa=replace(_DOTPROD, dots=(*_DOTPROD.dots, _SMMLA), gemv_tokens=(1, 2, 4, 8)),
+    isa=_I8MM,
 )
+NEON_BF16 = replace(
+    _WITH_SMMLA,
+    name="neon-bf16",
+    needs=(
+        *_WITH_SMMLA.needs,
+        ArmFeature("bf16", _AT_HWCAP2, 14, "hw.optional.arm.FEAT_BF16"),
+        ArmFeature("fp16fml", _AT_HWCAP, 23, "hw.optional.arm.FEAT_FHM"),
+    ),
+    flags=("-march=armv8.2-a+dotprod+i8mm+bf16+fp16fml",),
+    isa=replace(_I8MM, dots=(*_I8MM.dots, _BFDOT, _BFMMLA, _FMLAL), others={**_I8MM.others, **_WITH_FLOAT_DOTS}),
+)
+NEON_I8MM = replace(_WITH_SMMLA, extension=NEON_BF16)

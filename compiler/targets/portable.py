@@ -69,6 +69,7 @@ _SPELLINGS = {
     "zip_low64": "__builtin_shufflevector(a, b, 0, 1, 4, 5)",
     "zip_high64": "__builtin_shufflevector(a, b, 2, 3, 6, 7)",
     "to_floats": "__builtin_convertvector(a, floats)",
+    "halves_to_floats": "from_halves((words)(a))",
     "float_add": "(a) + (b)",
     "float_subtract": "(a) - (b)",
     "float_multiply": "(a) * (b)",

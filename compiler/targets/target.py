@@ -182,6 +182,7 @@ class Target:
     core: str  # whose costs stand for a CPU of which only the target is known
     isa: VectorIsa | None
     float_targets: tuple[FloatTarget, ...]  # the best first
+    extension: "Target | None" = None  # the same with dot instructions on floats, for weights of their types
 
     @property
     def features(self) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""x86-64: AVX2, AVX2 with VNNI, and AVX-512 with VNNI."""
+"""x86-64: AVX2, AVX2 with VNNI, and AVX-512 with VNNI, and with BF16."""
 
 from dataclasses import replace
 
@@ -234,7 +234,7 @@ _AVX512_NEEDS = (
     X86Feature("avx512vl", "AVX512VL", 7, 0, "ebx", 31, _ZMM_STATE),
 )
 _AVX512_VNNI_NEEDS = (*_AVX512_NEEDS, X86Feature("avx512vnni", "AVX512VNNI", 7, 0, "ecx", 11, _ZMM_STATE))
-UNUSED_FEATURES = {"avx512bf16": X86Feature("avx512bf16", None, 7, 1, "eax", 5, _ZMM_STATE)}  # by any target
+_AVX512_BF16_NEEDS = (*_AVX512_VNNI_NEEDS, X86Feature("avx512bf16", None, 7, 1, "eax", 5, _ZMM_STATE))
 
 _VPMADDUBSW = Dot(
     "VPMADDUBSW",
@@ -276,6 +276,21 @@ _AVX512_ISA = VectorIsa(
     others=_spell(512, _SPELLINGS_512 | _VNNI),
     costs=_COSTS,
 )
+_VDPBF16PS = Dot(
+    "VDPBF16PS",
+    "bfloat_dot",
+    "_mm512_dpbf16_ps(sum, (__m512bh)(w), (__m512bh)(x))",
+    weights="k0 r0 r1",
+    activations="k0 r0 r1",
+    weight_type=ElementType.BF16,
+    activation_type=ElementType.BF16,
+    sum_type=ElementType.F32,
+)
+_AVX512_BF16_ISA = replace(
+    _AVX512_ISA,
+    dots=(*_AVX512_ISA.dots, _VDPBF16PS),
+    others={**_AVX512_ISA.others, "to_bfloats": "(ints)_mm512_cvtne2ps_pbh(b, a)"},
+)
 
 AVX2 = Target(
     name="avx2",
@@ -300,7 +315,7 @@ AVX_VNNI = replace(
     isa=_AVX_VNNI_ISA,
     float_targets=(_attention("avx-vnni", _AVX_VNNI_NEEDS, _AVX_VNNI_ISA),),
 )
-AVX512_VNNI = Target(
+_WITH_VNNI = Target(
     name="avx512-vnni",
     architecture="x86_64",
     needs=_AVX512_VNNI_NEEDS,
@@ -322,3 +337,7 @@ AVX512_VNNI = Target(
         _attention("avx512", _AVX512_NEEDS, replace(_AVX512_ISA, dots=())),
     ),
 )
+AVX512_BF16 = replace(
+    _WITH_VNNI, name="avx512-bf16", needs=_AVX512_BF16_NEEDS, flags=_flags(_AVX512_BF16_NEEDS), isa=_AVX512_BF16_ISA
+)
+AVX512_VNNI = replace(_WITH_VNNI, extension=AVX512_BF16)

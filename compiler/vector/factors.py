@@ -134,7 +134,7 @@ class Factors(Gatherer):
 
     def _gather_floats(self, factor: Factor, vector: int, k: int) -> Value:
         array, build = factor.array, self.build
-        if array.kind == "f16":
+        if array.kind in ("f16", "bf16"):
             return self.halves(array, self.rows(vector), k)
         if array.kind == "ue4m3":
             return build("halves_to_floats", build("shift_left32", self.scale(factor, vector, (k,)), 7))
@@ -149,8 +149,6 @@ class Factors(Gatherer):
         words = self.bits(array, lanes)
         if array.kind == "f32":
             return build("as_floats", words)
-        if array.kind == "bf16":
-            return build("as_floats", build("shift_left32", words, 16))
         if is_power(factor):
             whole = build("as_floats", build("max", build("shift_left32", words, 23), build("splat", SMALLEST_POWER)))
             half = build("as_ints", build("float_multiply", whole, build("splat_float", 0.5)))

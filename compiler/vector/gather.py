@@ -61,12 +61,14 @@ class Gatherer:
         return self.build.constant(0xFF if lane in lanes else 0 for lane in range(self.isa.vector_bytes))
 
     def halves(self, array: Array, rows: Sequence[int], k: int) -> Value:
-        """One f16 of each row, as floats."""
+        """One f16 or bf16 of each row, as floats."""
         fields, flips = _fields(self.layout, array, tuple(Element(row, k, byte) for row in rows for byte in (0, 1)))
         if len(fields) == 1 and not any(flips) and len(starts := _starts(fields[0].places)) == 1:
-            return self.build("load_halves", self._start_of(starts.pop()))
-        words = [Element(row, k, byte) if byte < 2 else None for row in rows for byte in range(4)]
-        return self.build("halves_to_floats", self.bits(array, words))
+            return self.build("load_halves" if array.kind == "f16" else "load_bfloats", self._start_of(starts.pop()))
+        words = self.bits(array, [Element(row, k, byte) if byte < 2 else None for row in rows for byte in range(4)])
+        if array.kind == "f16":
+            return self.build("halves_to_floats", words)
+        return self.build("as_floats", self.build("shift_left32", words, 16))
 
     def combined(self, fields: Sequence[Field]) -> Value:
         return self._inserted(fields) or reduce(lambda a, b: self.build("or", a, b), map(self._masked, fields))

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.planes import coarse_layout, variance_layout
-from layoutc.compiler.targets.target import ArmFeature, X86Feature
 from layoutc.runtime.hardware.defaults import (
     default_layout,
     fewest_mapped_tokens,
     head_layout,
+    loses_to_narrow_sums,
     pays_at_load,
-    rival_feature,
 )
 from layoutc.runtime.objects import MatmulObject
 
@@ -50,5 +49,5 @@ class Choice:
         return 1 if self.way in HEAD_WAYS or pays_at_load(source, self.target) else _NEVER
 
     @property
-    def rival(self) -> X86Feature | ArmFeature | None:
-        return rival_feature(source_layout(self.format), self.target)
+    def loses_to_narrow_sums(self) -> bool:
+        return loses_to_narrow_sums(source_layout(self.format), self.target)

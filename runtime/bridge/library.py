@@ -17,7 +17,7 @@ from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
 from layoutc.grammars import builtin_texts
 from layoutc.runtime.bridge import core
-from layoutc.runtime.bridge.choices import HEAD_WAYS, MAPPED, WAYS, Choice
+from layoutc.runtime.bridge.choices import HEAD_WAYS, WAYS, Choice
 from layoutc.runtime.bridge.registry import registry_text
 from layoutc.runtime.bridge.systems import tools_for
 from layoutc.runtime.hardware.cpu import host_architecture, require_64_bits
@@ -100,20 +100,36 @@ def _contents(
     """With the registry that lists them."""
     distinct, names = {digest(layout): layout for layout in layouts}, dict.fromkeys(targets)
     serving = [name for name in names if target_named(name).serves_plain]
-    floats = {name: None for name in formats if name in builtin_texts("floats")}
-    quantised = dict.fromkeys(name for name in formats if name not in floats)
-    choices = [Choice(*each) for each in product(WAYS, quantised, serving)]
-    choices += [Choice(MAPPED, each, name) for each, name in product(floats, serving) if each in float_formats(name)]
+    choices = [
+        Choice(way, format, each)
+        for way, format, name in product(WAYS, dict.fromkeys(formats), serving)
+        for each in _with_extension(name, format)
+        if format not in builtin_texts("floats") or format in float_formats(each)
+    ]
     choices += [Choice(*each) for each in product(HEAD_WAYS, dict.fromkeys(heads), serving)]
     float_targets = dict.fromkeys(each.name for target in targets for each in target_named(target).float_targets)
     kernels: list[KernelObject] = [
-        *(MatmulObject(layout, target) for target in names for layout in distinct.values()),
+        *(
+            MatmulObject(layout, target)
+            for name, layout in product(names, distinct.values())
+            for target in _with_extension(name, _type_name(layout))
+        ),
         *(choice.kernel for choice in choices),
         *(AttentionObject(*pair) for pair in product(dict.fromkeys(caches), float_targets)),
         *(OperatorObject(*pair) for pair in product(OPERATORS, float_targets)),
     ]
     kernels = list({kernel.symbol: kernel for kernel in kernels}.values())
     return kernels, registry_text(targets, kernels, choices)
+
+
+def _with_extension(target: str, format: str) -> list[str]:
+    extension = target_named(target).extension
+    return [target, extension.name] if extension and format in float_formats(extension.name) else [target]
+
+
+def _type_name(layout: Layout) -> str:
+    """A file's layout may call its format anything."""
+    return layout.format.arrays[0].kind.upper() if layout.format.is_floats else layout.format.name
 
 
 def _in_parallel(

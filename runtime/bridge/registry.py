@@ -52,8 +52,7 @@ def registry_text(
 def choice_text(choice: "Choice") -> str:
     """C that needs registry/registry.h, and the kernel's declaration."""
     descriptor = f'{{LAYOUTC_KERNEL_ABI, "{choice.way}", "{choice.format}", "{choice.target}"}}'
-    rival = _feature_text(choice.rival) if choice.rival else "{0}"
-    fields = f"{descriptor}, &{choice.kernel.symbol}, {choice.fewest_tokens}, {rival}"
+    fields = f"{descriptor}, &{choice.kernel.symbol}, {choice.fewest_tokens}, {choice.loses_to_narrow_sums:d}"
     return f"static const struct lc_choice {choice.symbol} = {{{fields}}};"
 
 
@@ -62,10 +61,18 @@ def _strings(names: Iterable[str]) -> str:
 
 
 def _row(owner: Target, target: Target | FloatTarget) -> list[str]:
-    features = [f"        {_feature_text(feature)}," for feature in target.needs]
-    floats = f"(const char *const[]){{{_strings(float_formats(owner.name))}NULL}}"
-    opening = f'    {{"{target.name}", "{owner.name}", {owner.serves_plain:d}, {floats}, (const struct lc_feature[]){{'
-    return [opening, *features, "        {.name = NULL}}},"]
+    return [f"    {{{_members(owner, target)}}},"]
+
+
+def _members(owner: Target, target: Target | FloatTarget) -> str:
+    features = "".join(f"\n        {_feature_text(feature)}," for feature in target.needs)
+    floats = f"(const char *const[]){{{_strings(float_formats(target.name))}NULL}}"
+    extension = target.extension if isinstance(target, Target) else None
+    return (
+        f'"{target.name}", "{owner.name}", {owner.serves_plain:d}, {floats}, '
+        f"(const struct lc_feature[]){{{features} {{.name = NULL}}}}, "
+        + (f"&(const struct lc_target){{{_members(owner, extension)}}}" if extension else "NULL")
+    )
 
 
 def _feature_text(feature: X86Feature | ArmFeature) -> str:

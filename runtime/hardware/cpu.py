@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from layoutc.compiler.targets import FLOAT_TARGETS, TARGET_NAMES, target_named
+from layoutc.compiler.targets import EXTENSIONS, FLOAT_TARGETS, TARGET_NAMES, target_named
 from layoutc.compiler.targets.target import ArmFeature, X86Feature
 from layoutc.errors import LayoutcError
 
@@ -32,7 +32,11 @@ def require_64_bits() -> None:
 
 @cache
 def host_features() -> frozenset[str]:
-    targets = (target for target in map(target_named, TARGET_NAMES) if target.architecture == host_architecture())
+    targets = (
+        target
+        for target in map(target_named, (*TARGET_NAMES, *EXTENSIONS))
+        if target.architecture == host_architecture()
+    )
     return frozenset(feature.name for target in targets for feature in target.needs if _has(feature))
 
 

@@ -5,16 +5,16 @@ from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
-from layoutc.compiler.attention.cache_types import CacheTypes, parse_cache_types
+from layoutc.compiler.attention.cache_types import PIECE, CacheTypes, parse_cache_types
 from layoutc.compiler.schedule import Schedule
 from layoutc.compiler.targets import target_named
-from layoutc.compiler.targets.target import X86Feature
-from layoutc.compiler.targets.x86 import UNUSED_FEATURES
+from layoutc.grammars import builtin_texts
 
 if TYPE_CHECKING:
     from layoutc.compiler.model import Layout
 
 FEWEST_HEAD_ROWS, MOST_HEAD_TOKENS = 8192, 4  # for --fast-head, as in the bridge
+FEWEST_FLOAT_ROWS = 64  # likewise
 _HEAD_TILE_ROWS = 4  # a whole tile is finished for one of its rows, so tiles are as small as a register allows
 
 
@@ -25,8 +25,10 @@ def _by_name() -> dict[str, Any]:
 
 def _choice(source: "Layout", target: str) -> dict[str, Any]:
     record = target_named(target)
-    exceptions = _by_name().get(target, {}).get("formats", {})
-    return {"rows": record.rows, "chunk": record.chunk, **exceptions.get(source.format.name, {})}
+    choice: dict[str, Any] = {"rows": record.rows, "chunk": record.chunk}
+    for scope in ("all", record.architecture, target):
+        choice |= _by_name().get(scope, {}).get("formats", {}).get(source.format.name, {})
+    return choice
 
 
 @cache
@@ -62,21 +64,25 @@ def float_formats(target: str) -> tuple[str, ...]:
     return tuple(_by_name()["floats"].get(target, ()))
 
 
-def rival_feature(source: "Layout", target: str) -> X86Feature | None:
-    """With which llama.cpp may be faster for a batch of these weights."""
-    name = _by_name()["rivals"].get(target, {}).get(source.format.name)
-    return name and UNUSED_FEATURES[name]
+def are_matrices_of_floats(type_name: str, rows: int, k: int) -> bool:
+    """Such as the bridge could multiply."""
+    return type_name in builtin_texts("floats") and rows >= FEWEST_FLOAT_ROWS and k % PIECE == 0
+
+
+def loses_to_narrow_sums(source: "Layout", target: str) -> bool:
+    """Whether a ggml that rounds activations to these floats also sums in them, and so is faster."""
+    return source.format.name in _by_name()["narrow_sums"].get(target, ())
 
 
 def fewest_mapped_tokens(source: "Layout", target: str) -> int:
     """For fewer, llama.cpp's own kernel may be faster than ours for weights that stay in their source order."""
-    by_tokens = _by_name()["mapped"][target].items()
+    by_tokens = _by_name()["mapped"].get(target, {}).items()
     return next((int(tokens) for tokens, names in by_tokens if source.format.name in names), 1)
 
 
 def pays_at_load(source: "Layout", target: str) -> bool:
     """Whether to interleave plain weights, which must be no slower for it in any phase."""
-    return "loses" not in _choice(source, target)
+    return not {"loses", "plain"} & _choice(source, target).keys()
 
 
 def default_layouts(target: str) -> tuple["Layout", ...]:

@@ -12,10 +12,11 @@ from tests.bridge.scenarios import rng
 def weights_of(ctx, type, *shape):
     """With their values."""
     kind = gguf.GGMLQuantizationType[type]
-    stored = gguf.quants.quantize(rng.standard_normal(shape, np.float32), kind).view(np.uint16)
+    stored = gguf.quants.quantize(rng.standard_normal(shape, np.float32), kind)
     tensor = new_tensor(ctx, shape, int(kind))
-    tensor.array(np.uint16)[...] = stored
-    return tensor, gguf.quants.dequantize(stored.view(np.uint8), kind).astype(np.float64)
+    bits = f"u{gguf.GGML_QUANT_SIZES[kind][1]}"
+    tensor.array(bits)[...] = stored.view(bits)
+    return tensor, gguf.quants.dequantize(stored, kind).astype(np.float64)
 
 
 def error(found, expected):

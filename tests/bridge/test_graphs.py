@@ -14,9 +14,10 @@ from benchmarks import listed_nodes
 from layoutc import rewriter
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.reference import random_blocks
+from layoutc.compiler.targets import target_named
 from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.hardware.cpu import host_target, runnable_targets
-from layoutc.runtime.hardware.defaults import float_formats, rival_feature
+from layoutc.runtime.hardware.defaults import float_formats
 from layoutc.runtime.toolchain import find_program
 from tests.bridge import head_scenarios
 from tests.bridge.scenarios import DENSE, EXPERTS, FEW_BITS, TENSORS
@@ -373,9 +374,11 @@ def test_float_weights(scenario, tmp_path, type):
 
     (ours, result), (theirs, _) = errors("auto"), errors("off")
     assert_says(result, f"kernels for {type.lower()}")
-    rival = rival_feature(source_layout(type), host_target())
-    taken = 1 if rival and rival.name in Path("/proc/cpuinfo").read_text().replace("_", "") else 2
-    assert ours[:taken].max() < 3e-7 and (ours[:taken] != theirs[:taken]).all()
-    assert (ours < 2.5 * theirs).all() and np.array_equal(ours[2], theirs[2])
+    if ours[0].max() > 1e-4:  # this CPU has a dot instruction for them, which rounds activations as ggml does
+        assert_says(result, f"using {target_named(host_target()).extension.name} kernels")
+        assert (ours < 1.01 * theirs).all()
+    else:
+        assert ours[:2].max() < 3e-7 and (ours[:2] != theirs[:2]).all() and (ours < 2.5 * theirs).all()
+    assert np.array_equal(ours[2], theirs[2])
     for name in ("any_threads", "hinted"):
         scenario(name, type, file="plain", module="float_scenarios")

@@ -14,7 +14,7 @@ from layoutc.compiler.ir.interpreter import run
 from layoutc.compiler.ir.nodes import Address, Do, Function, Program, Value, Variable, apply
 from layoutc.compiler.ir.operations import OPERATIONS, operations_of
 from layoutc.compiler.ir.types import Type
-from layoutc.compiler.targets import target_named
+from layoutc.compiler.targets import EXTENSIONS, target_named
 from layoutc.compiler.targets.portable import PLAIN_C
 from tests.support.harness import Way, compile_c
 from tests.support.kernel_checks import VECTOR_TARGETS
@@ -23,7 +23,7 @@ from tests.support.strategies import SEEDS
 pytestmark = [pytest.mark.qemu, pytest.mark.toolchains]
 
 ISAS = {
-    **{name: (name, target_named(name).isa) for name in VECTOR_TARGETS},
+    **{name: (name, target_named(name).isa) for name in (*VECTOR_TARGETS, *EXTENSIONS)},
     "portable-attention": ("portable", target_named("portable").float_targets[0].isa),
     "plain-c": ("portable", PLAIN_C),
 }
@@ -59,6 +59,17 @@ def finite_halves(rng):
     return (any_bytes(rng).view("u2") & 0xFBFF).astype("u2")
 
 
+def whole(dtype):
+    """Instructions differ in how they round a sum, so these need no rounding. A bf16 is the upper half of an f32."""
+
+    def make(rng):
+        if dtype == "bf16":
+            return rng.integers(-99, 99, ROOM // 2).astype("f4").view("u2")[1::2].copy()
+        return rng.integers(-99, 99, ROOM // np.dtype(dtype).itemsize).astype(dtype)
+
+    return make
+
+
 def narrow_weights(rng):
     return any_bytes(rng) & 0x7F  # larger ones could overflow a pair of products
 
@@ -68,6 +79,9 @@ CONDITIONS = {
     ("shuffle", "index"): lambda rng: rng.choice([*range(16), 128], ROOM).astype("u1"),
     ("narrow_dot", "w"): narrow_weights,
     ("narrow_dot_add", "w"): narrow_weights,
+    **{(name, "sum"): whole("f4") for name in ("bfloat_dot", "bfloat_matrix_dot", "half_dot")},
+    **dict.fromkeys(["bfloat_dot", "bfloat_matrix_dot"], whole("bf16")),
+    "half_dot": whole("f2"),
     "load_halves": finite_halves,
     "broadcast_half": finite_halves,
     "halves_to_floats": lambda rng: finite_halves(rng).view("u4") & 0xFFFF,

@@ -23,16 +23,17 @@ import numpy as np
 import pytest
 
 from layoutc.compiler.reference import planes_of
-from layoutc.compiler.targets import FLOAT_TARGETS, target_named
+from layoutc.compiler.targets import EXTENSIONS, FLOAT_TARGETS, target_named
 from layoutc.runtime.building import C_FLAGS, kernel_text
 from layoutc.runtime.cache import cached
-from layoutc.runtime.hardware.cpu import host_architecture, runnable_float_targets, runnable_targets
+from layoutc.runtime.hardware.cpu import host_architecture, runnable_float_targets, runnable_targets, why_not_runnable
 from layoutc.runtime.toolchain import CompileError, find_compiler, find_program, working_compilers
 from tests.support.folders import DEV_CACHE, INSTALLED, ROOT
 from tests.support.needs import require
 
 # The oldest core that has each target's instructions, so that a newer instruction is a crash.
 QEMU_CPUS = {"neon": "cortex-a72", "neon-dotprod": "cortex-a76", "neon-i8mm": "max,sve=off"}
+QEMU_CPUS["neon-bf16"] = QEMU_CPUS["neon-i8mm"]
 STRICT = ("-Wall", "-Wextra", "-Werror")
 SANITIZE = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 SIMDE = ("-O0", "-Wno-psabi", "-lm")  # with clang: any other way takes far longer to build than to run
@@ -125,6 +126,7 @@ class Way:
 
     def __init__(self, target, compiler="clang", *, flags=(), cpu=None, simde=False, attention=False):
         runnable = runnable_float_targets() if attention else runnable_targets()
+        runnable += tuple(name for name in EXTENSIONS if not why_not_runnable(name))
         self._foreign = target not in runnable
         cpu = cpu or (QEMU_CPUS.get(target) if self._foreign else None)
         encoding = "avx512-vnni" if target == "avx-vnni" and self._foreign else target

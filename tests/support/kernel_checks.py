@@ -43,6 +43,8 @@ class Case:
         self.blocks = reference.random_blocks(layout, rows, k, rng, exact) if blocks is None else blocks
         if x is None:
             x = whole_activations(layout, tokens, k, rng) if exact else rng.standard_normal((tokens, k), np.float32)
+            if layout.format.is_floats:  # so that an instruction on 16 bits rounds none
+                x = (x.view("u4") & 0xFFFF0000).view("f4")
         self.x, self.packed = x, reference.pack(layout, self.blocks)
         self.y = reference.matmul(layout, self.blocks, x)
         self.limits = weight_limits(layout, self.blocks)

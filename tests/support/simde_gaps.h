@@ -72,3 +72,28 @@ FUSED(_mm256_fmadd_ps, __m256, +)
 FUSED(_mm256_fnmadd_ps, __m256, -)
 FUSED(_mm512_fmadd_ps, __m512, +)
 FUSED(_mm512_fnmadd_ps, __m512, -)
+
+/* AVX-512 BF16, by Intel's pseudocode, but for its flushing of subnormal numbers. */
+#include <string.h>
+#undef _mm512_dpbf16_ps
+#undef _mm512_cvtne2ps_pbh
+#define __m512bh __m512i
+static inline float from_bfloat(uint16_t bits) {
+    float number;
+    return memcpy(&number, &(uint32_t){(uint32_t)bits << 16}, 4), number;
+}
+static inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512i w, __m512i x) {
+    uint16_t a[32], b[32];
+    memcpy(a, &w, sizeof a), memcpy(b, &x, sizeof b);
+    for (int i = 31; i >= 0; i--) sum[i / 2] = fmaf(from_bfloat(a[i]), from_bfloat(b[i]), sum[i / 2]);
+    return sum;
+}
+static inline __m512i _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
+    uint32_t bits[32];
+    uint16_t rounded[32];
+    __m512i result;
+    memcpy(bits, &low, 64), memcpy(bits + 16, &high, 64);
+    for (int i = 0; i < 32; i++)
+        rounded[i] = (bits[i] << 1 > 0xff000000 ? bits[i] | 1 << 22 : bits[i] + 0x7fff + (bits[i] >> 16 & 1)) >> 16;
+    return memcpy(&result, rounded, 64), result;
+}

@@ -49,8 +49,7 @@ static bool tag_tensors(context *ctx, const struct lc_header *header, matmul_ker
         tensor *weights = REAL(ggml_get_tensor)(ctx, record->name);
         matmul_kernel *code = kernels[record->layout];
         if (!weights || weights->type != (int)header->layouts[record->layout].source_type ||
-            REAL(ggml_blck_size)(weights->type) != code->block_size ||
-            REAL(ggml_type_size)(weights->type) != (size_t)code->block_bytes ||
+            !lc_has_blocks_of(code, weights->type) || weights->ne[0] % code->block_size ||
             (header->version == 1 && weights->ne[1] % code->tile_rows)) {
             lc_say("%s: the type or shape of tensor '%s' does not suit its layout, so the file is damaged; copy it "
                    "again, or rewrite the original", path, record->name);

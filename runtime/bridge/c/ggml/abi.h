@@ -13,7 +13,7 @@
 #endif
 
 enum { OP_NONE = 0, ALL_THREADS = -1, MAX_PARAMS = 16, MAX_SOURCES = 10 };
-enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_I32 = 26 };
+enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_I32 = 26, TYPE_BF16 = 30 };
 enum { FLAG_OUTPUT = 2 };
 enum { STATUS_SUCCESS = 0, STATUS_FAILED = -1, STATUS_NO_MEMORY = -2 };
 enum { DEVICE_CPU = 0, DEVICE_CPU_HELPER = 3 /* such as BLAS */ };
@@ -59,6 +59,12 @@ struct ggml_cplan {
     size_t work_size;
     void *work_data;
     int n_threads;
+};
+
+/* The start of what the CPU back end knows of a type. */
+struct ggml_type_traits_cpu {
+    void (*from_float)(void), (*vec_dot)(void);
+    int vec_dot_type;
 };
 
 /* The start of a custom node's op_params. */

@@ -28,6 +28,7 @@ const struct lc_cpu_backend *lc_cpu_backend(const void *caller);
 void lc_require_one_ggml(void);              /* stops if several are loaded */
 bool lc_is_real_opener(const void *address); /* is it inside ggml's gguf_init_from_file? */
 bool lc_is_numa(void);
+int lc_activation_type(int type); /* to which ggml converts the activations that meet these weights; -1 if unknown */
 
 /* probe.c */
 struct lc_probe {

@@ -25,6 +25,7 @@ OPTIONAL_FUNCTIONS(DECLARE_OPTIONAL)
 WRAPPED_FUNCTIONS(DECLARE_ORIGINAL)
 WRAPPED_CPU_FUNCTIONS(DECLARE_ORIGINAL)
 __attribute__((weak)) bool ggml_is_numa(void);
+__attribute__((weak)) const struct ggml_type_traits_cpu *ggml_get_type_traits_cpu(int type);
 
 const struct lc_ggml *lc_ggml(void) {
 #define POINT_TO_CALLED(result, name, parameters) name,
@@ -52,6 +53,8 @@ bool lc_is_real_opener(const void *address) {
 }
 
 bool lc_is_numa(void) { return ggml_is_numa && ggml_is_numa(); }
+
+int lc_activation_type(int type) { return ggml_get_type_traits_cpu ? ggml_get_type_traits_cpu(type)->vec_dot_type : -1; }
 
 #else
 /* RTLD_NEXT cannot see a ggml that was opened with RTLD_LOCAL, as ctypes does, so look in every loaded library. */
@@ -218,6 +221,13 @@ bool lc_is_numa(void) {
         is_numa = (bool (*)(void))find_loaded("ggml_is_numa").address;
     bool (*ask)(void) = is_numa;
     return ask && ask();
+}
+
+int lc_activation_type(int type) {
+    static const struct ggml_type_traits_cpu *(*_Atomic traits)(int);
+    if (!traits) traits = find_loaded("ggml_get_type_traits_cpu").address;
+    const struct ggml_type_traits_cpu *(*ask)(int) = traits;
+    return ask ? ask(type)->vec_dot_type : -1;
 }
 
 #endif

@@ -2,7 +2,7 @@
 #define _GNU_SOURCE
 #include "model/header.h"
 
-enum { LATEST_VERSION = 2, LAST_PUBLIC_TYPE = 65535 };
+enum { LATEST_VERSION = 3, LAST_PUBLIC_TYPE = 65535 };
 enum { MAX_KEYS = 8192, MAX_TENSORS = 65536, MAX_HEADER = 1 << 30, MAX_DIMENSIONS = 4 };
 enum { U16 = 2, U32 = 4, STRING = 8, ARRAY = 9, VALUE_TYPES = 13 };
 static const uint8_t value_sizes[VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};

@@ -57,18 +57,20 @@ int64_t lc_offered_bytes(const context *owner) {
 }
 
 matmul_kernel *lc_interleaving_kernel(const tensor *weights) {
+    if (!lc_is_worth_copying(weights)) return NULL;
     const struct lc_choice *choice = lc_choice_for(weights->type, INTERLEAVED);
     if (!choice || choice->fewest_tokens > 1) return NULL; /* a copy must serve every batch */
     const int64_t rows = weights->ne[1], tile_rows = choice->code->tile_rows;
     return rows % tile_rows == 0 || rows >= AMPLE_TILES * tile_rows ? choice->code : NULL;
 }
 
-/* As ggml makes one today, on a whole tensor. */
+/* As ggml makes one today, on a whole tensor. With a hint, ggml may not read floats at all. */
 bool lc_is_usual_product(const tensor *node) {
     const tensor *weights = node->src[0];
     if (!lc_is_product(node) || weights->op != OP_NONE || weights->view_src || !weights->data) return false;
     for (int i = lc_is_op(node, "MUL_MAT") ? 2 : 3; i < MAX_SOURCES; i++)
         if (node->src[i]) return false;
+    if (!lc_is_quantised(weights) && !lc_has_only(node, 1, 3)) return false;
     const size_t row = REAL(ggml_type_size)(weights->type) * (weights->ne[0] / REAL(ggml_blck_size)(weights->type));
     return weights->nb[1] == row && weights->nb[2] == row * weights->ne[1] &&
            weights->nb[3] == weights->nb[2] * weights->ne[2] && lc_is_plain_memory(weights) &&

@@ -41,6 +41,19 @@ struct lc_copy *lc_copy_of(const tensor *any);
 void lc_give_up_copy(const tensor *any);        /* whether or not it has been made */
 int64_t lc_offered_bytes(const context *owner); /* that are yet to be copied */
 matmul_kernel *lc_interleaving_kernel(const tensor *weights); /* NULL if none suits them */
+static inline bool lc_is_quantised(const tensor *any) { return REAL(ggml_blck_size)(any->type) > 1; }
+
+/* Floats have no blocks, so their rows may have any length. */
+enum { FEWEST_FLOAT_ROWS = 64, FLOAT_PIECE = 32 };
+static inline bool lc_is_float_matrix(const tensor *any) {
+    return any->ne[1] >= FEWEST_FLOAT_ROWS && any->ne[0] % FLOAT_PIECE == 0;
+}
+
+/* llama.cpp makes no copy of floats, and one repays the wait only where each batch rounds them. */
+static inline bool lc_is_worth_copying(const tensor *any) {
+    return lc_is_quantised(any) || (lc_is_fast() && any->type != TYPE_F32 && lc_is_float_matrix(any));
+}
+
 bool lc_is_usual_product(const tensor *node);
 
 /* A group is a tile's rows, or the last rows of a matrix, which stay in source order. */

@@ -16,13 +16,11 @@ void lc_note_wish_to_repack(void) { wants_repacking = true; }
 
 bool lc_model_is_in_store(void) { return stored_bytes > opened_bytes / 10 * 9 && !lc_is_beside_device; }
 
-static bool is_quantised(const tensor *any) { return REAL(ggml_blck_size)(any->type) > 1; }
-
 /* Only a graph will tell which is the head. The user has asked for its copy, so that needs no offer. */
 static void note_possible_heads(context *ctx) {
     for (tensor *each = REAL(ggml_get_first_tensor)(ctx); each; each = REAL(ggml_get_next_tensor)(ctx, each)) {
         struct lc_mark mark = lc_mark_of(each);
-        mark.may_be_head = lc_wants_fast_head() && is_quantised(each) && !mark.is_left &&
+        mark.may_be_head = lc_wants_fast_head() && lc_is_quantised(each) && !mark.is_left &&
                            each->ne[1] >= FEWEST_HEAD_ROWS && lc_row_count(each) == each->ne[1];
         if (mark.may_be_head) lc_set_mark(each, mark);
     }
@@ -36,7 +34,7 @@ void lc_note_plain_file(context *ctx, const char *path) {
     const int source = path ? lc_new_source(path) : 0;
     for (tensor *each = REAL(ggml_get_first_tensor)(ctx); each; each = REAL(ggml_get_next_tensor)(ctx, each)) {
         opened_bytes += (int64_t)REAL(ggml_nbytes)(each);
-        if (!is_quantised(each)) continue;
+        if (!lc_is_quantised(each)) continue;
         lc_expect_type(each->type);
         if (source) lc_set_mark(each, (struct lc_mark){.source = source});
     }
@@ -45,7 +43,7 @@ void lc_note_plain_file(context *ctx, const char *path) {
 
 void lc_leave_the_rest(context *ctx) {
     for (tensor *each = REAL(ggml_get_first_tensor)(ctx); each; each = REAL(ggml_get_next_tensor)(ctx, each))
-        if (is_quantised(each) && !lc_kernel_of(each)) lc_set_mark(each, (struct lc_mark){.is_left = true});
+        if (lc_is_quantised(each) && !lc_kernel_of(each)) lc_set_mark(each, (struct lc_mark){.is_left = true});
     note_possible_heads(ctx);
 }
 
@@ -72,8 +70,8 @@ bool lc_takes_offer(device *asked, const tensor *node, bool is_supported) {
     if (mark.is_left || lc_kernel_of(weights)) return false; /* of a rewritten file */
     const bool repacks = !lc_is_plain_memory(weights);
     if (lc_plain_mode() == MODE_OTHER) return repacks; /* no byte may move */
-    if (lc_device_offloads || !is_quantised(weights) || (repacks && is_supported && !is_slower(weights->buffer)))
-        return false;
+    if (lc_device_offloads || !lc_is_worth_copying(weights)) return false;
+    if (repacks && is_supported && !is_slower(weights->buffer)) return false;
     const bool is_table = lc_is_op(node, "GET_ROWS");
     if (!is_table && !(lc_is_product(node) && lc_interleaving_kernel(weights))) return false;
     mark.is_offered = true, mark.is_table = is_table;

@@ -2,18 +2,11 @@
 #include "plain/copies.h"
 
 enum { FEWEST_ROWS = 16 }; /* a vector's lanes are rows */
-enum { FEWEST_FLOAT_ROWS = 64, FLOAT_PIECE = 32 };
-
-/* Floats have no blocks, so their rows may have any length. With a hint, ggml may not read them at all. */
-static bool suits_floats(const tensor *product) {
-    const tensor *weights = product->src[0];
-    return weights->ne[1] >= FEWEST_FLOAT_ROWS && weights->ne[0] % FLOAT_PIECE == 0 && lc_has_only(product, 1, 3);
-}
 
 static const struct lc_choice *mapped_choice(const tensor *product) {
     const tensor *weights = product->src[0];
     if (weights->ne[1] < FEWEST_ROWS || lc_mark_of(weights).is_left) return NULL;
-    if (REAL(ggml_blck_size)(weights->type) == 1 && !suits_floats(product)) return NULL;
+    if (!lc_is_quantised(weights) && !lc_is_float_matrix(weights)) return NULL;
     return lc_choice_for(weights->type, MAPPED);
 }
 

@@ -80,8 +80,8 @@ bool lc_find_matmuls(const struct lc_header *header, FILE *file, const char *pat
     struct lc_request *const requests = lc_allocate(MAX_LAYOUTS * sizeof *requests), *request = requests;
     for (const struct lc_layout *layout = layouts; layout < end; layout++)
         if (layout->user)
-            *request++ = (struct lc_request){"matmul", layout->digest, target->name, .is_fast = lc_is_fast(),
-                                             .file = file, .text_offset = layout->text_offset,
+            *request++ = (struct lc_request){"matmul", layout->digest, lc_target_for((int)layout->source_type),
+                                             .is_fast = lc_is_fast(), .file = file, .text_offset = layout->text_offset,
                                              .text_size = layout->text_size};
     lc_find(requests, (int)(request - requests));
 

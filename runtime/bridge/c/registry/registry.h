@@ -13,6 +13,7 @@ struct lc_target {
     bool serves_plain; /* it is known to be faster than ggml's own code */
     const char *const *floats; /* the types of float weights on which it is, too */
     const struct lc_feature *features;
+    const struct lc_target *extension; /* NULL, or the same with dot instructions on its `floats` */
 };
 extern const struct lc_target lc_matmul_targets[], lc_float_targets[]; /* best first */
 extern descriptor *const lc_built_in[];
@@ -53,8 +54,10 @@ struct lc_choice {
     struct layoutc_descriptor descriptor;
     matmul_kernel *code;
     int32_t fewest_tokens; /* for fewer, ggml's own kernel may be faster */
-    struct lc_feature rival; /* and for any batch, on a CPU that has this. It may have no name */
+    bool loses_to_narrow_sums; /* as is that of a ggml which sums these floats in 16 bits */
 };
+const char *lc_target_for(int type); /* the best target's name, or its extension's */
+bool lc_has_blocks_of(matmul_kernel *code, int type);
 void lc_expect_type(int type); /* so that its kernel is built beside the first that is needed */
 const struct lc_choice *lc_choice_for(int type, enum lc_way way); /* NULL if there is none */
 bool lc_suits_batch(const struct lc_choice *choice, int type, int64_t tokens);
