@@ -33,7 +33,7 @@ def default_access(plan: FloatPlan, schedule: Schedule) -> Access:
 
 
 def float_kernel(plan: FloatPlan, access: Access, batches: dict[str, Operands]) -> Program:
-    """`quantize`, `matmul` and `matmul_as` serve a few tokens. Each way to multiply a batch adds its suffix to those."""
+    """`quantize`, `matmul` and `matmul_as` serve a few tokens. Each way for a batch adds its suffix to those."""
     size = apply("to_size", _TOKENS * token_bytes(K))
     functions = [Function("act_size", "The bytes of activations.", (_TOKENS, K), (), size), *_for_few(plan, access)]
     for suffix, operands in batches.items():

@@ -49,7 +49,7 @@ def fill_panel(plan: FloatPlan, operands: Operands, suffix: str) -> Function:
         length = code.let("length", minimum(_COUNT - done, operands.span))
         filler = _FromRows if plan.layout.is_in_order else _FromTiles
         filler(code, plan, operands, span, code.let("start", _FIRST_K + done), length).write()
-    comment = f"Writes {filled_rows(plan, operands)} rows as {operands.element}, in the order in which their microkernel reads."
+    comment = f"Writes {filled_rows(plan, operands)} rows as {operands.element}, in the order of the microkernel."
     parameters = PANEL, _TILE_BYTES, _MATRIX, _K, _FIRST_ROW, _ROWS, _FIRST_K, _COUNT
     return Function(f"fill_panel{suffix}", comment, parameters, code.statements, fills_registers=True)
 

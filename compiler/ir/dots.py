@@ -35,7 +35,8 @@ def bfloats(numbers: NDArray[np.float32]) -> NDArray[np.uint16]:
     """The bits of the nearest bf16, or of the even one."""
     bits = numbers.view("u4")
     rounded = np.where(np.isnan(numbers), bits | 1 << 22, bits + (0x7FFF + (bits >> 16 & 1)))
-    return (rounded >> 16).astype("u2")
+    upper: NDArray[np.uint16] = (rounded >> 16).astype("u2")
+    return upper
 
 
 def _dtype(element: ElementType) -> str:

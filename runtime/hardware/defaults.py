@@ -26,7 +26,7 @@ def _by_name() -> dict[str, Any]:
 def _choice(source: "Layout", target: str) -> dict[str, Any]:
     record = target_named(target)
     choice: dict[str, Any] = {"rows": record.rows, "chunk": record.chunk}
-    for scope in ("all", record.architecture, target):
+    for scope in ("all", record.architecture or target, target):
         choice |= _by_name().get(scope, {}).get("formats", {}).get(source.format.name, {})
     return choice
 

@@ -54,7 +54,9 @@ bool lc_is_real_opener(const void *address) {
 
 bool lc_is_numa(void) { return ggml_is_numa && ggml_is_numa(); }
 
-int lc_activation_type(int type) { return ggml_get_type_traits_cpu ? ggml_get_type_traits_cpu(type)->vec_dot_type : -1; }
+int lc_activation_type(int type) {
+    return ggml_get_type_traits_cpu ? ggml_get_type_traits_cpu(type)->vec_dot_type : -1;
+}
 
 #else
 /* RTLD_NEXT cannot see a ggml that was opened with RTLD_LOCAL, as ctypes does, so look in every loaded library. */
