@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import frexp
 from typing import NamedTuple
 
 from layoutc.compiler.ir.graph import Graph, GraphFull
-from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Node, Value, Variable
-from layoutc.compiler.ir.operations import MAGIC_BIAS_STEPS
+from layoutc.compiler.ir.nodes import READS_TOKENS, Address, Expression, Node, Value, Variable
+from layoutc.compiler.ir.operations import MAGIC_BIAS, MAGIC_BIAS_STEPS
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.model import Factor
 from layoutc.compiler.vector.digits import digits_of, mask_of, positions
@@ -110,9 +111,19 @@ def _add_scaled(
         return build("as_floats", build("as_ints", total), name=name)  # a name keeps it in its phase
     subtract = so_far is not None and coefficient < 0
     scale = lanes.of_rows(lanes.factors.product(-coefficient if subtract else coefficient, floats, acc.vector, k), acc)
+    if so_far is None and (biased := _still_biased(lanes, total, coefficient)):
+        bias = build("float_multiply", scale, build("splat_float", -MAGIC_BIAS))
+        return build("float_multiply_add", bias, biased, scale, name=name)
     if so_far is None:
         return build("float_multiply", total, scale, name=name)
     return build("float_multiply_subtract" if subtract else "float_multiply_add", so_far, total, scale, name=name)
+
+
+def _still_biased(lanes: Lanes, total: Value, coefficient: float) -> Expression | None:
+    """The sum before its magic bias was taken off, if the panel can hold that bias scaled. An f16 times it is exact."""
+    is_exact = lanes.kernel.magic_biased and abs(frexp(coefficient)[0]) == 0.5
+    in_panel = lanes.kernel is lanes.plan.gemm and total.operation.name == "float_subtract"
+    return total.arguments[0] if is_exact and in_panel else None
 
 
 def _finish(lanes: Lanes, results: Registers, terms: Registers, last: _LastScales) -> Registers:
