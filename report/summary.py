@@ -5,13 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from layoutc.compiler.language.builtin import source_layout
 from layoutc.report.constants import HOST_SPREAD
 from layoutc.report.gain import Setup, Timing
 from layoutc.report.machine import CASES, Case
 from layoutc.report.remedies import NO_GAIN, Draft, Remedy, remedies
 from layoutc.report.scenario import PHASES, Phase, Step
-from layoutc.runtime.hardware.defaults import pays_at_load
 from layoutc.runtime.hardware.devices import HOST
 from layoutc.words import plural, rate_text
 
@@ -114,14 +112,6 @@ class Summary:
         if not setup.machine.serves_plain:
             return None
         return setup.load_seconds("layoutc") + (0 if setup.scenario.mapped else setup.interleaving_seconds)
-
-    @property
-    def types_left_at_load(self) -> list[str]:
-        """Those that are interleaved in a rewritten file alone."""
-        target = self.setup.machine.device.target
-        kinds = (kind for kind in self.setup.workload.groups if kind.layout and kind.multiplied)
-        types = {kind.type for kind in kinds if not kind.is_floats}
-        return sorted(name for name in types if not pays_at_load(source_layout(name), target))
 
     def texts_per_second(self, case: Case) -> float:
         """Each as long as the prompt, which is all that an encoder reads."""

@@ -143,9 +143,7 @@ def facts(report: Summary) -> list[str]:
     if setup.fits:
         lines.append(f"It fits in {setup.machine.device.ram:.4g} GB.")
     if seconds := _plain_load_seconds(report):
-        left = ", ".join(report.types_left_at_load)
-        speed = f"leaves its {left} weights to llama.cpp" if left else "runs as fast"
-        speed = "runs nearly as fast" if setup.workload.is_in_floats else speed
+        speed = "runs nearly as fast" if setup.workload.is_in_floats else "runs as fast"
         lines.append(f"The plain file {speed}, and loads in {seconds:.1f} s.")
     return lines
 

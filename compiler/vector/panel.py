@@ -51,7 +51,9 @@ def _multiply(block: BlockGraph, late: list[Value], offsets: dict[Value, int], p
             # A multiply-add overwrites its sum, and a load takes no issue slot of a vector pipe, as a copy would.
             is_lost = value.operation.name == "float_multiply_add" and each is value.arguments[0]
             if each in offsets and (is_lost or each not in copies):
-                values.append(_on_weights("load_again" if is_lost else "load", value.phase, Address(panel, offsets[each])))
+                values.append(
+                    _on_weights("load_again" if is_lost else "load", value.phase, Address(panel, offsets[each]))
+                )
                 if _is_float(each):
                     values.append(_on_weights("as_floats", value.phase, values[-1]))
                 copies[each] = values[-1]

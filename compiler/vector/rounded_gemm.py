@@ -1,13 +1,11 @@
 """Multiplies a panel that rounding.py filled: dot instructions alone, and two scales at the end of each run."""
 
-import struct
 from dataclasses import replace
 from functools import partial
 
 from layoutc.compiler.ir.body import Body
 from layoutc.compiler.ir.graph import Graph
 from layoutc.compiler.ir.nodes import READS_TOKENS, READS_WEIGHTS, Address, Expression, Function, Value, Variable, apply
-from layoutc.compiler.ir.operations import MAGIC_BIAS
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.ir.types import Type
 from layoutc.compiler.vector import microkernels
@@ -16,6 +14,7 @@ from layoutc.compiler.vector.lanes import Accumulator, DotStep, Lanes, group_poi
 from layoutc.compiler.vector.panel import FROM_PANEL
 from layoutc.compiler.vector.plan import RUN
 from layoutc.compiler.vector.rounding import RoundedPanel, blocks_of_run
+from layoutc.compiler.vector.summing import loaded_magic_bias
 
 _ITERATION_WEIGHTS = 64  # weights of a row in one iteration of the inner loop, where a block is long enough to divide
 _VALUES = Variable("values", Type.INPUT, READS_WEIGHTS)
@@ -66,9 +65,7 @@ def _add_up_run(body: Body, panel: RoundedPanel, outer: Lanes) -> dict[Accumulat
 def _start(panel: RoundedPanel, lanes: Lanes, acc: Accumulator) -> Expression:
     if sums := panel.plan.run_sums:
         return lanes.of_tokens(acc, panel.plan.activations.word(sums, 0))
-    if panel.kernel.magic_biased:  # a load takes no issue slot of a vector pipe
-        return apply("load_again", struct.pack("<f", MAGIC_BIAS) * panel.plan.isa.lanes)
-    return apply("zero")
+    return loaded_magic_bias(apply, panel.plan.isa) if panel.kernel.magic_biased else apply("zero")
 
 
 def _scaled(panel: RoundedPanel, lanes: Lanes, acc: Accumulator, total: Variable) -> Value:

@@ -1,11 +1,15 @@
 """The ways to add up a term under one set of float scales. The plan chooses one, and each gives the total as floats."""
 
+import struct
 from collections.abc import Callable, Iterator
 
+from layoutc.compiler.ir.nodes import Value
 from layoutc.compiler.ir.operations import MAGIC_BIAS
 from layoutc.compiler.model import Factor
+from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.activations import PLANE_SHIFT
 from layoutc.compiler.vector.digits import positions
+from layoutc.compiler.vector.floats import Build
 from layoutc.compiler.vector.lanes import DotStep, Lanes, Registers
 from layoutc.compiler.vector.operands import Operand
 from layoutc.compiler.vector.plan import DotTerm, Summing, SumTerm
@@ -18,6 +22,11 @@ def total_of(lanes: Lanes, term: DotTerm | SumTerm, outer_k: int) -> Registers:
     return _OF_SUMS[term.sums.encoding](lanes, term, outer_k)
 
 
+def loaded_magic_bias(build: Build, isa: VectorIsa) -> Value:
+    """A gemm has loads to spare, and one takes no issue slot of a vector pipe."""
+    return build("load_again", struct.pack("<f", MAGIC_BIAS) * isa.lanes)
+
+
 def _unscaled(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     ((_, start, steps),) = _inner_sums(lanes, term, outer_k)
     return _converted(lanes, lanes.sums(start, steps, term.narrow_steps, term.sign_trick))
@@ -27,9 +36,8 @@ def _magic_biased(lanes: Lanes, term: DotTerm, outer_k: int) -> Registers:
     """A sum that starts from the bits of a float is a float already."""
     build = lanes.build
     ((_, start, steps),) = _inner_sums(lanes, term, outer_k)
-    sums = lanes.sums(
-        start or dict.fromkeys(lanes.accumulators, build("magic_bias")), steps, term.narrow_steps, term.sign_trick
-    )
+    first = loaded_magic_bias(build, lanes.plan.isa) if lanes.kernel is lanes.plan.gemm else build("magic_bias")
+    sums = lanes.sums(start or dict.fromkeys(lanes.accumulators, first), steps, term.narrow_steps, term.sign_trick)
     bias = build("splat_float", MAGIC_BIAS)
     return {acc: build("float_subtract", build("as_floats", value), bias) for acc, value in sums.items()}
 

@@ -9,7 +9,7 @@ from layoutc.runtime.hardware.defaults import (
     fewest_mapped_tokens,
     head_layout,
     loses_to_narrow_sums,
-    pays_at_load,
+    reason_to_stay_plain,
 )
 from layoutc.runtime.objects import MatmulObject
 
@@ -46,7 +46,7 @@ class Choice:
         source = source_layout(self.format)
         if self.way == MAPPED:
             return fewest_mapped_tokens(source, self.target)
-        return 1 if self.way in HEAD_WAYS or pays_at_load(source, self.target) else _NEVER
+        return _NEVER if self.way in WAYS and reason_to_stay_plain(source, self.target) else 1
 
     @property
     def loses_to_narrow_sums(self) -> bool:

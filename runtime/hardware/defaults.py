@@ -80,11 +80,6 @@ def fewest_mapped_tokens(source: "Layout", target: str) -> int:
     return next((int(tokens) for tokens, names in by_tokens if source.format.name in names), 1)
 
 
-def pays_at_load(source: "Layout", target: str) -> bool:
-    """Whether to interleave plain weights, which must be no slower for it in any phase."""
-    return not {"loses", "plain"} & _choice(source, target).keys()
-
-
 def default_layouts(target: str) -> tuple["Layout", ...]:
     from layoutc.compiler.language.builtin import source_layouts
 
