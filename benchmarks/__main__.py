@@ -11,7 +11,7 @@ from benchmarks.timing import machine
 # Each is a module of this package, with whether it takes --rounds from here.
 PARTS = {
     **dict.fromkeys(("models", "hybrids", "head", "plain", "mapped", "attention", "few_bits", "formats"), True),
-    **dict.fromkeys(("floats", "loop_nest"), True),
+    **dict.fromkeys(("floats", "prefill", "loop_nest"), True),
     **dict.fromkeys(("arm", "arm_attention", "arm_recurrence", "balance", "fast", "rewrite", "forecast"), False),
 }
 

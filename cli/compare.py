@@ -2,9 +2,10 @@
 
 import json
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +14,10 @@ from layoutc.cli.measuring import rounds_option
 from layoutc.cli.messages import say
 from layoutc.cli.progress import cleaning_up, showing_progress
 from layoutc.errors import LayoutcError
+
+if TYPE_CHECKING:
+    from layoutc.measure.compare.forms import Forms
+    from layoutc.rewriter.model import Model
 
 _FILE, _TOKENS = click.Path(path_type=Path, readable=False), click.IntRange(1, 1 << 20)
 _SUFFIXES = (".md", ".json")
@@ -46,7 +51,8 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
 
     MODEL may be plain or rewritten. The other form is made for the run, so it needs room for one copy. It runs
     llama-bench and llama-perplexity on the CPU, for some minutes: keep the machine otherwise idle. The table is
-    Markdown, to paste into a bug report.
+    Markdown, to paste into a bug report. An embedding model or a reranker runs in llama-server instead, on texts cut
+    from --text, and the options about tokens do not apply.
 
     \b
     Examples:
@@ -58,30 +64,61 @@ def command(model: tuple[str, ...], hub_name: str | None, as_json: bool, output:
     hub.require_one(model, hub_name)
     from layoutc.compiler.attention.cache_types import parse_cache_types
     from layoutc.measure.compare.answers import text_from
-    from layoutc.measure.compare.comparison import compare
-    from layoutc.measure.compare.forms import both_forms, require_both_forms
-    from layoutc.measure.compare.markdown import markdown
-    from layoutc.measure.compare.programs import find_programs
-    from layoutc.measure.compare.settings import Settings, lengths_for
+    from layoutc.measure.compare.encoders import is_encoder
+    from layoutc.measure.compare.forms import require_both_forms
     from layoutc.rewriter.model import open_model
     from layoutc.runtime.hardware.topology import host_cores
 
     outputs = _outputs(output) if output else []
-    cache, text, programs = parse_cache_types(given["kv_type"]), text_from(given["text"]), find_programs(given["place"])
+    given |= {"cache": parse_cache_types(given["kv_type"]), "text": text_from(given["text"])}
+    given["threads"] = given["threads"] or host_cores().big
     opened = open_model(hub.fetched(hub_name) if hub_name else model)
     require_both_forms(opened)
-    prompt, contexts = lengths_for(opened, given["prompt"], given["generate"], given["contexts"])
-    threads = given["threads"] or host_cores().big
-    settings = Settings(threads, cache, prompt, given["generate"], contexts, given["rounds"], given["chunks"])
-    say(f"Comparing with {programs.bench}", err=True)
-    with cleaning_up(), ExitStack() as stack:
-        with showing_progress("Copying") as progress:
-            forms = stack.enter_context(both_forms(opened, progress))
-        result = compare(opened, forms, programs, settings, text, lambda step: say(step, err=True))
-    table, record = markdown(result), json.dumps(result.as_json(), indent=2)
+    table, figures = (_of_encoder if is_encoder(opened) else _of_decoder)(opened, given)
+    record = json.dumps(figures, indent=2)
     click.echo(record if as_json else table)
     for path, view in zip(outputs, (table, record), strict=False):
         path.write_text(view + "\n", "utf-8")
+
+
+def _of_decoder(model: "Model", given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    from layoutc.measure.compare.comparison import compare
+    from layoutc.measure.compare.markdown import markdown
+    from layoutc.measure.compare.programs import find_programs
+    from layoutc.measure.compare.settings import Settings, lengths_for
+
+    programs, generated = find_programs(given["place"]), given["generate"]
+    prompt, contexts = lengths_for(model, given["prompt"], generated, given["contexts"])
+    settings = Settings(given["threads"], given["cache"], prompt, generated, contexts, given["rounds"], given["chunks"])
+    with _forms(model, programs.bench) as forms:
+        result = compare(model, forms, programs, settings, given["text"], _say_step)
+    return markdown(result), result.as_json()
+
+
+def _of_encoder(model: "Model", given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    from layoutc.measure.compare.encoders import compare_encoder
+    from layoutc.measure.compare.markdown import encoder_markdown
+    from layoutc.measure.compare.programs import find_program
+
+    server = find_program(given["place"], "server")
+    with _forms(model, server) as forms:
+        result = compare_encoder(model, forms, server, given["text"], given["threads"], given["rounds"], _say_step)
+    return encoder_markdown(result), result.as_json()
+
+
+@contextmanager
+def _forms(model: "Model", program: Path) -> Iterator["Forms"]:
+    from layoutc.measure.compare.forms import both_forms
+
+    _say_step(f"Comparing with {program}")
+    with cleaning_up(), ExitStack() as stack:
+        with showing_progress("Copying") as progress:
+            forms = stack.enter_context(both_forms(model, progress))
+        yield forms
+
+
+def _say_step(step: str) -> None:
+    say(step, err=True)
 
 
 def _outputs(name: Path) -> list[Path]:

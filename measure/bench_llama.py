@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ LABELS = {
 ALL_IN_ONE = "llama"  # the program that holds every tool as a subcommand
 _SETTINGS = {PLAIN: ("--repack", "0"), NO_FLASH: ("-fa", "0")}
 _NO_DEBUGGER = {"GGML_NO_BACKTRACE": "1"}  # else ggml starts gdb when it aborts, whose output buries the cause
+_OVERRIDES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # variables that stand for options
 _UNDER_LAYOUTC = (sys.executable, "-m", "layoutc", "run", "--")
 
 
@@ -91,13 +93,23 @@ class Contender:
             program, "bench", *work, *_SETTINGS.get(self.case, ()), *self.options, "-r", "1", "-o", "jsonl"
         )
 
-    def _run(self, program: Path, tool: str, *arguments: str) -> Run:
-        command = [*(_UNDER_LAYOUTC if self.case == LAYOUTC else ()), *_words(program, tool)]
+    @property
+    def server_options(self) -> list[str]:
+        return [*self.options, *self._repacking]
+
+    @property
+    def whole_environment(self) -> dict[str, str]:
+        neutral = {name: value for name, value in os.environ.items() if not name.startswith(_OVERRIDES)}
+        return {**neutral, **_NO_DEBUGGER, **self.environment}
+
+    def command(self, program: Path, tool: str, *arguments: str) -> list[str]:
+        words = [*(_UNDER_LAYOUTC if self.case == LAYOUTC else ()), *_words(program, tool)]
         # With -ngl 0 a GPU still takes work, and the bridge refuses it. Builds without -dev have nothing better.
         cpu_only = ("-dev", "none") if b"--device" in _usage(program, tool) else ("-ngl", "0")
-        command += ["-m", str(self.model), "-t", str(self.threads), *cpu_only, *arguments]
-        neutral = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
-        done = run_metered(command, {**neutral, **_NO_DEBUGGER, **self.environment})
+        return [*words, "-m", str(self.model), "-t", str(self.threads), *cpu_only, *arguments]
+
+    def _run(self, program: Path, tool: str, *arguments: str) -> Run:
+        done = run_metered(self.command(program, tool, *arguments), self.whole_environment)
         if done.status:
             said = "\n".join(done.stderr.strip().splitlines()[-5:]) or f"exit status {done.status}"
             raise LayoutcError(f"{program} failed on {self.model} ({LABELS[self.case]}):\n{said}")
@@ -108,6 +120,12 @@ class Contender:
 def can_switch_repacking(llama_bench: Path) -> bool:
     """Older builds cannot."""
     return b"--repack" in _usage(llama_bench, "bench")
+
+
+def version_of(program: Path, tool: str) -> str:
+    done = subprocess.run([*_words(program, tool), "--version"], capture_output=True, text=True, errors="replace")
+    found = re.search(r"version: (.*)", done.stdout + done.stderr)
+    return found[1] if found else "unknown"
 
 
 def _words(program: Path, tool: str) -> list[str]:

@@ -29,8 +29,8 @@ MIXES = {
     "Q4_K_M": ("Q4_K", "Q6_K"),
     "Q5_K_S": ("Q5_K", "Q5_K"),
     "Q5_K_M": ("Q5_K", "Q6_K"),
-} | {name: (name, name) for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "Q6_K", "Q8_0", "F16")}
-MIXES |= {name: (name, name) for name in ("Q1_0", "Q2_0", "TQ1_0", "TQ2_0")}
+} | {name: (name, name) for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "Q6_K", "Q8_0")}
+MIXES |= {name: (name, name) for name in ("Q1_0", "Q2_0", "TQ1_0", "TQ2_0", "F16", "BF16")}
 
 # For rows that are no multiple of 256.
 _SMALL_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}

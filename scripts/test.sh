@@ -15,4 +15,5 @@ scripts/setup_python.sh dev,zig
 scripts/setup_llama_cpp.sh
 PYTHON=.venv/bin/python scripts/setup_arm64_python.sh
 .venv/bin/python scripts/make_model.py gpt2 tiny-moe smollm2-135m
+.venv/bin/python scripts/make_model.py minilm minilm-reranker --quant F16
 exec .venv/bin/pytest -n auto --dist worksteal "$@"

@@ -44,7 +44,7 @@ class Comparison:
         return self.about | {
             "settings": asdict(self.settings) | {"cache": str(self.settings.cache)},
             "contexts": [_context_json(context, figures) for context, figures in self.contexts.items()],
-            "start_seconds": _samples_json(self.starts),
+            "start_seconds": samples_json(self.starts),
             "answers": _answers_json(self.answers) if self.answers else None,
             "notes": self.notes,
         }
@@ -76,7 +76,8 @@ def compare(model: Model, forms: Forms, programs: Programs, settings: Settings, 
     timer = Timer(programs.bench, ways, settings, say)
     timer.warm_up()
     contexts = {context: timer.at_context(context) for context in settings.contexts}
-    return Comparison(_about(model, trials[EXACT]), settings, contexts, timer.starts(), answers, notes)
+    described = about(model, trials[EXACT].output, _version(trials[EXACT]))
+    return Comparison(described, settings, contexts, timer.starts(), answers, notes)
 
 
 def best_stock(speeds: Mapping[str, Sample]) -> str:
@@ -101,23 +102,28 @@ def _try_out(ways: Mapping[str, Contender], bench: Path, notes: list[str], say: 
     return trials
 
 
-def _about(model: Model, trial: Run) -> dict[str, Any]:
+def _version(trial: Run) -> str:
     record = trial.records[0] if trial.records else {}
-    lines = (line.partition("layoutc: ")[2] for line in trial.output.splitlines())
+    return f"{record.get('build_commit', 'unknown')} (build {record.get('build_number', 'unknown')})"
+
+
+def about(model: Model, output: str, version: str) -> dict[str, Any]:
+    """`output` is that of a run under layoutc, and `version` llama.cpp's."""
+    lines = (line.partition("layoutc: ")[2] for line in output.splitlines())
     return {
         "model": model.path.name,
         "model_bytes": sum(shard.size for shard in model.shards),
         "cpu": host_name(),
         "ram_bytes": usable_memory(),
         "system": f"{platform.system()} {platform.machine()}",
-        "llama_cpp": f"{record.get('build_commit', 'unknown')} (build {record.get('build_number', 'unknown')})",
+        "llama_cpp": version,
         "layoutc": __version__,
         "kernels": [line for line in lines if line.startswith("using ") or "% of the " in line],
     }
 
 
 def _context_json(context: int, figures: Figures) -> dict[str, Any]:
-    result: dict[str, Any] = {"context": context} | {key: _samples_json(each) for key, each in figures.items()}
+    result: dict[str, Any] = {"context": context} | {key: samples_json(each) for key, each in figures.items()}
     return result | {"best_stock": {key: best_stock(figures[key]) for key in SPEEDS}}
 
 
@@ -127,5 +133,5 @@ def _answers_json(answers: Answers) -> dict[str, Any]:
     return {"text": answers.text, "tokens": answers.tokens, **fields["figures"], "fast_head": head}
 
 
-def _samples_json(samples: Mapping[str, Sample]) -> dict[str, Any]:
+def samples_json(samples: Mapping[str, Sample]) -> dict[str, Any]:
     return {name: {"median": each.median, "spread": each.spread, "runs": each.values} for name, each in samples.items()}

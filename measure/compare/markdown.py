@@ -2,11 +2,13 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from layoutc.errors import printable
 from layoutc.measure.compare.answers import Answers
 from layoutc.measure.compare.comparison import Comparison, best_stock
+from layoutc.measure.compare.encoders import EncoderComparison
 from layoutc.measure.compare.settings import DEFAULT, EXACT, NO_REPACK, OURS
 from layoutc.measure.compare.speeds import SPEEDS
 from layoutc.measure.timing import Sample
@@ -24,15 +26,36 @@ _ANSWERS = {
 
 def markdown(result: Comparison) -> str:
     ours = [name for name in OURS if name in result.starts]
-    heading = ["", "llama.cpp", "with", *(cell for name in ours for cell in (name, "ratio"))]
     rows = [*_speed_rows(result, ours), *_cost_rows(result, ours)]
     rows += _answer_rows(result.answers, ours) if result.answers else ()
-    sections = [
-        _wrapped(_verdict(result)),
-        _table(heading, rows),
-        "\n".join(_wrapped(note, "- ") for note in _notes(result)),
+    return _page(_verdict(result), ours, rows, _notes(result))
+
+
+def encoder_markdown(result: EncoderComparison) -> str:
+    ours, stock = [name for name in OURS if name in result.speeds], best_stock(result.speeds)
+    gain, what = result.speeds[EXACT].median / result.speeds[stock].median, "score" if result.ranks else "embedding"
+    rows = [_row("Texts a second", result.speeds, stock, ours, rate_text)]
+    for label, key in ((f"Mean distance between {what}s", "mean"), ("Greatest distance", "most")):
+        cells = {name: f"{getattr(each, key):.5f}" for name, each in result.distances.items()}
+        rows.append([label, cells[DEFAULT], DEFAULT, *(each for name in ours for each in (cells[name], ""))])
+    notes = [
+        _machine(result.about, result.threads),
+        f"llama-server reads {plural(result.texts, 'text')} of {_code(result.text)}, {result.tokens:,} tokens in all. "
+        f"Medians of {plural(len(result.speeds[EXACT].values), 'alternated round')}, ± half their range.",
+        f"A distance is from the {what} that llama.cpp gives the same text without repacking. "
+        + ("" if result.ranks else "Embeddings have length 1, so unrelated texts lie about 1.4 apart. ")
+        + "The llama.cpp column shows how far its own repacking moves them, where it repacks this model.",
+        *result.notes,
     ]
-    return "\n\n".join(sections)
+    name = _code(result.about["model"])
+    return _page(
+        f"With layoutc, {name} reads texts {gain:.2f} times as fast as llama.cpp at its best.", ours, rows, notes
+    )
+
+
+def _page(verdict: str, ours: Sequence[str], rows: Sequence[_Row], notes: Iterable[str]) -> str:
+    heading = ["", "llama.cpp", "with", *(cell for name in ours for cell in (name, "ratio"))]
+    return "\n\n".join([_wrapped(verdict), _table(heading, rows), "\n".join(_wrapped(note, "- ") for note in notes)])
 
 
 def _verdict(result: Comparison) -> str:
@@ -77,13 +100,17 @@ def _answer_rows(answers: Answers, ours: Sequence[str]) -> Iterator[_Row]:
         yield [label, cells.get(DEFAULT, "-"), DEFAULT, *(each for name in ours for each in (cells.get(name, "-"), ""))]
 
 
-def _notes(result: Comparison) -> Iterator[str]:
-    about, settings = result.about, result.settings
-    yield (
+def _machine(about: Mapping[str, Any], threads: int) -> str:
+    return (
         f"{_code(about['cpu'])}, {about['system']}, {size_text(about['ram_bytes'])} of memory, "
-        f"{plural(settings.threads, 'thread')}, no GPU. llama.cpp {_code(about['llama_cpp'])}; "
+        f"{plural(threads, 'thread')}, no GPU. llama.cpp {_code(about['llama_cpp'])}; "
         f"layoutc {about['layoutc']}: {'; '.join(map(_code, about['kernels']))}."
     )
+
+
+def _notes(result: Comparison) -> Iterator[str]:
+    settings = result.settings
+    yield _machine(result.about, settings.threads)
     yield (
         f"{settings.prompt:,} tokens read and {settings.generated:,} written, with a KV cache of {settings.cache}. "
         f"Medians of {plural(settings.rounds, 'alternated round')}, ± half their range. Memory is at the longest "

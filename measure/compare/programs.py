@@ -1,4 +1,4 @@
-"""Finds the two programs of the user's llama.cpp that a comparison runs."""
+"""Finds the programs of the user's llama.cpp that a comparison runs."""
 
 import os
 import shutil
@@ -20,11 +20,16 @@ class Programs(NamedTuple):
 
 def find_programs(place: Path | None) -> Programs:
     """`place` is a folder, or any program in it. Both come from one folder, so that they are of one build."""
+    bench = find_program(place, "bench")
+    return Programs(bench, _tool(bench.parent, "perplexity"))
+
+
+def find_program(place: Path | None, name: str) -> Path:
     for folder in _folders(place):
-        if bench := _tool(folder, "bench"):
-            require_rewritten(bench)
-            return Programs(bench, _tool(folder, "perplexity"))
-    where = f"{place}: llama-bench is not there" if place else "llama.cpp's llama-bench is not on the PATH"
+        if program := _tool(folder, name):
+            require_rewritten(program)
+            return program
+    where = f"{place}: llama-{name} is not there" if place else f"llama.cpp's llama-{name} is not on the PATH"
     raise LayoutcError(f"{where}. Give --llama-cpp the folder that holds it, such as llama.cpp/build/bin.")
 
 

@@ -62,9 +62,9 @@ def contenders(forms: Forms, bench: Path, settings: Settings) -> dict[str, Conte
     stock = {DEFAULT: way(RUNTIME_REPACK)} | ({NO_REPACK: way(PLAIN)} if can_switch_repacking(bench) else {})
     if settings.cache.value in _FLOAT_CACHES:  # quantised values need flash attention
         stock |= {f"{name} -fa off".removeprefix(f"{DEFAULT} "): way(each.case, False) for name, each in stock.items()}
-    return stock | {
+    ours = {
         EXACT: way(LAYOUTC),
         FAST: way(LAYOUTC, switch="LAYOUTC_FAST"),
         FAST_HEAD: way(LAYOUTC, switch="LAYOUTC_FAST_HEAD"),
-        PLAIN_FILE: replace(way(LAYOUTC), model=forms.plain),
     }
+    return stock | ours | ({PLAIN_FILE: replace(ours[EXACT], model=forms.plain)} if forms.differ else {})

@@ -114,6 +114,18 @@ def test_so_are_those_of_the_plain_file(tmp_path, model, case):
     assert agree(ours, theirs, logits(tmp_path, driver(), model.floats, env=env, bridged=False)[0], env)
 
 
+@needs_vectors
+def test_so_are_those_of_a_rewritten_model_in_floats(tmp_path, model):
+    plain = tmp_path / "bf16.gguf"
+    run(llama.program("llama-quantize"), "--tensor-type", "ple_norm=f32", model.floats, plain, "BF16", 1, bridged=False)
+    theirs, stock = logits(tmp_path, driver(), plain, env=USUAL, bridged=False)
+    ours, result = logits(tmp_path, driver(), rewriter.rewrite(plain).paths[0], env=USUAL)
+    assert_says(result, "kernels for bf16_r")
+    assert result.stdout.splitlines() == stock.stdout.splitlines()
+    exact, _ = logits(tmp_path, driver(), model.floats, env=USUAL, bridged=False)
+    assert np.median(token_errors(ours, exact)) < 1.5 * np.median(token_errors(theirs, exact))
+
+
 def test_our_attention_gives_the_logits_of_llama_cpps_without_flash_attention(tmp_path, model):
     theirs, _ = logits(tmp_path, driver(), model.floats, env=USUAL | {"DRIVER_FLASH": 0}, bridged=False)
     env = USUAL | {"DRIVER_FLASH": 1, "LAYOUTC_ATTENTION": "always", "LAYOUTC_VERBOSE": 1, "LAYOUTC_PLAIN": "off"}

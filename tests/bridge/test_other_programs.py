@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from layoutc.runtime.bridge.diagnosis import diagnose
-from layoutc.runtime.hardware.cpu import host_target
+from layoutc.runtime.hardware.cpu import host_architecture, host_target
 from tests.support import llama
 from tests.support.bridge import LAYOUTC_RUN, needs_vectors, run, way_of
 from tests.support.programs import free_port, listening
@@ -50,13 +50,15 @@ def test_ollama_with_a_library_built_ahead_of_time(tmp_path, cli, smollm2):
     assert f"layoutc: using {host_target()} kernels" in (tmp_path / "server.log").read_text(errors="replace")
 
 
-def test_whisper_cpp(tmp_path):
-    speech, model = tmp_path / "speech.wav", write_whisper(tmp_path / "tiny.bin")
+@pytest.mark.parametrize("type", ["Q8_0", "F16"])
+def test_whisper_cpp(tmp_path, type):
+    speech, model = tmp_path / "speech.wav", write_whisper(tmp_path / "tiny.bin", type)
     sentence = "Today is a very good day to go to the beach with my family."
     subprocess.run(["espeak-ng", "-s", "140", "-w", speech, sentence], check=True)
     command = (llama.program("whisper-cli", "whisper"), "-m", model, "-f", speech, "-t", 2, "-nt")
     stock, ours = (run(*prefix, *command, bridged=False) for prefix in ((), LAYOUTC_RUN))
     assert ours.stdout == stock.stdout and "good day" in ours.stdout and way_of(ours)
+    assert type.lower() in ours.stderr or (type, host_architecture()) == ("F16", "aarch64")
 
 
 @pytest.mark.parametrize(("program", "build"), [("ollama", "ollama"), ("whisper-cli", "whisper")])

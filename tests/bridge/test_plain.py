@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from layoutc.runtime.hardware.cpu import host_target
-from layoutc.runtime.hardware.defaults import float_formats
 from tests.support import llama
 from tests.support.bridge import (
     HERE,
@@ -300,9 +299,19 @@ def test_a_library_built_ahead_of_time_serves_the_plain_model_named(tmp_path, cl
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("type", float_formats(host_target()))
+@needs_vectors
+@pytest.mark.parametrize("type", ["BF16", "F16"])
 def test_a_model_of_floats_gains_too(tmp_path, type):
     model = llama.model("smollm2-135m", type)
     ours, result = logits(tmp_path, driver(), model, env=LONG)
     assert_says(result, f"kernels for {type.lower()}")
-    assert token_errors(ours, stock(tmp_path, model, **LONG)[0]).max() < 0.05
+    assert way_of(result) == "mapped" and token_errors(ours, stock(tmp_path, model, **LONG)[0]).max() < 0.05
+
+
+@pytest.mark.models
+@needs_vectors
+def test_floats_are_interleaved_at_load_for_fast(tmp_path):
+    model = llama.model("smollm2-135m", "BF16")
+    ours, result = logits(tmp_path, driver(), model, env=LONG | {"LAYOUTC_FAST": 1})
+    assert_says(result, "kernels for bf16_r")
+    assert np.median(token_errors(ours, stock(tmp_path, model, **LONG)[0])) < 0.15

@@ -14,6 +14,7 @@ from tests.support.bridge import HERE, assert_says, needs_vectors, run, token_er
 from tests.support.folders import ROOT
 from tests.support.gguf_files import Tensor, write_gguf
 from tests.support.harness import compile_c
+from tests.support.smolvlm import write_smolvlm
 
 pytestmark = pytest.mark.llama
 
@@ -63,7 +64,7 @@ PROJECTORS = {
 }
 
 
-def write_projector(path, sense):
+def write_projector(path, sense, floats=None):
     kind, own_settings, shapes = PROJECTORS[sense]
     settings = {"embedding_length": WIDTH, "feed_forward_length": HIDDEN, "block_count": 1, **own_settings}
     settings |= {"projection_dim": TEXT_WIDTH, "attention.head_count": 2, "attention.layer_norm_epsilon": 1e-6}
@@ -71,6 +72,7 @@ def write_projector(path, sense):
     keys |= {"general.type": "mmproj", "clip.projector_type": kind, f"clip.has_{sense}_encoder": True}
     rng, tensors = np.random.default_rng(0), []
     for name, (type, shape) in shapes.items():
+        type = floats if floats and type.startswith("Q") else type
         values = rng.normal(0, 1 if ".ln" in name else 0.1, shape[::-1]).astype(np.float32)
         tensors.append(Tensor(name, type, shape, gguf.quantize(values, gguf.GGMLQuantizationType[type]).tobytes()))
     return write_gguf(path, tensors, keys, architecture="clip")
@@ -83,10 +85,10 @@ def with_mtmd(source):
     return compile_c(source, find_compiler(), flags, ".mtmd")
 
 
-def embeddings(folder, model, projector, **options):
+def embeddings(folder, model, projector, width=TEXT_WIDTH, **options):
     encoder, out = with_mtmd((HERE / "encoder.c").read_text()), folder / "embeddings.f32"
     result = run(encoder, model, projector, out, **options)
-    return None if result.returncode else np.fromfile(out, np.float32).reshape(-1, TEXT_WIDTH), result
+    return None if result.returncode else np.fromfile(out, np.float32).reshape(-1, width), result
 
 
 @pytest.mark.parametrize("sense", PROJECTORS)
@@ -108,6 +110,29 @@ def test_a_plain_one_is_multiplied_where_it_lies(tmp_path, sample, sense):
     theirs, _ = embeddings(tmp_path, sample.plain, plain, bridged=False)
     ours, result = embeddings(tmp_path, sample.plain, plain)
     assert way_of(result) == "mapped" and token_errors(ours, theirs).max() < 0.02
+
+
+@needs_vectors
+@pytest.mark.parametrize("sense", PROJECTORS)
+def test_so_is_one_in_floats(tmp_path, sample, sense):
+    plain = write_projector(tmp_path / "mmproj.gguf", sense, "F16")
+    theirs, _ = embeddings(tmp_path, sample.plain, plain, bridged=False)
+    ours, result = embeddings(tmp_path, sample.plain, plain)
+    assert_says(result, "kernels for f16")
+    assert token_errors(ours, theirs).max() < 0.005
+
+
+@needs_vectors
+@pytest.mark.sweep
+@pytest.mark.models
+def test_a_real_one_sees_what_stock_sees(tmp_path):
+    files = llama.model("smollm2-135m"), write_smolvlm(tmp_path / "mmproj.gguf")
+    theirs, _ = embeddings(tmp_path, *files, width=576, bridged=False)
+    for fast, bound in ((0, 0.01), (1, 0.15)):
+        ours, result = embeddings(tmp_path, *files, width=576, env={"LAYOUTC_FAST": fast})
+        assert_says(result, "kernels for f16")
+        print(f"LAYOUTC_FAST={fast}:", error := np.median(token_errors(ours, theirs)))
+        assert len(ours) >= 64 and error < bound
 
 
 def test_stock_llama_cpp_refuses_it(tmp_path, sample):

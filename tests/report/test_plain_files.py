@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from layoutc.report import Scenario, forecast
 
 
@@ -14,9 +16,13 @@ def test_it_starts_later_than_the_rewritten_file_and_sooner_than_repacking():
     assert "plain file runs as fast" in " ".join(report.text().split())
 
 
-def test_a_type_that_is_not_interleaved_at_load_is_named():
-    text = " ".join(forecast("llama-3.2-1b:Q8_0", "rpi5").text().split())
-    assert "leaves its Q8_0 weights to llama.cpp" in text and "runs as fast" not in text
+@pytest.mark.parametrize(("device", "least"), [("rpi5", 2), ("graviton4", 3)])
+@pytest.mark.parametrize("type", ["BF16", "F16"])
+def test_floats_gain_where_they_lie(type, device, least):
+    report = forecast(f"llama-3.2-1b:{type}", device)
+    figures, text = report.as_json(), " ".join(report.text().split())
+    assert report.gain("prefill") > least and report.fast_prefill and "layoutc should speed prefill" in text
+    assert figures["plain_load_seconds"] == figures["load_seconds"]["layoutc"] and "estimated" not in text
 
 
 def test_one_that_does_not_fit_is_promised_no_such_thing():

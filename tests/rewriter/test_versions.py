@@ -1,4 +1,4 @@
-"""Every file is written as format version 2, which added last rows, more formats and projectors."""
+"""Every file is written as format version 3. Version 2 added last rows, more formats and projectors, and 3 floats."""
 
 import shutil
 import struct
@@ -42,7 +42,7 @@ def version_of(path):
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_file_gets_the_latest_version(tmp_path, name):
-    assert version_of(round_trip(write_gguf(tmp_path / "m.gguf", **FILES[name]))) == 2
+    assert version_of(round_trip(write_gguf(tmp_path / "m.gguf", **FILES[name]))) == 3
 
 
 @pytest.mark.parametrize("dry_run", [False, True])
@@ -50,7 +50,7 @@ def test_an_output_in_version_1_counts_as_finished_unless_it_is_forced(tmp_path,
     plain, old = shutil.copy(DATA / "plain.gguf", tmp_path), shutil.copy(DATA / "ik_llama.gguf", tmp_path)
     again = rewrite(plain, old, for_ik_llama=True, dry_run=dry_run)
     assert (again.would_write if dry_run else again.written) == () and version_of(old) == 1
-    assert version_of(rewritten(plain, old, for_ik_llama=True, force=True)) == 2
+    assert version_of(rewritten(plain, old, for_ik_llama=True, force=True)) == 3
 
 
 def test_a_damaged_output_does_not_count_as_finished(tmp_path):

@@ -1,4 +1,4 @@
-"""Writes OpenAI's whisper-tiny in whisper.cpp's own format, with its matrices in Q8_0."""
+"""Writes OpenAI's whisper-tiny in whisper.cpp's own format, with its matrices in Q8_0 or F16."""
 
 import re
 import struct
@@ -9,7 +9,7 @@ import numpy as np
 from scripts.make_model import published_json, published_tensors
 
 REPO = "openai/whisper-tiny"
-_MAGIC, _MOSTLY_Q8_0 = 0x67676D6C, 2007
+_MAGIC, _FILE_TYPES = 0x67676D6C, {"Q8_0": 2007, "F16": 1}
 _NAMES = {  # Hugging Face's, and OpenAI's
     r"^model\.": "",
     "layers": "blocks",
@@ -44,25 +44,27 @@ def _vocabulary():
     return [bytes(map(bytes_of.get, token)) for token in sorted(numbers, key=numbers.get) if token != "<|endoftext|>"]
 
 
-def _tensor(name, values):
+def _tensor(name, values, type):
     for old, new in _NAMES.items():
         name = re.sub(old, new, name)
     values = values[:, None] if re.search(r"conv\d\.bias", name) else values
     is_matrix = values.ndim == 2 and name.endswith(".weight")
-    kind = gguf.GGMLQuantizationType["Q8_0" if is_matrix else "F16" if values.ndim == 3 else "F32"]
+    kind = gguf.GGMLQuantizationType[type if is_matrix else "F16" if values.ndim == 3 else "F32"]
     return (
         _ints(values.ndim, len(name), kind, *values.shape[::-1]) + name.encode() + gguf.quantize(values, kind).tobytes()
     )
 
 
-def write_whisper(path):
+def write_whisper(path, type):
     config, tokens = published_json(REPO, "config.json"), _vocabulary()
     filters = np.array(published_json(REPO, "preprocessor_config.json")["mel_filters"], np.float32)
     halves = ("max_source_positions", "encoder"), ("max_target_positions", "decoder")
     keys = (key for places, half in halves for key in (places, "d_model", f"{half}_attention_heads", f"{half}_layers"))
     with path.open("wb") as out:
-        out.write(_ints(_MAGIC, config["vocab_size"], *map(config.get, keys), config["num_mel_bins"], _MOSTLY_Q8_0))
+        out.write(
+            _ints(_MAGIC, config["vocab_size"], *map(config.get, keys), config["num_mel_bins"], _FILE_TYPES[type])
+        )
         out.write(_ints(*filters.shape) + filters.tobytes() + _ints(len(tokens)))
         out.writelines(_ints(len(token)) + token for token in tokens)
-        out.writelines(_tensor(name, values) for name, values in published_tensors(REPO))
+        out.writelines(_tensor(name, values, type) for name, values in published_tensors(REPO))
     return path
