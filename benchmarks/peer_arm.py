@@ -124,7 +124,7 @@ def _program(type_name: str, target: str, repacked: bool, family: str) -> Path:
             _object("ggml-cpu/repack.cpp", "neon", family),
         ]
     elif type_name in FLOAT_TYPES:
-        objects = [_object(name, target, family) for name in ("ggml-cpu/vec.cpp", "ggml-cpu/ggml-cpu.c")]
+        objects = [_object("ggml-cpu/vec.cpp", target, family)]
     else:
         objects = [_object("ggml-cpu/arch/arm/quants.c", target, family), _object("ggml-quants.c", "neon", family)]
     if not repacked and type_name in _TINYBLAS[target]:

@@ -91,7 +91,7 @@ def _objection_to_type(tensor: Tensor, in_floats: bool, options: Options) -> str
     if not is_wanted or options.for_ik_llama or tensor.type.name not in builtin_texts("floats"):
         return f"{tensor.type.name} is not a quantised block format"
     if not defaults.are_matrices_of_floats(tensor.type.name, tensor.rows, tensor.k):
-        return f"floats need {defaults.FEWEST_FLOAT_ROWS} rows, whose length is a multiple of {PIECE}"
+        return f"{tensor.type.name} needs {defaults.FEWEST_FLOAT_ROWS} rows, whose length is a multiple of {PIECE}"
     return None
 
 

@@ -52,7 +52,7 @@ FIRST_ITEM = 16  # past an array's two types and its length
 RECORD_TYPE = 20  # past a matrix's rank and shape
 DAMAGED = {
     "cut in our keys": (GOOD[: GOOD.index(b"layoutc.layout.texts") + 99], "damaged header"),
-    "later version": (changed(b"layoutc.version", 4, b"\3"), "later layoutc"),
+    "later version": (changed(b"layoutc.version", 4, b"\4"), "later layoutc"),
     "too many layouts": (changed(b"layoutc.layout.types", 8, b"\x41"), "damaged header"),
     "path for a digest": (changed(b"layoutc.layout.digests", FIRST_ITEM + 8, b"../"), "damaged header"),
     "unlisted type id": (changed(b"blk.0.attn_q.weight", RECORD_TYPE, b"\xff"), "damaged header"),

@@ -55,8 +55,8 @@ def test_mistakes_in_a_layout(items, message):
     assert_only_error(f"layout x of Q4_0 rows 4 {{ d: [r] d; qs: {items}; }}", message)
 
 
-def test_float_weights_cannot_be_interleaved():
-    text = "format F[32] { f32 x [k]; value = x; } layout f of F { a: [k] x; } layout g of §F rows 4 { a: [r k] x; }"
+def test_float_weights_with_a_scale_cannot_be_interleaved():
+    text = "format F[32] { f32 x [k]; value = 2*x; } layout f of F { a: [k] x; } layout g of §F rows 4 { a: [r k] x; }"
     assert_only_error(text, "x is f32 and depends on k0")
 
 

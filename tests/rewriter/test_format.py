@@ -247,8 +247,8 @@ def test_an_embedded_layout_is_held_to_its_digest(tmp_path, monkeypatch, words, 
 
 def test_a_later_format_version_asks_for_an_upgrade(original, tmp_path):
     path = rewritten(original)
-    patch(path, open_model(path).shards[0].header.keys["layoutc.version"].end - 4, struct.pack("<I", 3))
-    with refused(tmp_path, "version 3", "Upgrade"):
+    patch(path, open_model(path).shards[0].header.keys["layoutc.version"].end - 4, struct.pack("<I", 4))
+    with refused(tmp_path, "version 4", "Upgrade"):
         rewriter.restore(path)
 
 

@@ -16,7 +16,7 @@ FLOATS = [weight("attn_q", "F16"), weight("ffn_up", "F16")]
 def test_it_stops_wherever_the_output_would_go(tmp_path, monkeypatch, options, split):
     monkeypatch.chdir(tmp_path)
     path = write_shards(tmp_path, [FLOATS[:1], FLOATS[1:]])[0] if split else write_gguf(tmp_path / "m.gguf", FLOATS)
-    with refused(tmp_path, "nothing to interleave", "F16", "llama-quantize"):
+    with refused(tmp_path, "nothing to interleave", "F16", "layoutc run"):
         rewrite(path, force=True, **options)
     dry = rewrite(path, dry_run=True, **options)
     assert dry.would_write is None and "nothing to interleave" in dry.warnings[0]
