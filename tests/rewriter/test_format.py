@@ -66,7 +66,7 @@ def test_the_keys_are_as_documented(original, tmp_path):
     written = result.paths[0].read_bytes()
     not_own = written[: public.fields["layoutc.version"].offset] + written[header.keys_end : header.end]
     expected = {
-        "version": 2,
+        "version": 3,
         "layout.types": [1000000, 1000001],
         "layout.source_types": [12, 14],
         "layout.digests": [digest(layout) for layout in result.plan.layouts],
