@@ -21,7 +21,7 @@ TEXTS = [
     "The cat was sitting on a rug.",
     "Interleaving the rows of a matrix lets dot instructions run at full speed, and costs nothing once it is done.",
 ]
-OPTIONS = ("-c", "512", "-b", "512", "-ub", "512", "-np", "5", "--kv-unified")
+OPTIONS = ("-c", "512", "-b", "512", "-ub", "512", "-np", "4", "--kv-unified")
 
 
 def outputs(model, case, ranks=False, **environment):
