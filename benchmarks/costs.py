@@ -26,13 +26,12 @@ from layoutc.runtime.cache import cache_dir
 from layoutc.runtime.hardware.costs import MODELLED_CORES, TABLE, TIMED_CORES, Cost, operations_per_multiply_add
 from layoutc.runtime.hardware.cpu import runnable_targets
 from layoutc.runtime.hardware.defaults import (
-    default_layout,
     default_layouts,
     default_schedule,
     float_formats,
+    float_layouts,
     head_formats,
     head_layout,
-    reason_to_stay_plain,
 )
 from layoutc.runtime.sources import read_layout
 
@@ -92,8 +91,7 @@ def time_host(core: str, target: str, types: Sequence[str], rounds: int) -> None
 def _layouts(target: str) -> list[Layout]:
     """The defaults, floats, the heads' high planes, and where it is meant for, the example that the docs start with."""
     coarse = (coarse_layout(head_layout(source_layout(name), target)) for name in head_formats())
-    floats = [source_layout(name) for name in float_formats(target)]
-    floats += [default_layout(each, target) for each in floats if not reason_to_stay_plain(each, target)]
+    floats = [*map(source_layout, float_formats(target)), *float_layouts(target)]
     return [*default_layouts(target), *floats, *coarse, *[read_layout("q4k_x4.layout")] * (target == "neon-i8mm")]
 
 

@@ -107,9 +107,10 @@ def _timed(layouts: Sequence["Layout"], target: str, threads: int, rounds: int) 
 
 
 def _modelled(layouts: Sequence["Layout"], core: str, target: str) -> Json:
-    from layoutc.compiler.language.builtin import source_layouts, source_type_id
+    from layoutc.compiler.language.builtin import source_type_id
     from layoutc.measure.cycles import modeller
     from layoutc.measure.cycles_kernel import GEMM, GEMV, KernelModel
+    from layoutc.rewriter.tensors import TYPES
     from layoutc.runtime.hardware.costs import core_named
     from layoutc.runtime.toolchain import find_compiler
 
@@ -117,8 +118,8 @@ def _modelled(layouts: Sequence["Layout"], core: str, target: str) -> Json:
     works = {"gemv": GEMV, "gemm": GEMM}
 
     def kernel(layout: "Layout") -> Json:
-        model, source = KernelModel(layout, target, compiler), source_layouts().get(source_type_id(layout) or -1)
-        peers = [recorded.plain(source.format.name), recorded.repacked(source.format.name)] if source else []
+        model, type_id = KernelModel(layout, target, compiler), source_type_id(layout)
+        peers = [] if type_id is None else [each(TYPES[type_id].name) for each in (recorded.plain, recorded.repacked)]
         row: Json = {"layout": layout.name, "type": layout.format.name}
         for name, work in works.items():
             theirs = [round(getattr(peer, name) * work.size) for peer in peers if peer]

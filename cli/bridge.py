@@ -99,13 +99,16 @@ def _weights(paths: tuple[str, ...], targets: list[str], everything: bool, fast_
         FEWEST_HEAD_ROWS,
         are_matrices_of_floats,
         default_layouts,
+        float_layouts,
         head_formats,
     )
 
     layouts = [layout for target in TARGET_NAMES if everything or not paths for layout in default_layouts(target)]
     formats = [layout.format.name for layout in layouts]
     heads = set(formats)
-    formats += builtin_texts("floats") if formats else ()
+    if layouts:
+        layouts += (layout for target in TARGET_NAMES for layout in float_layouts(target))
+        formats += builtin_texts("floats")
     for model in map(open_model, paths):
         heads |= {tensor.type.name for tensor in model.tensors if tensor.rows >= FEWEST_HEAD_ROWS}
         formats += (

@@ -24,7 +24,7 @@ from layoutc.runtime.building import kernel_text
 from layoutc.runtime.toolchain import Compiler
 
 ROWS = (4, 8, 16)
-CHUNKS = (4, 8)
+CHUNKS, FLOAT_CHUNKS = (4, 8), (1, 2)
 # Each group is searched as one choice. The register tile is a pair, since its sides compete for the registers.
 SCHEDULE_CHOICES: tuple[list[dict[str, int]], ...] = (
     [{"gemm_vectors": v, "gemm_tokens": t} for v in (1, 2, 4) for t in (2, 4, 8) if 4 <= v * t <= 16],
@@ -135,7 +135,7 @@ def layout_file(layout: Layout) -> str:
 
 def _shorthands(layout: Layout, row_counts: Sequence[int]) -> Iterator[tuple[tuple[int, int], Layout]]:
     """Those that the language allows for the layout's format: a large block fills a tile with few rows."""
-    for rows, chunk in itertools.product(row_counts, CHUNKS):
+    for rows, chunk in itertools.product(row_counts, FLOAT_CHUNKS if layout.format.is_floats else CHUNKS):
         try:
             shaped = interleave(layout.source or layout, rows, chunk, high=high_bits(layout))
         except LayoutcError:

@@ -27,6 +27,7 @@ _USUAL_DOT_RATE = 2
 _SDOT, _SMMLA = 16, 32  # multiply-adds
 _QUANTISED_STAND_IN = "Q3_K"  # for a type with no measured cost: like most of those, it is slow to unpack
 _FLOAT_STAND_IN = "F16"
+_NEVER_ROUNDED = "F32"
 TYPICAL_TYPE = "Q4_K"
 _CLEARLY_MORE = 1.25
 _USUAL_CORE_BANDWIDTH = 15.0  # GB/s, for a device file that gives none
@@ -172,7 +173,8 @@ class Machine:
         tokens = _MODELLED_TOKENS if self.core.modelled else _TIMED_TOKENS
         if case == "layoutc" and kind.layout:
             cost = self._real(self.core.layout(kind.layout), self.core)
-            return PricedKernel(cost, self.own_stall, tokens, rounded_gemm=self._rounded_gemm)
+            rounded_gemm = math.inf if kind.type == _NEVER_ROUNDED else self._rounded_gemm
+            return PricedKernel(cost, self.own_stall, tokens, rounded_gemm=rounded_gemm)
         peer = self.peer_core
         # llama.cpp multiplies experts a token at a time, except in its tiled x86 path for K and IQ types.
         gemm_from = math.inf if kind.use is Use.EXPERTS else 1

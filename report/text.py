@@ -149,9 +149,10 @@ def facts(report: Summary) -> list[str]:
 
 
 def _plain_load_seconds(report: Summary) -> float | None:
-    """Where `layoutc run` would interleave it at load."""
+    """Where there is a rewritten file to compare it with."""
     setup = report.setup
-    if setup.detailed and setup.workload.is_interleaved and not setup.scenario.mapped and setup.fits is not False:
+    has_tiles = any(kind.layout and kind.layout.rows > 1 for kind in setup.workload.groups)
+    if setup.detailed and has_tiles and not setup.scenario.mapped and setup.fits is not False:
         return report.plain_load_seconds
     return None
 

@@ -51,7 +51,7 @@ class Kind:
 
     @property
     def is_floats(self) -> bool:
-        """And ours. A plain file's are multiplied where they lie."""
+        """Floats that we multiply. In a plain file they stay where they lie."""
         return self.layout is not None and self.layout.format.is_floats
 
     @property

@@ -20,6 +20,7 @@ from layoutc.rewriter.values import Value
 from layoutc.runtime.hardware import defaults
 
 _FEWEST_ROWS = 4
+MULTIPLIED = (Role.MATMUL, Role.EXPERTS, Role.PER_HEAD)
 UNLESS_INCLUDED = {
     Role.LOOKUP: "a table that is only looked up, never multiplied",
     Role.DOUBTFUL: "an MLA weight, which some versions of llama.cpp take views of",
@@ -77,19 +78,22 @@ def choose(tensors: Sequence[Tensor], metadata: Mapping[str, Value], options: Op
     in_floats = not (is_projector(metadata.get) or any(tensor.type.is_quantized for tensor in tensors))
     choices = []
     for tensor in tensors:
-        objection = _objection_to_type(tensor, in_floats, options)
-        outcome = objection or _objection(tensor, role_of(tensor.name, tied), folded, options) or _fit(tensor, options)
+        role = role_of(tensor.name, tied)
+        objection = _objection_to_type(tensor, role, in_floats, options) or _objection(tensor, role, folded, options)
+        outcome = objection or _fit(tensor, options)
         choices.append(Choice(tensor, None, outcome) if isinstance(outcome, str) else Choice(tensor, outcome, None))
     return tuple(choices)
 
 
-def _objection_to_type(tensor: Tensor, in_floats: bool, options: Options) -> str | None:
+def _objection_to_type(tensor: Tensor, role: Role, in_floats: bool, options: Options) -> str | None:
     """What a quantiser has left in floats is often what llama.cpp does more with than multiply, as in projectors."""
     if tensor.type.is_quantized:
         return None
     is_wanted = in_floats or options.include or any(_is_for(layout, tensor) for layout in options.layouts)
     if not is_wanted or options.for_ik_llama or tensor.type.name not in builtin_texts("floats"):
         return f"{tensor.type.name} is not a quantised block format"
+    if role not in MULTIPLIED:
+        return f"{tensor.type.name} that is not known to be multiplied"
     if not defaults.are_matrices_of_floats(tensor.type.name, tensor.rows, tensor.k):
         return f"{tensor.type.name} needs {defaults.FEWEST_FLOAT_ROWS} rows, whose length is a multiple of {PIECE}"
     return None

@@ -24,7 +24,10 @@ _MOST_TOKENS, _MOST_DEPTH = 2, 8  # that any instruction takes
 
 
 def token_bytes(k: Index) -> Index:
-    """Room for f32, and a line more, so that the tokens of a register tile fall in different sets of the cache."""
+    """Room for f32, and a line more, so that the tokens of a register tile fall in different sets of the cache.
+
+    A group of two narrower tokens fits that room too, so a lone last token can fill its group.
+    """
     return k * 4 + CACHE_LINE
 
 
@@ -144,7 +147,7 @@ class FloatPlan:
     def is_paired(self) -> bool:
         """Two neighbours along k share 32 bits."""
         first, second = self.layout.address[self.layout.format.arrays[0].name][0, :2, 0].tolist()
-        return bool(second - first == self.element.bits == 16)
+        return self.element.bits == 16 and bool(second == first + 16)
 
     @property
     def gemv(self) -> Operands:
@@ -164,6 +167,8 @@ class FloatPlan:
     @property
     def rounded(self) -> Operands | None:
         """For `--fast`. Sums of 16 bits have no room for the products of two whole bytes."""
+        if self.element is ElementType.F32:
+            return None  # a model keeps in f32 what must not be rounded, such as the experts' router
         dot = self.isa.cheapest_dot(_MOST_TOKENS, _MOST_DEPTH) if self.isa.dots else None
         return Operands(self.isa, dot) if dot and not dot.narrow else None
 

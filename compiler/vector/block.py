@@ -121,9 +121,10 @@ def _add_scaled(
 
 def _still_biased(lanes: Lanes, total: Value, coefficient: float) -> Expression | None:
     """The sum before its magic bias was taken off, if the panel can hold that bias scaled. An f16 times it is exact."""
-    is_exact = lanes.kernel.magic_biased and abs(frexp(coefficient)[0]) == 0.5
-    in_panel = lanes.kernel is lanes.plan.gemm and total.operation.name == "float_subtract"
-    return total.arguments[0] if is_exact and in_panel else None
+    if lanes.kernel is not lanes.plan.gemm or not lanes.kernel.magic_biased or abs(frexp(coefficient)[0]) != 0.5:
+        return None
+    is_dot_term = total.operation.name == "float_subtract"  # sums of activations never had the bias
+    return total.arguments[0] if is_dot_term else None
 
 
 def _finish(lanes: Lanes, results: Registers, terms: Registers, last: _LastScales) -> Registers:

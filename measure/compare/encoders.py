@@ -63,14 +63,16 @@ class _Turn:
 
 
 def is_encoder(model: Model) -> bool:
-    return bool(_pooling(model)) or model.metadata.get(f"{model.architecture}.attention.causal") is False
+    """Older conversions of BERT name no pooling."""
+    return bool(_pooling(model)) or any(tensor.name == "token_types.weight" for tensor in model.tensors)
 
 
 def compare_encoder(
     model: Model, forms: Forms, server: Path, text: Text, threads: int, rounds: int, say: Say
 ) -> EncoderComparison:
     ranks = _ranks(model)
-    texts, ways = _texts(text, min(_MOST_CHARACTERS, trained_context(model))), _contenders(model, forms, threads, ranks)
+    width = min(_MOST_CHARACTERS, trained_context(model) * 3 // 4)  # a reranker's query takes the rest
+    texts, ways = _texts(text, width), _contenders(model, forms, threads, ranks)
 
     def turn(name: str) -> _Turn:
         say(f"Timing: {name}")
@@ -119,7 +121,7 @@ def _texts(text: Text, width: int) -> Sequence[str]:
 
 
 def _contenders(model: Model, forms: Forms, threads: int, ranks: bool) -> dict[str, Contender]:
-    options: tuple[str, ...] = ("-c", str(_BATCH), "-b", str(_BATCH), "-ub", str(_BATCH), "-np", "1")
+    options: tuple[str, ...] = ("-c", str(_BATCH), "-b", str(_BATCH), "-ub", str(_BATCH), "-np", "4", "--kv-unified")
     options += () if ranks or _pooling(model) else ("--pooling", "mean")
 
     def way(case: str, path: Path, flash: str = "on", fast: str = "0") -> Contender:

@@ -8,7 +8,7 @@ from layoutc.runtime.hardware.defaults import (
     default_layout,
     fewest_mapped_tokens,
     head_layout,
-    loses_to_narrow_sums,
+    most_against_narrow_sums,
     reason_to_stay_plain,
 )
 from layoutc.runtime.objects import MatmulObject
@@ -49,5 +49,6 @@ class Choice:
         return _NEVER if self.way in WAYS and reason_to_stay_plain(source, self.target) else 1
 
     @property
-    def loses_to_narrow_sums(self) -> bool:
-        return loses_to_narrow_sums(source_layout(self.format), self.target)
+    def most_against_narrow_sums(self) -> int:
+        most = most_against_narrow_sums(source_layout(self.format), self.target)
+        return _NEVER if most is None else most

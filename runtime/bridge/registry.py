@@ -52,7 +52,7 @@ def registry_text(
 def choice_text(choice: "Choice") -> str:
     """C that needs registry/registry.h, and the kernel's declaration."""
     descriptor = f'{{LAYOUTC_KERNEL_ABI, "{choice.way}", "{choice.format}", "{choice.target}"}}'
-    fields = f"{descriptor}, &{choice.kernel.symbol}, {choice.fewest_tokens}, {choice.loses_to_narrow_sums:d}"
+    fields = f"{descriptor}, &{choice.kernel.symbol}, {choice.fewest_tokens}, {choice.most_against_narrow_sums}"
     return f"static const struct lc_choice {choice.symbol} = {{{fields}}};"
 
 

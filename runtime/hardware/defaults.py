@@ -69,9 +69,18 @@ def are_matrices_of_floats(type_name: str, rows: int, k: int) -> bool:
     return type_name in builtin_texts("floats") and rows >= FEWEST_FLOAT_ROWS and k % PIECE == 0
 
 
-def loses_to_narrow_sums(source: "Layout", target: str) -> bool:
-    """Whether a ggml that rounds activations to these floats also sums in them, and so is faster."""
-    return source.format.name in _by_name()["narrow_sums"].get(target, ())
+def most_against_narrow_sums(source: "Layout", target: str) -> int | None:
+    """Tokens. For more, a ggml that sums these floats in 16 bits is faster."""
+    most: int | None = _by_name()["narrow_sums"].get(target, {}).get(source.format.name)
+    return most
+
+
+def float_layouts(target: str) -> tuple["Layout", ...]:
+    """The interleaves of floats that `rewrite` chooses by itself."""
+    from layoutc.compiler.language.builtin import source_layout
+
+    sources = map(source_layout, builtin_texts("floats"))
+    return tuple(default_layout(each, target) for each in sources if not reason_to_stay_plain(each, target))
 
 
 def fewest_mapped_tokens(source: "Layout", target: str) -> int:

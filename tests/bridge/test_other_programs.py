@@ -57,8 +57,8 @@ def test_whisper_cpp(tmp_path, type):
     subprocess.run(["espeak-ng", "-s", "140", "-w", speech, sentence], check=True)
     command = (llama.program("whisper-cli", "whisper"), "-m", model, "-f", speech, "-t", 2, "-nt")
     stock, ours = (run(*prefix, *command, bridged=False) for prefix in ((), LAYOUTC_RUN))
-    assert ours.stdout == stock.stdout and "good day" in ours.stdout and way_of(ours)
-    assert type.lower() in ours.stderr or (type, host_architecture()) == ("F16", "aarch64")
+    assert ours.stdout == stock.stdout and "good day" in ours.stdout
+    assert f"kernels for {type.lower()}" in ours.stderr or (type, host_architecture()) == ("F16", "aarch64")
 
 
 @pytest.mark.parametrize(("program", "build"), [("ollama", "ollama"), ("whisper-cli", "whisper")])

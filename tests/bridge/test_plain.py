@@ -313,5 +313,5 @@ def test_a_model_of_floats_gains_too(tmp_path, type):
 def test_floats_are_interleaved_at_load_for_fast(tmp_path):
     model = llama.model("smollm2-135m", "BF16")
     ours, result = logits(tmp_path, driver(), model, env=LONG | {"LAYOUTC_FAST": 1})
-    assert_says(result, "kernels for bf16_r")
+    assert way_of(result) == ("mapped" if host_target() in ("avx2", "neon") else "interleaved")
     assert np.median(token_errors(ours, stock(tmp_path, model, **LONG)[0])) < 0.15

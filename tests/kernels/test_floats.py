@@ -66,7 +66,7 @@ def test_on_every_target(target, name, compiler):
         case.run(machine, token_counts=(*range(1, 10), 23, 24, 31))
         y = check_batches(machine, case)
         rounds = "matmul_rounded" in machine.text.source
-        assert rounds == (target not in ("neon", "avx2", "portable"))
+        assert rounds == (target not in ("neon", "avx2", "portable") and name != "F32")
         assert within_int8_rounding(y, machine.layout, case.blocks, case.x)
         assert np.allclose(y, case.y, rtol=0, atol=1e-5 * abs(y).max()) != rounds
 

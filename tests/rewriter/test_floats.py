@@ -27,6 +27,15 @@ def test_a_model_in_floats_is_interleaved_and_comes_back(tmp_path, type, layout)
     assert stored_bytes(path)[tensors[0].name] == packed.tobytes() + rows[64:].tobytes()
 
 
+def test_floats_of_an_unknown_use_stay_plain_whatever_is_included(tmp_path):
+    tensors = [
+        weight("attn_q"),
+        weight("time_mix_first", "F32", (64, 64)),
+        Tensor("position_embd.weight", "F16", SHAPE),
+    ]
+    assert layouts_in(rewritten(write_gguf(tmp_path / "m.gguf", tensors), include=["."]))[1:] == [None, None]
+
+
 def test_what_a_quantiser_left_in_floats_stays_plain_unless_it_is_asked_for(tmp_path):
     plain = write_gguf(tmp_path / "m.gguf", [weight("attn_q"), weight("attn_k", "BF16", SHAPE)])
     (tmp_path / "mine.layout").write_text("layout mine = interleave BF16 rows 4 chunk 1;")

@@ -55,7 +55,7 @@ def said(result):
 
 def way_of(result):
     """Whether the matmuls that were announced read interleaved weights, mapped ones, or both."""
-    lists = re.findall(rf"layoutc: using {host_target()} kernels for (.*)", result.stderr)
+    lists = re.findall(rf"layoutc: using (?:{host_target()}|\w+-bf16) kernels for (.*)", result.stderr)
     names = (name for each in lists for name in each.split(", "))
     return " and ".join(sorted({"interleaved" if re.search(r"_r\d+c\d+$", name) else "mapped" for name in names}))
 

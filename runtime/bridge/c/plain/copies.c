@@ -60,6 +60,7 @@ matmul_kernel *lc_interleaving_kernel(const tensor *weights) {
     if (!lc_is_worth_copying(weights)) return NULL;
     const struct lc_choice *choice = lc_choice_for(weights->type, INTERLEAVED);
     if (!choice || choice->fewest_tokens > 1) return NULL; /* a copy must serve every batch */
+    if (!lc_is_quantised(weights) && !choice->code->rounding) return NULL;
     const int64_t rows = weights->ne[1], tile_rows = choice->code->tile_rows;
     return rows % tile_rows == 0 || rows >= AMPLE_TILES * tile_rows ? choice->code : NULL;
 }

@@ -98,7 +98,7 @@ struct lc_head_kernels lc_head_kernels_for(int type) {
 }
 
 bool lc_suits_batch(const struct lc_choice *choice, int type, int64_t tokens) {
-    if (!choice->loses_to_narrow_sums || lc_activation_type(type) == TYPE_F32)
+    if (tokens <= choice->most_against_narrow_sums || lc_activation_type(type) == TYPE_F32)
         return MAX(tokens, 1) >= choice->fewest_tokens;
     return lc_is_fast() && choice->code->rounding && tokens >= choice->code->fewest_rounded;
 }

@@ -52,17 +52,28 @@ void lc_note_in_use(matmul_kernel *code) {
     pthread_mutex_unlock(&lock);
 }
 
+/* Among those that are yet to be announced. */
+static int first_on(const char *target) {
+    int i = announced_count;
+    while (strcmp(in_use[i]->descriptor.target, target)) i++;
+    return i;
+}
+
 void lc_announce_matmuls(void) {
     if (announced_count == in_use_count) return;
     pthread_mutex_lock(&lock);
     char layouts[1024] = "", rounded[1024] = "";
     static int fewest; /* 0 until any kernel rounds */
-    for (; announced_count < in_use_count; announced_count++) {
-        matmul_kernel *code = in_use[announced_count];
-        append(layouts, sizeof layouts, code->layout);
-        if (code->rounding) append(rounded, sizeof rounded, code->layout), fewest = code->fewest_rounded;
+    for (int i = announced_count; i < in_use_count; i++) {
+        const char *target = in_use[i]->descriptor.target;
+        if (in_use[i]->rounding) append(rounded, sizeof rounded, in_use[i]->layout), fewest = in_use[i]->fewest_rounded;
+        if (first_on(target) < i) continue;
+        layouts[0] = 0;
+        for (int j = i; j < in_use_count; j++)
+            if (!strcmp(in_use[j]->descriptor.target, target)) append(layouts, sizeof layouts, in_use[j]->layout);
+        lc_say("using %s kernels for %s", target, layouts);
     }
-    if (layouts[0]) lc_say("using %s kernels for %s", in_use[in_use_count - 1]->descriptor.target, layouts);
+    announced_count = in_use_count;
     if (layouts[0] && lc_is_fast()) {
         if (rounded[0]) lc_say("--fast: batches of %d tokens or more round the weights of %s to int8", fewest, rounded);
         else if (!fewest) lc_say_once("--fast changes nothing: these kernels would gain no speed by rounding");

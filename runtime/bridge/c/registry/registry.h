@@ -54,7 +54,7 @@ struct lc_choice {
     struct layoutc_descriptor descriptor;
     matmul_kernel *code;
     int32_t fewest_tokens; /* for fewer, ggml's own kernel may be faster */
-    bool loses_to_narrow_sums; /* as is that of a ggml which sums these floats in 16 bits */
+    int32_t most_against_narrow_sums; /* tokens: for more, a ggml that sums these floats in 16 bits is faster */
 };
 const char *lc_target_for(int type); /* the best target's name, or its extension's */
 bool lc_has_blocks_of(matmul_kernel *code, int type);
