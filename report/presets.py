@@ -151,7 +151,7 @@ def quantized(header: Header, mix: str) -> Header:
             return replace(tensor, layout=None)
         usual, finer = MIXES[mix]
         name = finer if _is_sensitive(tensor.name, mix, layers) else usual
-        if tensor.name == head and name not in ("Q8_0", "F16"):
+        if tensor.name == head and name not in ("Q8_0", "F16", "BF16"):
             name = "Q5_K" if mix.startswith(("IQ1", "IQ2")) else "Q6_K"
         choices = (TYPES_BY_NAME[name], TYPES_BY_NAME[_SMALL_BLOCKS.get(name, name)], tensor.type)
         return Tensor(tensor.name, tensor.shape, next(kind for kind in choices if tensor.k % kind.block_size == 0))

@@ -216,8 +216,7 @@ class Summary:
             result["without_flash_attention"] = {phase: asdict(speed) for phase, speed in self.without_flash.items()}
             result["fast_prefill"] = self.fast_prefill and asdict(self.fast_prefill)
             result["reply_seconds"] = {case: setup.reply_seconds(case) for case in CASES}
-            if not setup.workload.replies:
-                result["texts_per_second"] = {case: self.texts_per_second(case) for case in CASES}
+            result["texts_per_second"] = {case: self.texts_per_second(case) for case in CASES}
             limits = {phase: self.timing(phase).limit.name.lower() for phase in setup.phases}
             result["limit"] = {phase: limits.get(phase, "none") for phase in PHASES}
             result["useful_threads"] = self.useful_threads

@@ -118,7 +118,9 @@ def test_so_are_those_of_the_plain_file(tmp_path, model, case):
 def test_so_are_those_of_a_rewritten_model_in_floats(tmp_path, model):
     plain = tmp_path / "bf16.gguf"
     run(llama.program("llama-quantize"), "--tensor-type", "ple_norm=f32", model.floats, plain, "BF16", 1, bridged=False)
-    theirs, stock = logits(tmp_path, driver(), plain, env=USUAL, bridged=False)
+    theirs, stock = logits(tmp_path, driver(), plain, env=USUAL | {"GGML_NO_BACKTRACE": 1}, bridged=False, ok=None)
+    if stock.returncode and "unsupported types" in stock.stderr:
+        pytest.skip("stock llama.cpp cannot run this model in BF16")
     ours, result = logits(tmp_path, driver(), rewriter.rewrite(plain).paths[0], env=USUAL)
     assert_says(result, "kernels for bf16_r")
     assert result.stdout.splitlines() == stock.stdout.splitlines()

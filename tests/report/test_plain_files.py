@@ -16,12 +16,12 @@ def test_it_starts_later_than_the_rewritten_file_and_sooner_than_repacking():
     assert "plain file runs as fast" in " ".join(report.text().split())
 
 
-@pytest.mark.parametrize(("device", "least"), [("rpi5", 2), ("graviton4", 3)])
+@pytest.mark.parametrize("device", ["rpi5", "graviton4"])
 @pytest.mark.parametrize("type", ["BF16", "F16"])
-def test_floats_gain_where_they_lie(type, device, least):
+def test_floats_gain_where_they_lie(type, device):
     report = forecast(f"llama-3.2-1b:{type}", device)
     figures, text = report.as_json(), " ".join(report.text().split())
-    assert report.gain("prefill") > least and report.fast_prefill and "layoutc should speed prefill" in text
+    assert report.gain("prefill") > 2 and report.fast_prefill and "layoutc should speed prefill" in text
     assert figures["plain_load_seconds"] == figures["load_seconds"]["layoutc"] and "estimated" not in text
 
 

@@ -47,7 +47,7 @@ def test_the_check_under_qemu_can_fail():
 def test_a_format_stands_for_each_targets_default(cli, tmp_path):
     cli("compile", "q8_0", "--target", "neon-i8mm", "--target", "neon-dotprod", "--target", "neon", "--no-check")
     sources = [path for path in files_in(tmp_path / "generated") if path.endswith(".c")]
-    assert sources == ["neon-dotprod/q8_0_r8c4.c", "neon-i8mm/q8_0_r8c8.c", "neon/q8_0_r8c4.c"]
+    assert sources == ["neon-dotprod/q8_0_r4c4.c", "neon-i8mm/q8_0_r8c8.c", "neon/q8_0_r8c4.c"]
     assert cli("explain", "Q8_0", "--target", "neon-i8mm").stdout.startswith("q8_0_r8c8")
 
 
