@@ -17,6 +17,7 @@ _FEWEST_SCORED = 100  # llama-perplexity gives no statistics for fewer
 _MOST_BYTES = 64 << 20
 _LONG_TOKEN = 16  # characters: no more of a text than this allows for is tokenised
 _LONGEST_QUOTE = 200
+_TRIES = 4
 _FOLDERS = re.compile(r"""[^\s'"]*/(.*/)?""")  # to the last slash, since their names may hold spaces
 _LABELS = {"kl_divergence": "Mean +KLD", "same_top_token_percent": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
 
@@ -98,7 +99,7 @@ class Scorer:
         figures: dict[str, dict[str, Estimate]] = {key: {} for key in _LABELS}
         for name in (name for name in (DEFAULT, *OURS) if name in self.contenders and name != FAST_HEAD):
             self.say(f"Reading {text.name}: {name}")
-            output = self._run(name, self.contenders[name], chunk, "--kl-divergence")
+            output = self._divergence(name, chunk)
             for key, label in _LABELS.items():
                 figures[key][name] = self._estimate(label, output, name)
         answers = Answers(text.name, chunks * _scored(chunk), figures)
@@ -109,9 +110,17 @@ class Scorer:
         self.say(f"Reading {answers.text} token by token: {EXACT}, and then {FAST_HEAD}")
         chunks = _fewest_chunks(chunk)
         self._run(EXACT, self.contenders[EXACT], chunk, "-ub", 1, *self._text_options(chunks))
-        output = self._run(FAST_HEAD, self.contenders[FAST_HEAD], chunk, "-ub", 1, "--kl-divergence")
+        output = self._divergence(FAST_HEAD, chunk, "-ub", 1)
         head = {key: self._estimate(_LABELS[key], output, FAST_HEAD) for key in _LABELS if key != "perplexity"}
         return replace(answers, head_tokens=chunks * _scored(chunk), head=head)
+
+    def _divergence(self, name: str, chunk: int, *work: object) -> str:
+        """llama-perplexity does not wait for the thread that prints, so a busy machine can lose its last lines."""
+        for _ in range(_TRIES):
+            output = self._run(name, self.contenders[name], chunk, *work, "--kl-divergence")
+            if all(re.search(rf"{label} *:", output) for label in _LABELS.values()):
+                break
+        return output
 
     def _reference(self, chunk: int) -> str:
         plain = replace(next(iter(self.contenders.values())), case=PLAIN)

@@ -44,6 +44,10 @@ if fails and how == "aborts":
     print("/home/some one/src/vocab.cpp:12: no `tokenizer`", file=sys.stderr)
     sys.exit(134 if "GGML_NO_BACKTRACE" in os.environ else "#0 wait4 ()\\n[Inferior 1 (process 7) detached]")
 print("perplexity over 1 chunks")
+if how == "is cut short":
+    if "--kl-divergence" in sys.argv and not os.path.exists(sys.argv[0] + ".once"):
+        sys.exit(open(sys.argv[0] + ".once", "w").close())
+    fails = False
 for label in () if fails and how == "is mute" else ("Mean KLD", "Same top p", "Mean PPL(Q)"):
     print(label, ":", "nan" if fails else 1, "± 0")
 """
@@ -119,6 +123,13 @@ def test_the_speeds_outlast_a_failure_of_llama_perplexity(with_perplexity, tmp_p
 
 
 @pytest.mark.slow
+def test_a_run_that_loses_its_last_lines_is_repeated(with_perplexity, folder, tmp_path):
+    with_perplexity("is cut short", "")
+    assert (folder / "llama-perplexity.once").exists()
+    assert json.loads((tmp_path / "result.json").read_text())["answers"]["kl_divergence"]["default"]["mean"] == 1
+
+
+@pytest.mark.slow
 def test_no_speed_is_given_for_answers_that_only_layoutc_spoils(with_perplexity):
     result = with_perplexity("gives NaN", ".layoutc.gguf", status=1)
     assert "not numbers" in result.stderr and not result.stdout
@@ -168,6 +179,7 @@ def test_the_real_llama_cpp_is_found_on_the_path(cli, tmp_path):
     result = cli("compare", model, *options, "--text", "notes.txt", "-o", "result", env=env)
     figures = json.loads((tmp_path / "result.json").read_text())
     assert [each["context"] for each in figures["contexts"]] == [0, 64]
+    assert figures["answers"], figures["notes"]
     assert 100 <= figures["answers"]["tokens"] < 512 and figures["answers"]["text"] == "notes.txt"
     assert figures["answers"]["kl_divergence"]["layoutc"]["mean"] < 0.05
     assert figures["answers"]["same_top_token_percent"]["layoutc"]["mean"] > 60
