@@ -195,6 +195,11 @@ _BITS = (
     _declare("and(a b: ints) ints", "a & b", _plain(operator.and_)),
     _declare("or(a b: ints) ints", "a | b", _plain(operator.or_)),
     _declare("xor(a b: ints) ints", "a ^ b", _plain(operator.xor)),
+    _declare(
+        "insert_bits(a b mask: ints) ints",
+        "a, with b's bits where the mask is set",
+        _plain(lambda a, b, mask: a & ~mask | b & mask),
+    ),
     *(
         _declare(f"shift_{way}{bits}(a: ints, n: immediate) ints", words, _lanes(f"{kind}{bits // 8}", shift))
         for way, words, kind, shift, widths in (

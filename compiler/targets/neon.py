@@ -46,6 +46,11 @@ __attribute__((unused)) static inline ints opaque(ints value) {
     HIDE(value);
     return value;
 }
+/* clang would take the intrinsic apart, into three instructions. */
+__attribute__((unused)) static inline ints with_bits(ints a, ints b, ints mask) {
+    __asm__("bit %0.16b, %1.16b, %2.16b" : "+w"(a) : "w"(b), "w"(mask));
+    return a;
+}
 __attribute__((unused)) static inline ints negated(uint8x16_t a, uint8x16_t mask) {
     HIDE(mask);
     return (ints)vsubq_u8(veorq_u8(a, mask), mask);
@@ -80,6 +85,7 @@ _SPELLINGS = {
     "and": "vandq_s32(a, b)",
     "or": "vorrq_s32(a, b)",
     "xor": "veorq_s32(a, b)",
+    "insert_bits": "with_bits(a, b, mask)",
     "add8": "(ints)vaddq_u8(U8(a), U8(b))",
     "subtract8": "(ints)vsubq_u8(U8(a), U8(b))",
     "greater8": "(ints)vcgtq_s8(S8(a), S8(b))",
@@ -150,7 +156,8 @@ _WITH_FLOAT_DOTS = {
     "to_bfloats": "vreinterpretq_s32_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(a), b))",
     "as_bytes16": "S8(a)",
 }
-_COSTS = {"to_floats": 2}  # Neoverse cores convert in two issue slots of one pipe
+# Neoverse cores convert in two issue slots of one pipe, and shift on only half of their pipes.
+_COSTS = {"to_floats": 2, "shift_right8": 1.5, "insert_right8": 1.5}
 
 _SMLAL = Dot(
     "SMLAL",

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import lru_cache, reduce
+from itertools import pairwise
 from typing import NamedTuple
 
 from layoutc.compiler.ir.graph import Graph
@@ -45,7 +46,6 @@ class Gatherer:
     def __init__(self, build: Graph, layout: Layout, isa: VectorIsa) -> None:
         self.build, self.layout, self.isa = build, layout, isa
         self.shifted_bits = isa.cheapest({8: {"shift_right8": 1}, 16: {"shift_right16": 1, "and": 1}})
-        self._stacks = isa.cheapest({True: {"insert_right8": 1}, False: {"and": 1, "or": 1}})
 
     def bits(self, array: Array, elements: Sequence[Element | None], flip: int = 0) -> Value:
         """One byte for each element (0 for None), xor `flip`."""
@@ -71,37 +71,62 @@ class Gatherer:
         return self.build("as_floats", self.build("shift_left32", words, 16))
 
     def combined(self, fields: Sequence[Field]) -> Value:
-        return self._inserted(fields) or reduce(lambda a, b: self.build("or", a, b), map(self._masked, fields))
+        if not _are_stacked(fields):
+            return self._ored(fields)
+        fields, joins = sorted(fields, key=lambda field: -field.masks[0]), len(fields) - 1
+        width, start, sharing = _width(fields), _start_of_merge(fields), len(_starts_in_byte(fields))
+        to_top = sum(field.masks[0].bit_length() + field.shift < 8 for field in fields)
+        to_start = sum(field.shift != start for field in fields)
+        way = self.isa.cheapest(
+            {
+                self._stacked: {"shift_right8": to_top + (width < 8), "insert_right8": joins},
+                self._merged: {"shift_right8": to_start / sharing, "insert_bits": joins / sharing, "and": width < 8},
+                self._ored: {"and": 3 * len(fields), "or": joins},  # counting a shift as two
+            }
+        )
+        return way(fields)
+
+    def _ored(self, fields: Sequence[Field]) -> Value:
+        return reduce(lambda a, b: self.build("or", a, b), map(self._masked, fields))
 
     def _masked(self, field: Field) -> Value:
         value, shuffled = self.fetch(field.places)
-        # The bits of each byte that may be set. A mask is needed unless they are exactly the field's.
         dirty = [0xFF if lane in field.places or not shuffled else 0 for lane in range(len(field.masks))]
-        if field.shift:
-            direction = "right" if field.shift > 0 else "left"
-            value = self.build(f"shift_{direction}{self.shifted_bits}", value, abs(field.shift))
-            if self.shifted_bits == 8:
-                dirty = [_shifted_byte(byte, field.shift) for byte in dirty]
-            else:  # a wider shift brings in a neighbour's bits
-                dirty = [0xFF] * len(dirty)
-        return value if dirty == field.masks else self.build("and", value, self.build.constant(field.masks))
+        return self._extracted(value, dirty, field.shift, field.masks)
 
-    def _inserted(self, fields: Sequence[Field]) -> Value | None:
-        """Stacks the fields at the top of each byte, which needs no masks, if every lane is split alike."""
-        if len(fields) < 2 or not self._stacks or any(len(set(f.masks)) > 1 for f in fields):
-            return None
-        fields = sorted(fields, key=lambda field: -field.masks[0])
-        tops = [field.masks[0].bit_length() for field in fields]
-        if any(f.masks[0] != (1 << top) - (1 << low) for f, top, low in zip(fields, tops, [*tops[1:], 0], strict=True)):
-            return None
-        stack = None
-        for field, top in zip(fields, tops, strict=True):
-            value, _ = self.fetch(field.places)
-            if gap := 8 - top - field.shift:
-                value = self.build("shift_left8", value, gap)
-            stack = value if stack is None else self.build("insert_right8", stack, value, tops[0] - top)
+    def _extracted(self, value: Value, dirty: list[int], shift: int, masks: list[int]) -> Value:
+        """`dirty` is the bits of each byte that may be set. A mask is needed unless they are exactly those wanted."""
+        if shift:  # a wide shift brings in a neighbour's bits
+            dirty = [_shifted_byte(byte, shift) if self.shifted_bits == 8 else 0xFF for byte in dirty]
+        value = self._shifted(value, shift)
+        return value if dirty == masks else self.build("and", value, self.build.constant(masks))
+
+    def _shifted(self, value: Value, right: int) -> Value:
+        """A negative count shifts to the left."""
+        direction = "right" if right > 0 else "left"
+        return self.build(f"shift_{direction}{self.shifted_bits}", value, abs(right)) if right else value
+
+    def _merged(self, fields: Sequence[Field]) -> Value:
+        """Merges the fields first and masks once. Numbers that fill a byte together share the merge."""
+        width, start, lanes = _width(fields), _start_of_merge(fields), len(fields[0].masks)
+        # The instruction overwrites the first, which should be a shifted copy and not a load that others need.
+        first, *others = sorted(fields, key=lambda field: field.shift == start)
+        merged = self._shifted(self.fetch(first.places)[0], first.shift - start)
+        for field in others:
+            value = self._shifted(self.fetch(field.places)[0], field.shift - start)
+            mask = self.repeated(sum(field.masks[0] << each for each in _starts_in_byte(fields)))
+            merged = self.build("insert_bits", merged, value, mask)
+        return self._extracted(merged, [0xFF] * lanes, start, [(1 << width) - 1] * lanes)
+
+    def _stacked(self, fields: Sequence[Field]) -> Value:
+        """Stacks the fields at the top of each byte, which needs no masks."""
+        width, stack = _width(fields), None
+        for field in fields:
+            top = field.masks[0].bit_length()
+            value = self._shifted(self.fetch(field.places)[0], top + field.shift - 8)
+            stack = value if stack is None else self.build("insert_right8", stack, value, width - top)
         assert stack is not None
-        return self.build("shift_right8", stack, 8 - tops[0]) if tops[0] < 8 else stack
+        return self._shifted(stack, 8 - width)
 
     def fetch(self, places: dict[int, Place]) -> tuple[Value, bool]:
         """The bytes at `places`, and whether it took a shuffle, which also clears the other bytes."""
@@ -201,6 +226,29 @@ def _fields(layout: Layout, array: Array, elements: tuple[Element | None, ...]) 
             field.masks[lane] |= 1 << bit
             flips[lane] |= inverted[bit] << bit
     return [field for fields in by_shift.values() for field in fields], flips
+
+
+def _are_stacked(fields: Sequence[Field]) -> bool:
+    """Whether there are several, which split every lane alike into runs of bits, from bit 0 up and with no gap."""
+    if len(fields) < 2 or any(len(set(field.masks)) > 1 for field in fields):
+        return False
+    masks = sorted(field.masks[0] for field in fields)
+    return all(mask == (1 << mask.bit_length()) - (1 << below.bit_length()) for below, mask in pairwise([0, *masks]))
+
+
+def _width(stacked: Sequence[Field]) -> int:
+    """Of the number that they make. The highest comes first."""
+    return stacked[0].masks[0].bit_length()
+
+
+def _starts_in_byte(stacked: Sequence[Field]) -> range:
+    """The bits at which such numbers are merged: side by side if they fill a byte, and else alone."""
+    return range(1) if 8 % _width(stacked) else range(0, 8, _width(stacked))
+
+
+def _start_of_merge(stacked: Sequence[Field]) -> int:
+    """The nearest under its lowest field, which then may need no shift."""
+    return max((start for start in _starts_in_byte(stacked) if start <= stacked[-1].shift), default=0)
 
 
 def _alike_in_each_tile(places: dict[int, Place], size: int, unit: int) -> tuple[list[int], dict[int, int]] | None:
