@@ -125,16 +125,18 @@ static void score(const struct head *head) {
     lc_end_trial(&step->trial, head->team->thread, cost);
 }
 
-static void weigh(const struct head *head, int64_t token) {
+static void weigh(const struct head *head) {
     const struct lc_logits *logits = &head->step->graph->logits;
-    lc_clear_best(own_best(head, token));
+    for (int64_t token = 0; token < head->tokens; token++) lc_clear_best(own_best(head, token));
     for (int64_t segment = head->team->thread; segment < head->segments; segment += head->team->threads) {
         const struct layoutc_range rows = rows_of(head, segment);
-        const float *coarse = results_of(head, token) + rows.first;
-        head->planes->choosing->weigh((uint8_t *)record_of(head, token, segment), (const uint8_t *)coarse,
-                                      (const uint8_t *)(head->variances + rows.first), rows.end - rows.first,
-                                      logits->slope, logits->cap);
-        lc_add_to_best(own_best(head, token), coarse, rows.end - rows.first);
+        for (int64_t token = 0; token < head->tokens; token++) {
+            const float *coarse = results_of(head, token) + rows.first;
+            head->planes->choosing->weigh((uint8_t *)record_of(head, token, segment), (const uint8_t *)coarse,
+                                          (const uint8_t *)(head->variances + rows.first), rows.end - rows.first,
+                                          logits->slope, logits->cap);
+            lc_add_to_best(own_best(head, token), coarse, rows.end - rows.first);
+        }
     }
 }
 
@@ -158,9 +160,10 @@ static void find_threshold(const struct head *head, int64_t token) {
 
 /* Sets the flag of each tile in which a value is not below the bound. */
 static void flag_tiles(const struct head *head, bool *flags, const float *values, int64_t count, float bound) {
+    const int row_bits = __builtin_ctzll((uint64_t)head->tile_rows);
     for (int64_t first = 0; first < count; first += LC_SCANNED) {
         if (lc_all_below(values + first, LC_SCANNED, bound)) continue;
-        for (int64_t i = first; i < first + LC_SCANNED; i++) flags[i / head->tile_rows] |= !(values[i] < bound);
+        for (int64_t i = first; i < first + LC_SCANNED; i++) flags[i >> row_bits] |= !(values[i] < bound);
     }
 }
 
@@ -276,7 +279,7 @@ static void run(const struct lc_step *step, const struct layoutc_team *team) {
     struct head head = lay_out(step, team);
     score(&head);
     team->barrier(team);
-    for (int64_t token = 0; token < head.tokens; token++) weigh(&head, token);
+    weigh(&head);
     for_each_token(&head, find_threshold);
     finish_likely(&head);
     for_each_token(&head, fit);
