@@ -25,16 +25,19 @@ from layoutc.measure.bench import PREFILL, HostKernel, uncached
 from layoutc.measure.bench_llama import LAYOUTC, Contender
 from layoutc.measure.compare.answers import text_from
 from layoutc.measure.cycles_kernel import GEMM, GEMV
+from layoutc.rewriter.stores import scratch_folder
 from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.building import compiled
 from layoutc.runtime.hardware.allowance import usable_cpus
 from layoutc.runtime.hardware.cpu import host_target
 from layoutc.runtime.hardware.defaults import default_layout, head_formats, head_layout
 from layoutc.runtime.toolchain import find_compiler
+from scripts import make_model
 from scripts.make_shape import shape_file
 
 REAL, SHAPES = ("smollm2-135m", "smollm2-1.7b", "granite-moe", "gpt2"), ("gemma-3-1b", "qwen3.5-0.8b")
-TOKENS, SHAPE_TOKENS, BEST, WIDTHS = 2048, 64, 40, (2, 4)
+TOKENS, SHAPE_TOKENS, TIMED_STEPS, BEST, WIDTHS = 2048, 64, 64, 40, (2, 4)
+REQUANTISED, OTHER_HEADS = "granite-moe", ("Q4_0", "Q4_K", "Q5_K")  # no model here comes with these
 DECODE_GOALS, EXACT_GOALS = (1.15, 1.25), (0.97, 1.0)
 
 
@@ -53,6 +56,11 @@ def _reader() -> Path:
     return compiled(("text logits", source), lambda: source, find_compiler(), flags, ".elf")
 
 
+def _reading(model: Path, folder: Path, tokens: int, threads: int, width: int = 1) -> list[str]:
+    (folder / "text").write_text(text_from(None).content, "utf-8")
+    return list(map(str, (_reader(), model, folder / "text", tokens, threads, width)))
+
+
 def _logits(stream: IO[bytes]) -> Iterator[NDArray[np.float32]]:
     size = int.from_bytes(stream.read(4), "little")
     while row := stream.read(4 * size):
@@ -69,8 +77,7 @@ def price(model: Path, tokens: int) -> Price:
     """Two programs read the same text in step, one with each head."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "text").write_text(text_from(None).content, "utf-8")
-        command = [str(_reader()), str(model), str(folder / "text"), str(tokens), str(max(usable_cpus() // 2, 1))]
+        command = _reading(model, folder, tokens, max(usable_cpus() // 2, 1))
         streams = []
         for is_fast in "01":
             environment = bridged_environment() | {"LAYOUTC_FAST_HEAD": is_fast, "LAYOUTC_VERBOSE": "1"}
@@ -96,23 +103,47 @@ def _file(name: str) -> Path:
     return shape_file(name) if name in SHAPES else peer_files.model(name)
 
 
-def _price_row(name: str) -> list[str]:
-    progress(name)
-    found = price(_file(name), SHAPE_TOKENS if name in SHAPES else TOKENS)
+def _price_row(label: str, model: Path, tokens: int) -> list[str]:
+    progress(label)
+    found = price(model, tokens)
     shares = f"{found.best_are_exact:.3%}", f"{found.same_top_token:.1%}"
-    return [name, *shares, f"{found.kl_divergence:.4f}", f"{found.bytes_read:.1%}"]
+    return [label, *shares, f"{found.kl_divergence:.4f}", f"{found.bytes_read:.1%}"]
 
 
-def _speeds(contender: Contender) -> Mapping[int, float]:
-    """By the tokens in a step."""
+def _price_rows(names: Sequence[str]) -> Iterator[list[str]]:
+    for name in names:
+        yield _price_row(name, model := _file(name), SHAPE_TOKENS if name in SHAPES else TOKENS)
+        for format in OTHER_HEADS if name == REQUANTISED else ():
+            with scratch_folder(model) as folder:
+                options, other = ("--allow-requantize", "--token-embedding-type", format), Path(folder, "other.gguf")
+                make_model.run("llama-quantize", *options, model, other, "Q4_K_M")
+                yield _price_row(f"{name}, with a {format} head", other, TOKENS)
+
+
+def _speeds_of_shape(name: str, threads: int, switch: dict[str, str]) -> Mapping[int, float]:
+    """By the tokens in a step, which are of several sequences, as in a server."""
+    contender = Contender(LAYOUTC, _file(name), threads, switch)
     one = contender.speeds(peer_files.program("llama-bench"), 1, 64)["decode_tps"]
     return {1: one} | contender.batched(peer_files.program("llama-batched-bench"), WIDTHS, 24)
 
 
+def _speeds_on_text(name: str, threads: int, switch: dict[str, str]) -> Mapping[int, float]:
+    """Random tokens would leave a real model unsure. Those of a step follow each other, as a draft's do."""
+    environment, speeds = bridged_environment() | switch, {}
+    with tempfile.TemporaryDirectory() as folder:
+        for width in (1, *WIDTHS):
+            command = _reading(_file(name), Path(folder), TIMED_STEPS * width, threads, width)
+            done = subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+            if done.returncode or not (speed := re.search(rb"([\d.]+) tokens a second", done.stderr)):
+                raise LayoutcError(f"{name} did not run:\n{done.stderr[-1000:].decode(errors='replace')}")
+            speeds[width] = float(speed[1])
+    return speeds
+
+
 def _speed_row(name: str, threads: int, rounds: int) -> list[str]:
     progress(name)
-    contenders = {on: Contender(LAYOUTC, _file(name), threads, {"LAYOUTC_FAST_HEAD": on}) for on in "01"}
-    runs = {on: functools.partial(_speeds, each) for on, each in contenders.items()}
+    speeds = _speeds_of_shape if name in SHAPES else _speeds_on_text
+    runs = {on: functools.partial(speeds, name, threads, {"LAYOUTC_FAST_HEAD": on}) for on in "01"}
     take_turns(runs, 1)  # compiles, and calibrates
     turns = take_turns(runs, rounds)
     exact, fast = ({width: [turn[width] for turn in turns[on]] for width in (1, *WIDTHS)} for on in "01")
@@ -152,7 +183,7 @@ def command(parts: Sequence[str], names: Sequence[str], threads: int, rounds: in
             "The price of --fast-head", f"Against our exact head, on {TOKENS:,} tokens ({SHAPE_TOKENS} for a shape)."
         )
         columns = ["Model", f"Best {BEST} that are exact", "Same top token", "KL divergence", "Bytes of the head read"]
-        table(columns, map(_price_row, names))
+        table(columns, _price_rows(names))
     if "speed" in parts or not parts:
         heading("Decode with --fast-head", f"{timed} Speeds are in tokens/s.")
         columns = ["Model", "Exact", "--fast-head", "Gain", *(f"{width} tokens a step" for width in WIDTHS)]
