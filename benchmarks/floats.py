@@ -2,21 +2,22 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import median
 
 import click
 
 from benchmarks import peer_files
+from benchmarks.arm import modelled
 from benchmarks.timing import gain, heading, machine, main, rounds_option, table, take_turns, targets_option
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.targets import target_named
 from layoutc.measure.bench_llama import LAYOUTC, NO_FLASH, PLAIN, Contender
-from layoutc.measure.cycles_kernel import GEMV, KernelModel, Work, arm_compiler
+from layoutc.measure.cycles_kernel import GEMV, Work
 from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
 from layoutc.runtime.hardware.allowance import usable_cpus
 from layoutc.runtime.hardware.costs import core_for_target
-from layoutc.runtime.hardware.defaults import default_schedule
 from scripts.make_shape import shape_file
 
 SHAPE, PROMPT, GENERATED = "qwen3-0.6b", 256, 16
@@ -40,7 +41,7 @@ def _timed_rows(format: str, target: str, threads: int, rounds: int) -> Iterator
         contenders = {case: Contender(case, model, threads, environment) for case in (*PEERS, LAYOUTC)}
         rewritten = rewrite(model, folder, target=target, include=["blk", "token_embd"]).paths[0]
         contenders[REWRITTEN] = Contender(LAYOUTC, rewritten, threads, environment)
-        if _rounds(target):
+        if (isa := target_named(target).isa) and isa.has_byte_dots:
             contenders[FAST] = Contender(LAYOUTC, model, threads, environment | {"LAYOUTC_FAST": "1"})
         runs = {case: functools.partial(each.speeds, *work) for case, each in contenders.items()}
         take_turns({case: run for case, run in runs.items() if case not in PEERS}, 1)  # compiles, and calibrates
@@ -52,17 +53,10 @@ def _timed_rows(format: str, target: str, threads: int, rounds: int) -> Iterator
         yield [target, format, phase, f"{median(best):.1f}", f"{median(ours):.1f}", gain(ours, best, goals), *others]
 
 
-def _rounds(target: str) -> bool:
-    isa = target_named(target).isa
-    return isa is not None and not isa.cheapest_dot(1, isa.chunk).narrow
-
-
 def _modelled_row(format: str, target: str) -> list[str]:
     core = core_for_target("neon-i8mm" if target == "neon-bf16" else target)
-    exact, fast = (
-        KernelModel(source_layout(format), target, arm_compiler("clang"), default_schedule(target), is_fast)
-        for is_fast in (False, True)
-    )
+    exact = modelled(source_layout(format), target)
+    fast = replace(exact, fast=True)
     peer = core.plain(format)
     assert peer
     cells = [core.name, target, format]

@@ -10,15 +10,14 @@ from benchmarks import arm, peer_host
 from benchmarks.timing import alternate, heading, machine, main, rounds_option, table, targets_option
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.model import Layout
-from layoutc.grammars import builtin_texts
+from layoutc.grammars import source_texts
 from layoutc.measure.bench import HostKernel, Shape, uncached
-from layoutc.measure.choices import formats
 from layoutc.measure.cycles_kernel import Work
 from layoutc.runtime.hardware.costs import core_for_target
 from layoutc.runtime.hardware.defaults import default_schedule
 
 ARM_TARGETS = ("neon-dotprod", "neon-i8mm", "neon")
-NAMES = (*formats(), *builtin_texts("floats"))
+NAMES = tuple(source_texts())
 TOKENS = (1, 2, 4, 8, 32, 128)
 _IN_CACHE = 512  # rows
 _CLEAR_GAIN = 1.02

@@ -83,4 +83,11 @@ struct layoutc_kernel {
     int32_t fewest_batched;
 };
 
+/* The one that quantises and multiplies a batch of that many tokens. */
+__attribute__((unused)) static inline const struct layoutc_kernel *
+layoutc_kernel_for(const struct layoutc_kernel *code, int64_t tokens, int may_round) {
+    if (may_round && code->rounding && tokens >= code->fewest_rounded) return code->rounding;
+    return code->batched && tokens >= code->fewest_batched ? code->batched : code;
+}
+
 #endif

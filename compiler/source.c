@@ -10,9 +10,7 @@ $code
 $symbols
 $descriptors
 static const struct layoutc_kernel *for_batch(int64_t tokens) {
-    const struct layoutc_kernel *exact = &LAYOUTC_SYMBOL(${name}_kernel);
-    if (exact->rounding && tokens >= exact->fewest_rounded) return exact->rounding;
-    return exact->batched && tokens >= exact->fewest_batched ? exact->batched : exact;
+    return layoutc_kernel_for(&LAYOUTC_SYMBOL(${name}_kernel), tokens, 1);
 }
 
 void LAYOUTC_SYMBOL(${name}_pack)(void *dst, const void *src, int64_t rows, int64_t k) { pack(dst, src, rows, k); }

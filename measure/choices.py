@@ -6,7 +6,7 @@ from layoutc.compiler.language.builtin import source_layout, source_layouts
 from layoutc.compiler.model import Layout
 from layoutc.compiler.targets import target_named
 from layoutc.errors import LayoutcError
-from layoutc.grammars import builtin_texts
+from layoutc.grammars import source_texts
 from layoutc.runtime.hardware.costs import MODELLED_CORES
 from layoutc.runtime.hardware.cpu import host_target, why_not_runnable
 from layoutc.runtime.hardware.defaults import default_layout
@@ -20,7 +20,7 @@ def formats() -> dict[str, Layout]:
 
 def layouts_named(text: str, target: str) -> tuple[Layout, ...]:
     """Those of a .layout file, or the default layout of a built-in format."""
-    if text.upper() in (*builtin_texts("formats"), *builtin_texts("floats")) and not Path(text).is_file():
+    if text.upper() in source_texts() and not Path(text).is_file():
         return (default_layout(source_layout(text.upper()), target),)
     try:
         return read_layouts(text)

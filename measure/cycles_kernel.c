@@ -7,9 +7,7 @@ extern const struct layoutc_kernel KERNEL;
 int main(int argc, char **argv) {
     if (argc != 5) return 2;
     const struct work work = work_from(argv);
-    const struct layoutc_kernel *code = &KERNEL;
-    if (code->rounding && work.tokens >= code->fewest_rounded) code = code->rounding;
-    if (code->batched && work.tokens >= code->fewest_batched) code = code->batched;
+    const struct layoutc_kernel *code = layoutc_kernel_for(&KERNEL, work.tokens, 1);
     void *act = zeros(KERNEL.act_size(work.tokens, work.k));
     if (work.quantize) {
         const float *x = noise(work);

@@ -16,7 +16,7 @@ from layoutc.rewriter.model import Model, Paths, expand, is_tied, open_model
 from layoutc.rewriter.plan import MULTIPLIED, Choice, Options, choose
 from layoutc.rewriter.roles import role_of
 from layoutc.rewriter.tensors import Tensor
-from layoutc.runtime.hardware.defaults import are_matrices_of_floats, float_formats
+from layoutc.runtime.hardware.defaults import multiplies_floats
 from layoutc.shard_names import ShardName
 
 
@@ -65,7 +65,7 @@ def _with_floats(header: Header, target: str) -> Header:
 
     def served(tensor: Tensor) -> Tensor:
         name = tensor.type.name
-        is_ours = name in float_formats(target) and are_matrices_of_floats(name, tensor.rows, tensor.k)
+        is_ours = multiplies_floats(target, name, tensor.rows, tensor.k)
         is_multiplied = role_of(tensor.name, tied) in MULTIPLIED
         return (
             replace(tensor, layout=source_layout(name)) if is_ours and is_multiplied and not tensor.layout else tensor

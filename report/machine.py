@@ -136,9 +136,8 @@ class Machine:
 
     @property
     def has_byte_dots(self) -> bool:
-        """As SDOT and VNNI are, with sums of 32 bits."""
         isa = target_named(self.device.target).isa
-        return isa is not None and not isa.cheapest_dot(FEWEST_ROUNDED, 4).narrow
+        return isa is not None and isa.has_byte_dots
 
     @property
     def own_stall(self) -> float:

@@ -9,7 +9,7 @@ from math import prod
 from layoutc.compiler.attention.cache_types import PIECE
 from layoutc.compiler.model import Layout
 from layoutc.errors import LayoutcError
-from layoutc.grammars import builtin_texts
+from layoutc.grammars import builtin_texts, source_texts
 from layoutc.rewriter import limits
 from layoutc.rewriter.foreign import IK_LLAMA_ROWS, IK_LLAMA_TYPES, foreign_layout
 from layoutc.rewriter.identify import is_projector
@@ -156,7 +156,7 @@ def _default(tensor: Tensor, options: Options) -> Layout | str:
     from layoutc.compiler.language.builtin import source_layout
 
     name = tensor.type.name
-    if name not in (*builtin_texts("formats"), *builtin_texts("floats")):
+    if name not in source_texts():
         return f"no built-in layout describes {name}"
     source = source_layout(name)
     if not options.include and (reason := defaults.reason_to_stay_plain(source, options.target)):

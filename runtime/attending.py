@@ -1,7 +1,6 @@
 """Generated attention on numpy arrays, through cffi, on the calling thread."""
 
 import os
-import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,7 +10,7 @@ from cffi import FFI
 from numpy.typing import NDArray
 
 from layoutc.compiler.attention.reference import Problem
-from layoutc.compiler.headers import header_text
+from layoutc.compiler.headers import declarations
 from layoutc.errors import LayoutcError
 from layoutc.runtime.kernels import aligned_bytes
 from layoutc.runtime.objects import AttentionObject
@@ -21,8 +20,7 @@ from layoutc.runtime.toolchain import find_compiler, loadable
 @cache
 def attention_ffi() -> FFI:
     ffi = FFI()
-    declarations = header_text("kernel.h", "team.h", "attention/attention.h")
-    ffi.cdef(re.sub(r"(?ms)^#.*?$|^static inline.*?^}", "", declarations))
+    ffi.cdef(declarations("kernel.h", "team.h", "attention/attention.h"))
     return ffi
 
 

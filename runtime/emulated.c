@@ -27,9 +27,7 @@ int main(int argc, char **argv) {
     const void *weights = input(size);
     float *result;
     if (!strcmp(argv[1], "matmul")) {
-        const struct layoutc_kernel *code = &KERNEL;
-        if (code->rounding && tokens >= code->fewest_rounded) code = code->rounding;
-        if (code->batched && tokens >= code->fewest_batched) code = code->batched;
+        const struct layoutc_kernel *code = layoutc_kernel_for(&KERNEL, tokens, 1);
         void *act = room(code->act_size(tokens, k));
         code->quantize(act, input(tokens * k * sizeof(float)), k, NULL, tokens, k);
         code->matmul(result = room(size = tokens * rows * sizeof(float)), rows, NULL, weights, act, rows, tokens, k);

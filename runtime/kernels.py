@@ -2,8 +2,6 @@
 
 import operator
 from collections.abc import Iterable
-from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ from cffi import FFI
 from numpy.typing import ArrayLike, NDArray
 
 from layoutc.compiler import reference
+from layoutc.compiler.headers import declarations
 from layoutc.compiler.model import Layout
 from layoutc.compiler.schedule import Schedule
 from layoutc.errors import LayoutcError
@@ -117,7 +116,7 @@ class Kernels(_CompiledRepacker):
 
     def __init__(self, layout: Layout, target: str, path: Path, warnings: Iterable[str] = ()) -> None:
         super().__init__(
-            layout, path, layout.name, f"{_descriptor_type()} extern struct layoutc_kernel {layout.name}_kernel;"
+            layout, path, layout.name, declarations("kernel.h") + f"extern struct layoutc_kernel {layout.name}_kernel;"
         )
         self.target, self.path, self.warnings = target, path, tuple(warnings)
         self._kernel = getattr(self._library, f"{layout.name}_kernel")
@@ -182,13 +181,6 @@ def repacker(layout: Layout) -> Repacker:
 def aligned_bytes(size: int) -> Bytes:
     spacious = np.empty(size + ACT_ALIGNMENT, np.uint8)
     return spacious[-spacious.ctypes.data % ACT_ALIGNMENT :][:size]
-
-
-@cache
-def _descriptor_type() -> str:
-    """struct layoutc_kernel, without the directives that cffi cannot read."""
-    lines = files("layoutc.compiler").joinpath("kernel.h").read_text().splitlines(keepends=True)
-    return "".join(line for line in lines if not line.startswith("#"))
 
 
 def _describe(array: NDArray[Any]) -> str:

@@ -5,7 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from layoutc.errors import LayoutcError
-from layoutc.grammars import SUFFIX, builtin_texts
+from layoutc.grammars import SUFFIX, source_texts
 
 if TYPE_CHECKING:
     from layoutc.compiler.model import Layout
@@ -54,5 +54,4 @@ def _is_cache_type(name: str) -> bool:
 
 @cache
 def _texts() -> Mapping[str, str]:
-    texts = {**builtin_texts("floats"), **builtin_texts("formats")}
-    return {name.lower(): text for name, text in texts.items()}
+    return {name.lower(): text for name, text in source_texts().items()}

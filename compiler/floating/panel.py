@@ -30,7 +30,7 @@ from layoutc.compiler.operators.transposing import four_columns
 from layoutc.compiler.vector.floats import Build, splat
 from layoutc.compiler.vector.gather import tile_pointer
 from layoutc.compiler.vector.plan import ACTIVATION_MAX, UNSIGNED_ZERO
-from layoutc.compiler.vector.quantiser import NEGLIGIBLE, rounded_to_int8, scaling_of
+from layoutc.compiler.vector.quantiser import NEGLIGIBLE, rounded, rounded_to_int8, scaling_of
 
 PANEL = Variable("panel", Type.OUTPUT)
 (_MATRIX,) = inputs("matrix")
@@ -181,7 +181,7 @@ class _FromTiles(_Filler):
 
 def _four_bytes(columns: Columns, vector: int, k: int, factor: Variable) -> Value:
     build = columns.build
-    numbers = [build("round", build("float_multiply", columns.floats(vector, k + n), factor)) for n in range(4)]
+    numbers = [rounded(columns.floats(vector, k + n), factor, build) for n in range(4)]
     lowest, *others = [*(build("and", each, build("splat", 0xFF)) for each in numbers[:3]), numbers[3]]
     shifted = (build("shift_left32", each, 8 * n) for n, each in enumerate(others, 1))
     return reduce(lambda a, b: build("or", a, b), shifted, lowest)

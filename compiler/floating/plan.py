@@ -166,11 +166,10 @@ class FloatPlan:
 
     @property
     def rounded(self) -> Operands | None:
-        """For `--fast`. Sums of 16 bits have no room for the products of two whole bytes."""
+        """For `--fast`."""
         if self.element is ElementType.F32:
             return None  # a model keeps in f32 what must not be rounded, such as the experts' router
-        dot = self.isa.cheapest_dot(_MOST_TOKENS, _MOST_DEPTH) if self.isa.dots else None
-        return Operands(self.isa, dot) if dot and not dot.narrow else None
+        return Operands(self.isa, self.isa.cheapest_dot(_MOST_TOKENS, _MOST_DEPTH)) if self.isa.has_byte_dots else None
 
     @property
     def streams(self) -> int:

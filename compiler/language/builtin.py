@@ -6,19 +6,15 @@ from functools import cache
 from layoutc.compiler.language.declarations import Scope, check_text
 from layoutc.compiler.language.identity import meaning
 from layoutc.compiler.model import Layout
-from layoutc.grammars import SUFFIX, builtin_texts
+from layoutc.grammars import SUFFIX, builtin_texts, source_texts
 
 __all__ = ["builtin_layout", "builtin_layouts", "builtin_scope", "source_layout", "source_layouts", "source_type_id"]
-
-
-def _source_texts() -> dict[str, str]:
-    return {**builtin_texts("formats"), **builtin_texts("floats")}
 
 
 @cache
 def source_layout(format_name: str) -> Layout:
     """The one-row layout of a built-in format, or of a type of floats."""
-    (source,) = check_text(_source_texts()[format_name], format_name + SUFFIX, None)
+    (source,) = check_text(source_texts()[format_name], format_name + SUFFIX, None)
     return source
 
 
@@ -29,7 +25,7 @@ def builtin_layout(name: str) -> Layout:
 
 
 def builtin_scope() -> Scope:
-    return Scope(_source_texts(), source_layout)
+    return Scope(source_texts(), source_layout)
 
 
 def source_layouts() -> Mapping[int, Layout]:
@@ -47,5 +43,5 @@ def source_type_id(layout: Layout) -> int | None:
     """The GGUF type that a layout is packed from, judged by formula and source addresses alone."""
     wanted = meaning(layout.source or layout)
     # The name is only a hint, which usually saves parsing the other formats.
-    names = sorted(_source_texts(), key=lambda name: name != layout.format.name)
+    names = sorted(source_texts(), key=lambda name: name != layout.format.name)
     return next((source.type_id for source in map(source_layout, names) if meaning(source) == wanted), None)

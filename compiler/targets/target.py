@@ -139,6 +139,11 @@ class VectorIsa:
         return next((dot for dot in alike if dot.by_lane), None)
 
     @property
+    def has_byte_dots(self) -> bool:
+        """As SDOT and VNNI are. Sums of 16 bits have no room for the products of two whole bytes."""
+        return any(not dot.narrow for dot in self.dots_for(ElementType.I8))
+
+    @property
     def chunk(self) -> int:
         """How many quantised weights of a row should lie side by side."""
         return max(dot.depth for dot in self.dots_for(ElementType.I8))

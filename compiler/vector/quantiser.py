@@ -23,6 +23,7 @@ from layoutc.compiler.ir.types import Type
 from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.activations import PLANE_SHIFT, Activations, Sums
 from layoutc.compiler.vector.digits import positions, without
+from layoutc.compiler.vector.floats import Build
 from layoutc.compiler.vector.plan import ACTIVATION_MAX, KernelPlan
 
 NEGLIGIBLE = 2.0**-120  # a block of smaller magnitudes counts as zero, since 127 over its largest could overflow
@@ -136,9 +137,9 @@ def scaling_of(body: Body, isa: VectorIsa, floats: Variable, start: int, length:
     return Scaling(body.let(f"factor{start}", apply("splat_float", inverse)), body.let(f"scale{start}", scale))
 
 
-def rounded(x: Value, factor: Variable) -> Value:
-    """A register of activations, as integers that each fit a byte."""
-    return apply("round", apply("float_multiply", x, factor))
+def rounded(x: Value, factor: Variable, build: Build = apply) -> Value:
+    """A register of floats, as integers that each fit a byte."""
+    return build("round", build("float_multiply", x, factor))
 
 
 def rounded_to_int8(isa: VectorIsa, floats: Variable, k: int, factor: Variable) -> Value:

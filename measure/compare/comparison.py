@@ -14,13 +14,12 @@ from layoutc.measure.compare.forms import Forms
 from layoutc.measure.compare.programs import Programs
 from layoutc.measure.compare.settings import (
     EXACT,
-    FAST,
-    FAST_HEAD,
     NO_REPACK,
     OURS,
     Settings,
     contenders,
     trained_context,
+    why_left_out,
 )
 from layoutc.measure.compare.speeds import SPEEDS, Figures, Timer
 from layoutc.measure.timing import Sample
@@ -57,13 +56,9 @@ def compare(model: Model, forms: Forms, programs: Programs, settings: Settings, 
     if NO_REPACK not in ways:
         notes.append("This llama-bench cannot turn repacking off, which is sometimes faster, so that was not timed.")
     trials = _try_out(ways, programs.bench, notes, say)
-    ways = {name: ways[name] for name in trials}
-    if "--fast changes nothing" in trials[FAST].output:
-        del ways[FAST]
-        notes.append("`--fast` changes nothing for this model on this CPU.")
-    if "--fast-head: " not in trials[FAST_HEAD].output:
-        del ways[FAST_HEAD]
-        notes.append("`--fast-head` leaves this model's head exact.")
+    reasons = {name: why_left_out(name, trial.output) for name, trial in trials.items()}
+    ways = {name: ways[name] for name, reason in reasons.items() if not reason}
+    notes += filter(None, reasons.values())
     answers = None
     if settings.chunks and programs.perplexity:
         scorer = Scorer(programs.perplexity, ways, settings, forms.scratch, say)

@@ -3,7 +3,7 @@
 import functools
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,21 @@ import numpy as np
 from gguf import PoolingType
 
 from layoutc.errors import LayoutcError
-from layoutc.measure.bench_llama import LAYOUTC, PLAIN, RUNTIME_REPACK, Contender, version_of
+from layoutc.measure.bench_llama import Contender, version_of
 from layoutc.measure.compare.answers import Text
 from layoutc.measure.compare.comparison import Say, about, best_stock, samples_json
 from layoutc.measure.compare.forms import Forms
 from layoutc.measure.compare.server import Outputs, serving
-from layoutc.measure.compare.settings import DEFAULT, EXACT, FAST, NO_REPACK, OURS, PLAIN_FILE, trained_context
+from layoutc.measure.compare.settings import (
+    DEFAULT,
+    EXACT,
+    FAST,
+    NO_REPACK,
+    OURS,
+    trained_context,
+    ways_to_run,
+    why_left_out,
+)
 from layoutc.measure.timing import Sample, seconds, take_turns
 from layoutc.rewriter.model import Model
 
@@ -83,9 +92,9 @@ def compare_encoder(
             return _Turn(speed, *replies[0], running.said)
 
     first, notes = {name: turn(name) for name in ways}, []  # layoutc compiles and calibrates in this round
-    if "--fast changes nothing" in first[FAST].said:
+    if reason := why_left_out(FAST, first[FAST].said):
         del first[FAST]
-        notes.append("`--fast` changes nothing for this model on this CPU.")
+        notes.append(reason)
     if broken := next((name for name, each in first.items() if not np.isfinite(each.outputs).all()), None):
         raise LayoutcError(f"{model.path}: its outputs are not numbers ({broken}). Try another file.")
     turns = take_turns({name: functools.partial(turn, name) for name in first}, rounds)
@@ -123,14 +132,8 @@ def _texts(text: Text, width: int) -> Sequence[str]:
 def _contenders(model: Model, forms: Forms, threads: int, ranks: bool) -> dict[str, Contender]:
     options: tuple[str, ...] = ("-c", str(_BATCH), "-b", str(_BATCH), "-ub", str(_BATCH), "-np", "4", "--kv-unified")
     options += () if ranks or _pooling(model) else ("--pooling", "mean")
-
-    def way(case: str, path: Path, flash: str = "on", fast: str = "0") -> Contender:
-        return Contender(case, path, threads, {"LAYOUTC_FAST": fast}, (*options, "-fa", flash))
-
-    ways = {DEFAULT: way(RUNTIME_REPACK, forms.plain), NO_REPACK: way(PLAIN, forms.plain)}
-    ways |= {"-fa off": way(RUNTIME_REPACK, forms.plain, "off"), f"{NO_REPACK} -fa off": way(PLAIN, forms.plain, "off")}
-    ways |= {EXACT: way(LAYOUTC, forms.rewritten), FAST: way(LAYOUTC, forms.rewritten, fast="1")}
-    return ways | ({PLAIN_FILE: replace(ways[EXACT], model=forms.plain)} if forms.differ else {})
+    flash = {True: (*options, "-fa", "on"), False: (*options, "-fa", "off")}
+    return ways_to_run(forms, threads, flash, [FAST], can_stay_plain=True)
 
 
 def _distances(outputs: Mapping[str, Outputs]) -> dict[str, Distance]:

@@ -12,7 +12,7 @@ from layoutc.rewriter.model import Model
 from layoutc.rewriter.plan import Options, Plan, plan_model
 from layoutc.rewriter.stores import scratch_folder
 from layoutc.runtime.hardware.cpu import host_target
-from layoutc.runtime.hardware.defaults import are_matrices_of_floats, float_formats
+from layoutc.runtime.hardware.defaults import multiplies_floats
 
 
 class Forms(NamedTuple):
@@ -38,8 +38,7 @@ def _plan(model: Model) -> Plan:
 
 
 def _has_our_floats(model: Model) -> bool:
-    matrices = (each for each in model.tensors if are_matrices_of_floats(each.type.name, each.rows, each.k))
-    return any(each.type.name in float_formats(host_target()) for each in matrices)
+    return any(multiplies_floats(host_target(), each.type.name, each.rows, each.k) for each in model.tensors)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What a comparison asks of llama.cpp, and the ways in which it runs the model."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from layoutc.rewriter.model import Model
 DEFAULT, NO_REPACK, EXACT, FAST = "default", "--repack 0", "layoutc", "layoutc --fast"
 FAST_HEAD, PLAIN_FILE = "layoutc --fast-head", "layoutc, plain file"
 OURS = (EXACT, FAST, FAST_HEAD, PLAIN_FILE)
+_SWITCHES = {FAST: "LAYOUTC_FAST", FAST_HEAD: "LAYOUTC_FAST_HEAD"}
 LONG_CONTEXT, PROMPT = 2048, 256
 _FLOAT_CACHES = ("f16", "bf16", "f32")
 
@@ -52,19 +54,34 @@ def lengths_for(
 
 def contenders(forms: Forms, bench: Path, settings: Settings) -> dict[str, Contender]:
     """Flash attention is named on both sides: older builds of llama-bench leave it off, unlike their servers."""
-
-    def way(case: str, flash: bool = True, switch: str = "") -> Contender:
-        model = forms.rewritten if case == LAYOUTC else forms.plain
-        options = (*settings.cache_options, "-fa", str(int(flash)))
-        switches = {name: str(int(name == switch)) for name in ("LAYOUTC_FAST", "LAYOUTC_FAST_HEAD")}
-        return Contender(case, model, settings.threads, switches, options)
-
-    stock = {DEFAULT: way(RUNTIME_REPACK)} | ({NO_REPACK: way(PLAIN)} if can_switch_repacking(bench) else {})
+    flash = {True: (*settings.cache_options, "-fa", "1")}
     if settings.cache.value in _FLOAT_CACHES:  # quantised values need flash attention
-        stock |= {f"{name} -fa off".removeprefix(f"{DEFAULT} "): way(each.case, False) for name, each in stock.items()}
-    ours = {
-        EXACT: way(LAYOUTC),
-        FAST: way(LAYOUTC, switch="LAYOUTC_FAST"),
-        FAST_HEAD: way(LAYOUTC, switch="LAYOUTC_FAST_HEAD"),
-    }
+        flash[False] = (*settings.cache_options, "-fa", "0")
+    return ways_to_run(forms, settings.threads, flash, (FAST, FAST_HEAD), can_switch_repacking(bench))
+
+
+def ways_to_run(
+    forms: Forms, threads: int, options: Mapping[bool, Sequence[str]], switches: Sequence[str], can_stay_plain: bool
+) -> dict[str, Contender]:
+    """`options` are the program's, with flash attention and perhaps without."""
+
+    def way(name: str, case: str, flash: bool = True) -> Contender:
+        environment = {variable: str(int(switch == name)) for switch, variable in _SWITCHES.items()}
+        model = forms.rewritten if case == LAYOUTC else forms.plain
+        return Contender(case, model, threads, environment, options[flash])
+
+    cases = {DEFAULT: RUNTIME_REPACK} | ({NO_REPACK: PLAIN} if can_stay_plain else {})
+    stock = {name: way(name, case) for name, case in cases.items()}
+    if False in options:
+        stock |= {f"{name} -fa off".removeprefix(f"{DEFAULT} "): way(name, case, False) for name, case in cases.items()}
+    ours = {name: way(name, LAYOUTC) for name in (EXACT, *switches)}
     return stock | ours | ({PLAIN_FILE: replace(ours[EXACT], model=forms.plain)} if forms.differ else {})
+
+
+def why_left_out(name: str, said: str) -> str | None:
+    """A note, if what the bridge said shows that this way's switch had no effect."""
+    if name == FAST and "--fast changes nothing" in said:
+        return "`--fast` changes nothing for this model on this CPU."
+    if name == FAST_HEAD and "--fast-head: " not in said:
+        return "`--fast-head` leaves this model's head exact."
+    return None

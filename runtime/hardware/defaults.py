@@ -69,6 +69,10 @@ def are_matrices_of_floats(type_name: str, rows: int, k: int) -> bool:
     return type_name in builtin_texts("floats") and rows >= FEWEST_FLOAT_ROWS and k % PIECE == 0
 
 
+def multiplies_floats(target: str, type_name: str, rows: int, k: int) -> bool:
+    return type_name in float_formats(target) and are_matrices_of_floats(type_name, rows, k)
+
+
 def most_against_narrow_sums(source: "Layout", target: str) -> int | None:
     """Tokens. For more, a ggml that sums these floats in 16 bits is faster."""
     most: int | None = _by_name()["narrow_sums"].get(target, {}).get(source.format.name)

@@ -101,8 +101,7 @@ static int64_t call(int64_t function, const int64_t *n) {
     case 11: memcpy(P(0), wide, offsetof(struct layoutc_kernel, layout)); break;
     case 12: wide->round_scales(P(0), n[1], n[2]); break;
     case 13:
-        if (wide->rounding && n[5] >= wide->fewest_rounded) wide = wide->rounding;
-        if (wide->batched && n[5] >= wide->fewest_batched) wide = wide->batched;
+        wide = layoutc_kernel_for(wide, n[5], 1);
         void *scratch = aligned_alloc(64, (size_t)wide->scratch_bytes);
         wide->matmul_as(P(0), n[1], NULL, P(2), P(3), n[4], n[5], n[6], P(7), scratch);
         free(scratch);

@@ -4,10 +4,8 @@
 bool lc_match_product(struct lc_step *step, int64_t tokens, int64_t batch) {
     const tensor *weights = lc_result(step)->src[0];
     step->weights = lc_weights_of(lc_result(step), batch);
-    matmul_kernel *code = step->weights.code;
-    if (!code) return false;
-    if (code->rounding && batch >= code->fewest_rounded && lc_is_fast()) code = code->rounding;
-    if (code->batched && batch >= code->fewest_batched) code = code->batched;
+    if (!step->weights.code) return false;
+    matmul_kernel *code = layoutc_kernel_for(step->weights.code, batch, lc_is_fast());
     step->code = &code->descriptor;
     step->trial = (struct lc_trial){.code = code, .k = weights->ne[0], .rows = weights->ne[1],
                                     .matrices = weights->ne[2] * weights->ne[3], .tokens = tokens};
