@@ -19,7 +19,7 @@ from layoutc.runtime.hardware.allowance import usable_cpus
 from layoutc.runtime.hardware.cpu import host_target
 from layoutc.runtime.toolchain import find_compiler
 
-PROMPT, GENERATED = 256, 32
+PROMPT, GENERATED = 128, 16
 PHASES = ("prefill_tps", "decode_tps")
 PEERS = (PLAIN, RUNTIME_REPACK, NO_FLASH)
 _BATCH = 512  # llama-bench's default; a depth is a multiple of it
@@ -117,7 +117,7 @@ def _rows(name: str, figures: Figures, gb_s: float) -> Iterator[list[str]]:
 @click.option("--threads", type=click.IntRange(1), default=usable_cpus, help="Default: every CPU.")
 @click.option("--rival", type=click.Path(exists=True, path_type=Path), help="Other attention, as a library to preload.")
 @click.option("--real-depth", is_flag=True, help="Compute the conversation so far, which takes ten times as long.")
-@rounds_option(3)
+@rounds_option(7)
 def command(
     names: Sequence[str], target: str | None, threads: int, rival: Path | None, real_depth: bool, rounds: int
 ) -> None:

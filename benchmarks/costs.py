@@ -134,7 +134,7 @@ def _editing(core: str, target: str) -> Iterator[dict[str, Any]]:
 @click.option("--only", "parts", type=click.Choice(PARTS), multiple=True, help="llama.cpp on Arm, ours on Arm, or x86.")
 @click.option("--target", "targets", type=click.Choice(TARGET_NAMES), multiple=True, help="Default: all of them.")
 @click.option("--format", "types", type=click.Choice(TYPES), multiple=True, help="Default: all of them.")
-@rounds_option(5)
+@rounds_option(7)
 def command(parts: Sequence[str], targets: Sequence[str], types: Sequence[str], rounds: int) -> None:
     parts, types = parts or PARTS, types or TYPES
     for target in targets or TARGET_NAMES:

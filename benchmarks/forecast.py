@@ -141,7 +141,7 @@ def _section(name: str, update: bool, check: Callable[[], bool | None]) -> bool:
 @click.option("--update", is_flag=True, help="Save the fitted constants, and put the tables in docs/report.md.")
 @click.option("--host", is_flag=True, help="Run llama-bench here, on a quiet machine, against the forecast.")
 @click.option("--model", "names", type=click.Choice(list(HOST_MODELS)), multiple=True, default=list(HOST_MODELS))
-@rounds_option(5)
+@rounds_option(7)
 @click.option("--smoke", is_flag=True, help="With --host: a few tokens, only to see that it runs.")
 def command(update: bool, host: bool, names: Sequence[str], rounds: int, smoke: bool) -> None:
     if host:

@@ -72,7 +72,7 @@ def _modelled_rows(names: Sequence[str], core: str, target: str) -> Iterator[lis
 @click.option("--only", "parts", type=click.Choice(["host", "modelled"]), multiple=True)
 @click.option("--format", "names", multiple=True, metavar="NAME", help="Default: all of them.")
 @targets_option
-@rounds_option(5)
+@rounds_option(7)
 def command(parts: Sequence[str], names: Sequence[str], targets: Sequence[str], rounds: int) -> None:
     names = [click.Choice(list(formats()))(name) for name in names] or list(formats())
     columns = [

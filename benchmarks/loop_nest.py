@@ -32,7 +32,7 @@ def _rows(type_name: str, target: str, tokens: Sequence[int], rounds: int) -> It
 @click.option("--format", "names", multiple=True, default=["Q4_K"], show_default=True, metavar="NAME")
 @click.option("--tokens", type=click.IntRange(1), multiple=True, default=[1, 4, 128], show_default=True)
 @targets_option
-@rounds_option(3)
+@rounds_option(7)
 def command(names: Sequence[str], tokens: Sequence[int], targets: Sequence[str], rounds: int) -> None:
     names = [click.Choice(list(formats()))(name) for name in names]
     for target in targets:

@@ -124,7 +124,7 @@ def _bandwidth_row(figures: Figures, model: Path, gb_s: float) -> list[str]:
 @click.option("--model", "names", type=click.Choice(list(GOALS)), multiple=True, default=list(GOALS))
 @targets_option
 @click.option("--threads", type=click.IntRange(1), default=usable_cpus, help="Default: every CPU.")
-@rounds_option(3)
+@rounds_option(7)
 @click.option("--smoke", is_flag=True, help="A few tokens, only to see that it runs.")
 def command(names: Sequence[str], targets: Sequence[str], threads: int, rounds: int, smoke: bool) -> None:
     size = SMOKE if smoke else FULL

@@ -30,6 +30,14 @@ def test_a_head_on_every_target(target, format, compiler):
         check_layout(derived, target, compiler, [check_token_counts])
 
 
+@pytest.mark.parametrize("format", head_formats())
+def test_arm_merges_the_planes_before_it_masks(format):
+    layout = head_layout(source_layout(format), "neon-dotprod")
+    case, generated = Case(layout, 8, 256, 1), generate(layout, "neon-dotprod")
+    assert generated.operations["gemv"]["insert_bits"] > 0
+    case.expect(interpreted(generated.program, case, 1)[1], "neon-dotprod")
+
+
 @pytest.mark.parametrize("target", ["neon-i8mm", "avx2", "avx512-vnni"])
 @pytest.mark.parametrize(("rows", "high"), [(1, 4), (2, 5), (16, 1)])
 def test_no_load_spans_both_planes(target, rows, high):
