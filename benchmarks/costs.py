@@ -39,6 +39,7 @@ from layoutc.runtime.sources import read_layout
 PAIRS = (*MODELLED_CORES.items(), ("neoverse-v1", "neon-dotprod"))
 TYPES = (*peer_arm.ACTIVATIONS, *peer_arm.FLOAT_TYPES)
 PARTS = ("peer", "ours", "host")
+PASSES = 3
 
 
 def model_peer(target: str, cores: Sequence[str], types: Sequence[str]) -> None:
@@ -70,21 +71,28 @@ def time_host(core: str, target: str, types: Sequence[str], rounds: int) -> None
             entry.update(dot_peak=round(peaks.dot_peak[target] / peaks.ghz, 1))
         elif machine() not in entry["method"]:
             entry["method"] += f"; some types on {machine()}"
-    for type_name in types:
-        progress(f"{type_name} on {target}")
-        ours = [layout for layout in _layouts(target) if _type_of(layout) == type_name]
-        with contextlib.ExitStack() as stack:
-            makers: dict[str | Layout, Callable[[Shape], Call]] = {}
-            makers |= {layout: HostKernel(layout, target, default_schedule(target)).call for layout in ours}
-            makers |= {name: peer.call for name, peer in peer_host.peers(stack, type_name, target).items()}
-            costs = timed_costs(makers, peaks.ghz, rounds)
-        with _editing(core, target) as entry:
+    # A neighbour on the core can outlast all the rounds of one type, so the best of several passes counts.
+    passes = [{name: _timed(name, target, peaks.ghz, rounds) for name in types} for _ in range(PASSES)]
+    with _editing(core, target) as entry:
+        for type_name in types:
             entry["repacked"].pop(type_name, None)
-            for name, cost in costs.items():
+            for name in passes[0][type_name]:
+                costs = [each[type_name][name] for each in passes]
+                best = Cost(min(cost.gemv for cost in costs), min(cost.gemm for cost in costs), 0.0)
                 if isinstance(name, str):
-                    entry[name][type_name] = _row(cost)
+                    entry[name][type_name] = _row(best)
                 else:
-                    _put_layout(entry, name, target, cost)
+                    _put_layout(entry, name, target, best)
+
+
+def _timed(type_name: str, target: str, ghz: float, rounds: int) -> dict[str | Layout, Cost]:
+    progress(f"{type_name} on {target}")
+    ours = [layout for layout in _layouts(target) if _type_of(layout) == type_name]
+    with contextlib.ExitStack() as stack:
+        makers: dict[str | Layout, Callable[[Shape], Call]] = {}
+        makers |= {layout: HostKernel(layout, target, default_schedule(target)).call for layout in ours}
+        makers |= {name: peer.call for name, peer in peer_host.peers(stack, type_name, target).items()}
+        return timed_costs(makers, ghz, rounds)
 
 
 @functools.cache
@@ -134,7 +142,7 @@ def _editing(core: str, target: str) -> Iterator[dict[str, Any]]:
 @click.option("--only", "parts", type=click.Choice(PARTS), multiple=True, help="llama.cpp on Arm, ours on Arm, or x86.")
 @click.option("--target", "targets", type=click.Choice(TARGET_NAMES), multiple=True, help="Default: all of them.")
 @click.option("--format", "types", type=click.Choice(TYPES), multiple=True, help="Default: all of them.")
-@rounds_option(7)
+@rounds_option(5)
 def command(parts: Sequence[str], targets: Sequence[str], types: Sequence[str], rounds: int) -> None:
     parts, types = parts or PARTS, types or TYPES
     for target in targets or TARGET_NAMES:
