@@ -120,22 +120,21 @@ def _price_rows(names: Sequence[str]) -> Iterator[list[str]]:
                 yield _price_row(f"{name}, with a {format} head", other, TOKENS)
 
 
-def _speeds_of_shape(name: str, threads: int, switch: dict[str, str]) -> Mapping[int, float]:
+def _speeds_of_shape(contender: Contender) -> Mapping[int, float]:
     """By the tokens in a step, which are of several sequences, as in a server."""
-    contender = Contender(LAYOUTC, _file(name), threads, switch)
     one = contender.speeds(peer_files.program("llama-bench"), 1, 64)["decode_tps"]
     return {1: one} | contender.batched(peer_files.program("llama-batched-bench"), WIDTHS, 24)
 
 
-def _speeds_on_text(name: str, threads: int, switch: dict[str, str]) -> Mapping[int, float]:
+def _speeds_on_text(contender: Contender) -> Mapping[int, float]:
     """Random tokens would leave a real model unsure. Those of a step follow each other, as a draft's do."""
-    environment, speeds = bridged_environment() | switch, {}
+    environment, speeds = {**bridged_environment(), **contender.environment}, {}
     with tempfile.TemporaryDirectory() as folder:
         for width in (1, *WIDTHS):
-            command = _reading(_file(name), Path(folder), TIMED_STEPS * width, threads, width)
+            command = _reading(contender.model, Path(folder), TIMED_STEPS * width, contender.threads, width)
             done = subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
             if done.returncode or not (speed := re.search(rb"([\d.]+) tokens a second", done.stderr)):
-                raise LayoutcError(f"{name} did not run:\n{done.stderr[-1000:].decode(errors='replace')}")
+                raise LayoutcError(f"{contender.model} did not run:\n{done.stderr[-1000:].decode(errors='replace')}")
             speeds[width] = float(speed[1])
     return speeds
 
@@ -143,7 +142,8 @@ def _speeds_on_text(name: str, threads: int, switch: dict[str, str]) -> Mapping[
 def _speed_row(name: str, threads: int, rounds: int) -> list[str]:
     progress(name)
     speeds = _speeds_of_shape if name in SHAPES else _speeds_on_text
-    runs = {on: functools.partial(speeds, name, threads, {"LAYOUTC_FAST_HEAD": on}) for on in "01"}
+    contenders = {on: Contender(LAYOUTC, _file(name), threads, {"LAYOUTC_FAST_HEAD": on}) for on in "01"}
+    runs = {on: functools.partial(speeds, each) for on, each in contenders.items()}
     take_turns(runs, 1)  # compiles, and calibrates
     turns = take_turns(runs, rounds)
     exact, fast = ({width: [turn[width] for turn in turns[on]] for width in (1, *WIDTHS)} for on in "01")
