@@ -14,7 +14,6 @@ import click
 from benchmarks import listed_nodes, peer_files
 from benchmarks.timing import gain, heading, machine, main, progress, rounds_option, table, take_turns
 from layoutc.measure.bench_llama import NO_FLASH, PLAIN, RUNTIME_REPACK, Contender
-from layoutc.rewriter import rewrite
 from layoutc.rewriter.stores import scratch_folder
 from layoutc.runtime.hardware.allowance import usable_cpus
 from scripts.make_shape import MODELS, shape_file
@@ -28,60 +27,63 @@ GOALS = {
     "granite-4-h-1b": {"prefill": (1.1, 1.25), "decode": (1.1, 1.2)},
 }
 _GENERATED_LIBRARY = re.compile(r"([\d.]+)% +(?:matmul|attention|operator)-")
-Environment = Mapping[str, str]
 
 
-def environment_of(python: str) -> dict[str, str]:
-    """Under which a program has the bridge of the layoutc that this Python has."""
-    listed = subprocess.run([python, "-P", "-m", "layoutc", "run", "--", "env", "-0"], capture_output=True, check=True)
-    return dict(each.split("=", 1) for each in listed.stdout.decode().split("\0") if each)
+def _layoutc(python: str, *arguments: str | Path) -> str:
+    return subprocess.check_output([python, "-P", "-m", "layoutc", *arguments], text=True)
 
 
-def _bench(model: Path, threads: int, *work: str) -> list[str]:
-    return [str(peer_files.program("llama-bench")), "-m", str(model), "-t", str(threads), *work]
+def installed(python: str, plain: Path, output: Path, threads: int) -> Contender:
+    """The layoutc that this Python has. It rewrites the file itself, as it may not open a later one's."""
+    _layoutc(python, "rewrite", plain, "-o", output)
+    listed = _layoutc(python, "run", "--", "env", "-0")
+    return Contender(RUNTIME_REPACK, output, threads, dict(each.split("=", 1) for each in listed.split("\0") if each))
 
 
-def barriers(model: Path, threads: int, environment: Environment) -> int:
+def _bench(run: Contender, *work: str) -> list[str]:
+    return [str(peer_files.program("llama-bench")), "-m", str(run.model), "-t", str(run.threads), *work]
+
+
+def barriers(run: Contender) -> int:
     """Between the nodes of one step of decode. Those inside a node are not counted, and stock's products have one."""
-    preloaded = f"{environment.get('LD_PRELOAD', '')} {listed_nodes.library()}"
-    command = _bench(model, threads, "-p", "0", "-n", "2", "-r", "1")
-    done = subprocess.run(command, env={**environment, "LD_PRELOAD": preloaded}, capture_output=True, check=True)
+    preloaded = f"{run.environment.get('LD_PRELOAD', '')} {listed_nodes.library()}"
+    command = _bench(run, "-p", "0", "-n", "2", "-r", "1")
+    done = subprocess.run(command, env={**run.environment, "LD_PRELOAD": preloaded}, capture_output=True, check=True)
     return len(listed_nodes.graphs_in(done.stderr.decode(errors="replace"))[-1])
 
 
-def time_outside(model: Path, threads: int, environment: Environment, phase: str) -> str:
+def time_outside(run: Contender, phase: str) -> str:
     """The share of all samples, the start's included. It needs perf."""
     if not (perf := shutil.which("perf")):
         return ""
-    samples = str(model.with_suffix(".perf"))
-    bench = ["env", f"LD_PRELOAD={environment['LD_PRELOAD']}", *_bench(model, threads, *PHASES[phase])]
+    samples = str(run.model.with_suffix(".perf"))
+    bench = ["env", f"LD_PRELOAD={run.environment['LD_PRELOAD']}", *_bench(run, *PHASES[phase])]
     record = [perf, "record", "-q", "-F", "2000", "-o", samples, *bench]
-    subprocess.run(record, env={**environment, "LD_PRELOAD": ""}, capture_output=True, check=True)
+    subprocess.run(record, env={**run.environment, "LD_PRELOAD": ""}, capture_output=True, check=True)
     report = subprocess.run(
         [perf, "report", "-i", samples, "--sort", "dso", "--stdio"], capture_output=True, check=True
     )
     return f"{100 - sum(map(float, _GENERATED_LIBRARY.findall(report.stdout.decode()))):.1f}%"
 
 
-def _rows(name: str, bridges: Mapping[str, Environment], threads: int, rounds: int) -> Iterator[Sequence[object]]:
+def _rows(name: str, pythons: Mapping[str, str], threads: int, rounds: int) -> Iterator[Sequence[object]]:
     progress(name)
     bench, plain = peer_files.program("llama-bench"), shape_file(name)
     with scratch_folder(plain) as folder:
-        rewritten = rewrite(plain, folder).paths[0]
         contenders = {case: Contender(case, plain, threads) for case in (PLAIN, RUNTIME_REPACK, NO_FLASH)}
         peers = list(contenders)
-        for case, environment in bridges.items():
-            contenders[case] = Contender(RUNTIME_REPACK, rewritten, threads, environment)
+        for case, python in pythons.items():
+            contenders[case] = installed(python, plain, Path(folder, f"{case}.gguf"), threads)
             contenders[case].speeds(bench, 2 * PROMPT, 2 * GENERATED)  # compiles, and calibrates
         runs = {case: functools.partial(each.speeds, bench, PROMPT, GENERATED) for case, each in contenders.items()}
         turns = take_turns(runs, rounds)
-        meetings = [barriers(plain, threads, {}), *(barriers(rewritten, threads, each) for each in bridges.values())]
+        meetings = [barriers(contenders[case]) for case in (RUNTIME_REPACK, *pythons)]
         for phase in PHASES:
             speeds = {case: [turn[f"{phase}_tps"] for turn in each] for case, each in turns.items()}
             best, ours = max((speeds[peer] for peer in peers), key=median), speeds[OURS]
             cells = [name, phase, f"{median(best):.1f}", f"{median(ours):.1f}", gain(ours, best, ())]
             cells.append(gain(ours, speeds[EARLIER], GOALS.get(name, {}).get(phase, ())) if EARLIER in speeds else "")
-            outside = time_outside(rewritten, threads, bridges[OURS], phase)
+            outside = time_outside(contenders[OURS], phase)
             yield [*cells, outside, " / ".join(map(str, meetings)) if phase == "decode" else ""]
 
 
@@ -91,11 +93,11 @@ def _rows(name: str, bridges: Mapping[str, Environment], threads: int, rounds: i
 @click.option("--threads", type=click.IntRange(1), default=usable_cpus, help="Default: every CPU.")
 @rounds_option(7)
 def command(names: Sequence[str], earlier: str | None, threads: int, rounds: int) -> None:
-    bridges = ({EARLIER: environment_of(earlier)} if earlier else {}) | {OURS: environment_of(sys.executable)}
+    pythons = ({EARLIER: earlier} if earlier else {}) | {OURS: sys.executable}
     heading("Hybrid models", f"{machine()}. {threads} threads. Medians of {rounds} turns; speeds are in tokens/s.")
     columns = ["Shape", "Phase", "llama.cpp's best", "layoutc", "Gain", "Over the earlier", "Outside our kernels"]
-    rows = (row for name in names or (*GOALS, "gemma-3-1b") for row in _rows(name, bridges, threads, rounds))
-    table([*columns, f"Barriers: llama.cpp / {' / '.join(bridges)}"], rows)
+    rows = (row for name in names or (*GOALS, "gemma-3-1b") for row in _rows(name, pythons, threads, rounds))
+    table([*columns, f"Barriers: llama.cpp / {' / '.join(pythons)}"], rows)
 
 
 if __name__ == "__main__":
