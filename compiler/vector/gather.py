@@ -71,7 +71,7 @@ class Gatherer:
         return self.build("as_floats", self.build("shift_left32", words, 16))
 
     def combined(self, fields: Sequence[Field]) -> Value:
-        if not _are_stacked(fields):
+        if not _are_contiguous(fields):
             return self._ored(fields)
         fields, joins = sorted(fields, key=lambda field: -field.masks[0]), len(fields) - 1
         width, start, sharing = _width(fields), _start_of_merge(fields), len(_starts_in_byte(fields))
@@ -228,7 +228,7 @@ def _fields(layout: Layout, array: Array, elements: tuple[Element | None, ...]) 
     return [field for fields in by_shift.values() for field in fields], flips
 
 
-def _are_stacked(fields: Sequence[Field]) -> bool:
+def _are_contiguous(fields: Sequence[Field]) -> bool:
     """Whether there are several, which split every lane alike into runs of bits, from bit 0 up and with no gap."""
     if len(fields) < 2 or any(len(set(field.masks)) > 1 for field in fields):
         return False
@@ -236,19 +236,19 @@ def _are_stacked(fields: Sequence[Field]) -> bool:
     return all(mask == (1 << mask.bit_length()) - (1 << below.bit_length()) for below, mask in pairwise([0, *masks]))
 
 
-def _width(stacked: Sequence[Field]) -> int:
+def _width(contiguous: Sequence[Field]) -> int:
     """Of the number that they make. The highest comes first."""
-    return stacked[0].masks[0].bit_length()
+    return contiguous[0].masks[0].bit_length()
 
 
-def _starts_in_byte(stacked: Sequence[Field]) -> range:
+def _starts_in_byte(contiguous: Sequence[Field]) -> range:
     """The bits at which such numbers are merged: side by side if they fill a byte, and else alone."""
-    return range(1) if 8 % _width(stacked) else range(0, 8, _width(stacked))
+    return range(1) if 8 % _width(contiguous) else range(0, 8, _width(contiguous))
 
 
-def _start_of_merge(stacked: Sequence[Field]) -> int:
+def _start_of_merge(contiguous: Sequence[Field]) -> int:
     """The nearest under its lowest field, which then may need no shift."""
-    return max((start for start in _starts_in_byte(stacked) if start <= stacked[-1].shift), default=0)
+    return max((start for start in _starts_in_byte(contiguous) if start <= contiguous[-1].shift), default=0)
 
 
 def _alike_in_each_tile(places: dict[int, Place], size: int, unit: int) -> tuple[list[int], dict[int, int]] | None:
