@@ -41,7 +41,7 @@ def command(
     """Time kernels against this machine's measured read bandwidth and dot-product peak.
 
     Give .layout files to compare them side by side, or formats for their default layouts. With none, four common
-    formats are timed, and without --core attention for an f16 cache too. `layoutc compare` times a whole model.
+    formats are timed. So is attention for an f16 cache, unless you pass --core. `layoutc compare` times a whole model.
 
     \b
     Examples:

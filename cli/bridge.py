@@ -30,10 +30,12 @@ _PLACES = {
 }
 
 
-@click.command()
+@click.command(short_help="Build a library for a machine with no Python or compiler.")
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option("--device", metavar="NAME", help="Build for this device (see `layoutc devices`).")
-@click.option("--target", "targets", multiple=True, type=click.Choice(TARGET_NAMES), help="Build for this target too.")
+@click.option(
+    "--target", "targets", multiple=True, type=click.Choice(TARGET_NAMES), help="Build for each target named."
+)
 @click.option(
     "--cache-type", "cache_types", multiple=True, metavar="K[/V]", help="Hold attention for this KV cache too."
 )

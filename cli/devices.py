@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from layoutc.runtime.hardware.devices import Device
 
 
-@click.command()
+@click.command(short_help="List the known devices, or print one.")
 @click.argument("name", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(name: str | None, as_json: bool) -> None:

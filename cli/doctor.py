@@ -17,7 +17,7 @@ _ATTENTION_MODES = {
 }
 
 
-@click.command("doctor", short_help="Say what is installed, what is missing, and if your llama.cpp will do.")
+@click.command("doctor", short_help="Say what is missing, and whether a program will gain.")
 @click.argument("program", required=False)
 def command(program: str | None) -> None:
     """Say what is installed and what is missing, and whether a program will gain.

@@ -7,7 +7,7 @@ import click
 from layoutc.cli import hub, tensors
 
 
-@click.command("inspect")
+@click.command("inspect", short_help="List a model's tensors and their layouts.")
 @hub.optional_model
 @hub.hub_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")

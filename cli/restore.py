@@ -15,6 +15,8 @@ from layoutc.cli.progress import showing_progress
 def command(model: tuple[str, ...], **options: Any) -> None:
     """Give back the original of a rewritten model, byte for byte.
 
+    By default model.layoutc.gguf gives model.gguf, and any other NAME.gguf gives NAME.restored.gguf.
+
     It also rescues files that llama.cpp refuses: ik_llama.cpp's Q4_K_R4, Q5_K_R4 and Q6_K_R4, and the retired
     Q4_0_4_4, Q4_0_4_8 and Q4_0_8_8.
 

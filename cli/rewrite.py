@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from layoutc.rewriter import Rewritten
 
 
-@click.command("rewrite")
+@click.command("rewrite", short_help="Interleave a model's weights offline, reversibly.")
 @hub.optional_model
 @hub.hub_option
 @click.option("--device", metavar="NAME", help="Choose layouts for this device; see `layoutc devices`.")
@@ -28,12 +28,17 @@ if TYPE_CHECKING:
     "--target", type=click.Choice(TARGET_NAMES), help="Choose layouts for this target.  [default: the host's]"
 )
 @click.option("--layout", "layouts", metavar="FILE", multiple=True, help="Use this file's layouts for their formats.")
-@click.option("--include", metavar="REGEX", multiple=True, help="Interleave only the tensors that match.")
+@click.option(
+    "--include",
+    metavar="REGEX",
+    multiple=True,
+    help="Interleave only the tensors that match, even if plain by default.",
+)
 @click.option("--exclude", metavar="REGEX", multiple=True, help="Leave the tensors that match plain.")
 @click.option("--for", "program", type=click.Choice(["ik_llama"]), help="Write ik_llama.cpp's own R4 types.")
 @output_options
 @click.option("--dry-run", is_flag=True, help="Show the plan, the gain and any obstacle, and write nothing.")
-@click.option("--bandwidth", type=float, metavar="GB/S", help="Memory bandwidth for the gain report.")
+@click.option("--bandwidth", type=float, metavar="GB/s", help="Memory bandwidth for the gain report.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     model: tuple[str, ...],

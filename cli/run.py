@@ -8,7 +8,10 @@ from layoutc.cli.messages import note
 from layoutc.errors import LayoutcError
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    short_help="Run llama.cpp, Ollama or another ggml program faster.",
+    context_settings={"allow_interspersed_args": False},
+)
 @click.option("--auto", is_flag=True, help="Keep the interleaved weights on disk, so that later starts map them.")
 @click.option(
     "--fast", is_flag=True, help="Read prompts faster, by rounding weights to int8. Batches under 32 tokens stay exact."
@@ -24,15 +27,16 @@ def command(words: tuple[str, ...], auto: bool, fast: bool, fast_head: bool) -> 
     rewritten models. Kernels are compiled when a model first needs them, and cached. Signals, the terminal and the exit
     status are the command's own.
 
-    A plain model is interleaved in memory as it starts, where llama.cpp would repack it. LAYOUTC_PLAIN=mapped never
-    moves a byte, and off leaves plain models to the program. With --auto the interleaved weights are also kept on disk,
-    where `layoutc store` lists them.
+    A plain model is interleaved in memory as it starts, where llama.cpp would repack it. LAYOUTC_PLAIN=mapped moves
+    no byte but those of a --fast-head, and off leaves plain models to the program. With --auto the interleaved weights
+    are also kept on disk, where `layoutc store` lists them.
 
     Models also get layoutc's attention, so leave flash attention on. LAYOUTC_ATTENTION=off gives it to none, and
     LAYOUTC_VERBOSE=1 says why, where llama.cpp keeps its own.
 
-    With --fast-head the 40 likeliest tokens keep their exact logits, and unlikely ones get estimates. Leave it off if a
-    grammar, a logit bias or a wide --top-k chooses among unlikely tokens, or if you need their probabilities.
+    With --fast-head the tokens that may be among the 40 likeliest keep their exact logits, and unlikely ones get
+    estimates. Leave it off if a grammar, a logit bias or a wide --top-k chooses among unlikely tokens, or if you need
+    their probabilities.
 
     While a model first runs, layoutc times a few ways to read it from memory, and remembers the fastest. That changes
     no result. LAYOUTC_CALIBRATE=0 turns it off.

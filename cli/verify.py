@@ -7,7 +7,7 @@ from layoutc.cli.messages import name_set, say
 from layoutc.cli.progress import showing_progress
 
 
-@click.command("verify")
+@click.command("verify", short_help="Check every byte of a rewritten model.")
 @model_argument
 @click.option("--against", metavar="ORIGINAL", help="Compare with the original model too.")
 @jobs_option

@@ -89,11 +89,12 @@ def _objection_to_type(tensor: Tensor, role: Role, in_floats: bool, options: Opt
     """What a quantiser has left in floats is often what llama.cpp does more with than multiply, as in projectors."""
     if tensor.type.is_quantized:
         return None
-    is_wanted = in_floats or options.include or any(_is_for(layout, tensor) for layout in options.layouts)
-    if not is_wanted or options.for_ik_llama or tensor.type.name not in builtin_texts("floats"):
+    if tensor.type.name not in builtin_texts("floats") or options.for_ik_llama:
         return f"{tensor.type.name} is not a quantised block format"
     if role not in MULTIPLIED:
         return f"{tensor.type.name} that is not known to be multiplied"
+    if not (in_floats or options.include or any(_is_for(layout, tensor) for layout in options.layouts)):
+        return f"{tensor.type.name} in a projector or a quantised model is multiplied where it lies"
     if not defaults.are_matrices_of_floats(tensor.type.name, tensor.rows, tensor.k):
         return f"{tensor.type.name} needs {defaults.FEWEST_FLOAT_ROWS} rows, whose length is a multiple of {PIECE}"
     return None

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from cffi import FFI
@@ -37,12 +38,18 @@ class Repacker:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        self._in_planes: WeakValueDictionary[int, Bytes] = WeakValueDictionary()  # what `pack` has made, by its id
 
     def pack(self, blocks: Bytes, out: Bytes | None = None) -> Bytes:
         """uint8 [rows, bytes per row] to the same shape, interleaved. More leading axes (experts) are allowed."""
-        return self._repack("pack", blocks, out)
+        packed = self._repack("pack", blocks, out)
+        if self.layout.low_bits:
+            self._in_planes.pop(id(packed.base), None)  # a slice of it is being packed by itself
+            self._in_planes[id(packed)] = packed
+        return packed
 
     def unpack(self, packed: Bytes, out: Bytes | None = None) -> Bytes:
+        self._refuse_slice_of_planes(packed)
         return self._repack("unpack", packed, out)
 
     def _repack(self, way: str, weights: Bytes, out: Bytes | None) -> Bytes:
@@ -72,6 +79,11 @@ class Repacker:
         if np.ndim(packed) > 2:
             raise self._error(f"give one matrix at a time, not {_describe(np.asarray(packed))}")
         return self._weights(packed)
+
+    def _refuse_slice_of_planes(self, packed: Bytes) -> None:
+        whole = self._in_planes.get(id(np.asarray(packed).base))
+        if whole is not None and whole.shape != np.shape(packed):
+            raise self._error("a slice of a packed matrix holds the wrong parts of its bit planes; pack it by itself")
 
     def _output(
         self, out: NDArray[Any] | None, shape: tuple[int, ...], dtype: type[np.generic], *inputs: NDArray[Any]
@@ -127,6 +139,7 @@ class Kernels(_CompiledRepacker):
 
     def matmul(self, packed: Bytes, x: Floats, out: Floats | None = None) -> Floats:
         """float32 [tokens, k] to float32 [tokens, rows]; in general, [..., k] to [..., rows]."""
+        self._refuse_slice_of_planes(packed)
         packed, rows, k = self._matrix(packed)
         x = np.asarray(x)
         if x.dtype != np.float32 or x.shape[-1:] != (k,):
@@ -149,6 +162,7 @@ class Kernels(_CompiledRepacker):
 
     def dequantize(self, packed: Bytes, rows: ArrayLike | None = None) -> Floats:
         """The weights of the given rows, or of all: float32 [..., k], with the shape of `rows` in front."""
+        self._refuse_slice_of_planes(packed)
         packed, count, k = self._matrix(packed)
         wanted = np.arange(count) if rows is None else np.asarray(rows)
         if wanted.size and (wanted.dtype.kind not in "iu" or wanted.min() < 0 or wanted.max() >= count):

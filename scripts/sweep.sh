@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every architecture and format, real models of experts and of few bits, a long context, musl,
+# Runs every architecture and format, real models of experts and of few bits, a projector, a long context, musl,
 # ThreadSanitizer, Ollama and whisper.cpp.
 #   sweep.sh [PYTEST OPTION]...
 set -euo pipefail
@@ -8,4 +8,4 @@ cd "$(dirname "$0")"
 ./setup_python.sh dev,zig
 ./setup_llama_cpp.sh musl tsan ollama whisper
 exec ./test.sh -m "sweep or not sweep" --dist load \
-  tests/bridge/test_{architectures,few_bits,formats,granite,graphs,long_context,other_c_libraries,other_programs}.py "$@"
+  tests/bridge/test_{architectures,few_bits,formats,granite,graphs,long_context,other_c_libraries,other_programs,projectors}.py "$@"

@@ -17,7 +17,7 @@ from layoutc.compiler.reference import random_blocks
 from layoutc.compiler.targets import target_named
 from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.hardware.cpu import host_target, runnable_targets
-from layoutc.runtime.hardware.defaults import float_formats
+from layoutc.runtime.hardware.defaults import fewest_mapped_tokens, float_formats
 from layoutc.runtime.toolchain import find_program
 from tests.bridge import head_scenarios
 from tests.bridge.scenarios import DENSE, EXPERTS, FEW_BITS, TENSORS
@@ -378,7 +378,12 @@ def test_float_weights(scenario, tmp_path, type):
         assert_says(result, f"using {target_named(host_target()).extension.name} kernels")
         assert (ours < 1.01 * theirs).all()
     else:
-        assert ours[:2].max() < 3e-7 and (ours[:2] != theirs[:2]).all() and (ours < 2.5 * theirs).all()
+        assert ours[:2].max() < 3e-7 and (ours < 2.5 * theirs).all()
+        is_ours, takes_every_batch = (
+            ours[:2] != theirs[:2],
+            fewest_mapped_tokens(source_layout(type), host_target()) == 1,
+        )
+        assert is_ours.all() if takes_every_batch else is_ours.any()
     assert np.array_equal(ours[2], theirs[2])
     for name in ("any_threads", "hinted"):
         scenario(name, type, file="plain", module="float_scenarios")

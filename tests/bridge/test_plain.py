@@ -110,7 +110,7 @@ def test_a_mistyped_mode_is_refused(tmp_path, sample):
         ("no compiler for the kernels", "could not be built"),
         ("no room for the kernels", "could not be built"),
         ("an unknown ggml", "cannot work with it"),
-        ("no vector kernels", "no vector kernels"),
+        ("no vector kernels", "LAYOUTC_TARGET=portable names no vector kernels"),
     ],
 )
 def test_whatever_goes_wrong_it_runs_as_stock_and_says_why(tmp_path, sample, trouble, words):

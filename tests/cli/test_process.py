@@ -138,3 +138,8 @@ def test_results_that_cannot_be_written_are_one_error(tmp_path):
 def test_a_letter_that_the_locale_lacks_is_spelt_out(cli, tmp_path):
     (tmp_path / "board.toml").write_text('like = "rpi5"\ntitle = "\u677f"', "utf-8")
     assert "\\u677f" in cli("devices", "board.toml", env={"PYTHONIOENCODING": "latin-1"}).stdout
+
+
+def test_the_help_describes_every_command_in_full(cli):
+    commands = cli("--help").stdout.partition("Commands:\n")[2].splitlines()
+    assert len(commands) == len(COMMANDS) and not any(line.endswith("...") for line in commands)

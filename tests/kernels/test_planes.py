@@ -1,5 +1,6 @@
 """The kernels of layouts with bit planes, and of their high planes."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -63,3 +64,17 @@ def test_a_stack_of_matrices_is_refused():
     kernels = build(last_layout("layout thin = interleave Q4_0 rows 2 chunk 4 high 3;"))
     with pytest.raises(ValueError, match="one matrix at a time"):
         kernels.pack(np.zeros((3, 2, 18), np.uint8))
+
+
+def test_a_slice_of_planes_is_refused_unless_it_was_packed_by_itself():
+    kernels = build(last_layout("layout thin = interleave Q4_0 rows 2 chunk 4 high 3;"))
+    blocks = gguf.quantize(
+        np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32), gguf.GGMLQuantizationType.Q4_0
+    )
+    packed, x = kernels.pack(blocks), np.ones((1, 64), np.float32)
+    for use in (kernels.unpack, kernels.dequantize, lambda part: kernels.matmul(part, x)):
+        with pytest.raises(ValueError, match="pack it by itself"):
+            use(packed[:4])
+    expected = kernels.matmul(packed[:], x)
+    kernels.pack(blocks[4:], out=packed[4:])
+    assert np.array_equal(kernels.matmul(packed[4:], x), expected[:, 4:])

@@ -77,7 +77,7 @@ def test_matmul_weights_are_interleaved(choose, tensor):
         (weight("attn_q", shape=(256,)), "1 to a matrix", False),
         (weight("attn_q", shape=(1 << 22, 16)), "too long", False),
         (weight("attn_q", shape=(256, 0)), "empty", False),
-        (weight("attn_q", "F16"), "F16 is not a quantised", False),
+        (weight("attn_q", "F16"), "F16 in a projector or a quantised model", False),
         (weight("attn_q", "Q8_K"), "no built-in layout describes Q8_K", False),
     ],
     ids=lambda value: getattr(value, "name", None),

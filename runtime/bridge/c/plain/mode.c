@@ -15,8 +15,13 @@ enum lc_mode lc_plain_mode(void) {
 }
 
 void lc_say_if_no_target(void) {
-    if (read_mode() != MODE_OFF && !has_target())
-        lc_say_once("ggml runs plain models itself, as no vector kernels here suit this CPU and LAYOUTC_TARGET");
+    if (read_mode() == MODE_OFF || has_target()) return;
+    const char *forced = lc_setting("LAYOUTC_TARGET");
+    if (forced)
+        lc_say_once("ggml runs plain models itself, as LAYOUTC_TARGET=%s names no vector kernels here that suit this "
+                    "CPU; unset it", forced);
+    else
+        lc_say_once("ggml runs plain models itself, as no vector kernels here suit this CPU");
 }
 
 atomic_bool lc_is_beside_device;
