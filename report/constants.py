@@ -35,7 +35,7 @@ X86_STALL = 1.0  # its x86 kernels do not prefetch, so their reading and arithme
 # Starting llama.cpp with the file in the page cache, measured with SmolLM2-1.7B on a Zen 3 at about 3.5 GHz.
 MAP_CYCLES = 0.8  # per byte mapped
 REPACK_CYCLES = 6.6  # per byte repacked, on one thread
-INTERLEAVE_CYCLES = 2.2  # per byte of a plain file, on all threads; from benchmarks.plain on an Ice Lake Xeon
+INTERLEAVE_CYCLES = 4.0  # per byte of a plain file, on all threads; from benchmarks.plain on an Ice Lake Xeon
 PROGRAM_BYTES = 65e6  # code, vocabulary and scratch buffers
 
 # A measured host, whose probes lack what the fit to published runs takes in. From runs on an Ice Lake Xeon.
