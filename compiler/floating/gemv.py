@@ -1,5 +1,6 @@
 """For a few tokens. Weights are converted as they are read, in several long streams."""
 
+from functools import reduce
 from itertools import product
 
 from layoutc.compiler.attention.cache_types import PIECE
@@ -9,15 +10,16 @@ from layoutc.compiler.floating.plan import JOB, FloatPlan, K, activations, resul
 from layoutc.compiler.floating.tiles import Columns
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.graph import Graph
-from layoutc.compiler.ir.nodes import Address, Do, Function, Value, Variable, apply, minimum
+from layoutc.compiler.ir.nodes import Address, Do, Function, Index, Value, Variable, apply, minimum
 from layoutc.compiler.ir.sequence import Sequencer
-from layoutc.compiler.operators.code import Code, inputs, outputs
+from layoutc.compiler.operators.code import Code, add, inputs, outputs
 from layoutc.compiler.vector.access import ACCESS, chosen
 from layoutc.compiler.vector.activations import CACHE_LINE
 from layoutc.compiler.vector.floats import Build, floats_at, multiply_add
 from layoutc.compiler.vector.gather import tile_pointer
 
 (_AHEAD,) = indices("ahead")
+_SPAN_OF_ONE, _SPAN_OF_SEVERAL = 256, 1024  # values of k. Several tokens leave no registers for their totals
 
 
 def gemv_functions(plan: FloatPlan) -> list[Function]:
@@ -71,12 +73,23 @@ class _Microkernel:
         return [build(operation, Address(tile_pointer(n), line), _AHEAD) for line in lines for n in range(plan.streams)]
 
     def _along_k(self) -> None:
-        """Lanes hold neighbouring values of one row."""
-        code, dot, places = self.code, self.plan.gemv.dot, list(product(range(self.plan.streams), self.tokens))
+        """Lanes hold neighbouring values of one row. Each span is summed afresh, since shorter sums round less."""
+        code, span = self.code, _SPAN_OF_ONE if len(self.tokens) == 1 else _SPAN_OF_SEVERAL
+        totals = {(n, t): accumulator(f"total_r{n}_t{t}") for n, t in product(range(self.plan.streams), self.tokens)}
+        with code.loop("first", 0, K, span, unroll=1) as loop:
+            for place, chains in self._sum_span(loop.counter, minimum(loop.counter + span, K)).items():
+                loop.reduce(totals[place], apply("zero_floats"), add(totals[place], reduce(add, chains)))
+        for (n, token), total in totals.items():
+            place = Address(self.ys[token], self.rows[n] * 4)
+            code.do("write_float", place, apply("first_float", code.sum_of_lanes(total)))
+
+    def _sum_span(self, first: Index, end: Index) -> dict[tuple[int, int], list[Variable]]:
+        """By stream and token. A single token has two chains, which hide the multiply-add's latency."""
+        code, dot, places = self.code, self.plan.gemv.dot, product(range(self.plan.streams), self.tokens)
         offsets = range(0, PIECE * self.plan.gemv.value_bytes, self.isa.vector_bytes)
-        chains = min(2 if len(self.tokens) == 1 else 1, len(offsets))  # shorter sums round less
+        chains = min(2 if len(self.tokens) == 1 else 1, len(offsets))
         sums = {(n, t): [accumulator(f"sum{chain}_r{n}_t{t}") for chain in range(chains)] for n, t in places}
-        with code.loop("at", 0, K, PIECE, unroll=1) as loop:
+        with code.loop("at", first, end, PIECE, unroll=1) as loop:
             pieces, iteration = self._enter(loop.counter), Iteration(self.isa, chains * len(sums), f"{PIECE} values")
             code.add(map(Do, self._prefetches(apply, range(PIECE))))
             build, cells = iteration.build, Cells(iteration.build, self.plan.layout, self.isa)
@@ -87,9 +100,7 @@ class _Microkernel:
                 else:
                     iteration.add(total, cells.floats(n, vector), floats_at(build, x))
             iteration.end(code, loop)
-        for (n, token), totals in sums.items():
-            place = Address(self.ys[token], self.rows[n] * 4)
-            code.do("write_float", place, apply("first_float", code.sum_of_lanes(*totals)))
+        return sums
 
     def _across_rows(self) -> None:
         """Lanes hold rows. Each block is summed afresh, so that rounding stays as small as along k."""

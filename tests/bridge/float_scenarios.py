@@ -8,6 +8,8 @@ import numpy as np
 from tests.bridge.ggml import compute, context, from_array, new_tensor, op
 from tests.bridge.scenarios import rng
 
+ROUNDING_SHAPES = (512, 384), (512, 1024), (531, 1056), (512, 4096), (128, 14336)
+
 
 def weights_of(ctx, type, *shape):
     """With their values."""
@@ -41,6 +43,10 @@ def errors(type):
     singles = [dense(type, 531, 1056, 1, threads) for threads in (1, 2, 9)] + [experts(type, 1)]
     batches = [dense(type, 531, 1056, *each) for each in ((3, 2), (29, 1), (200, 7))] + [experts(type, 90)]
     np.save("errors.npy", [singles, batches, [dense(type, 64, k, n, 2) for k in (72, 1000) for n in (1, 40)]])
+
+
+def rounding(type):
+    np.save("errors.npy", [[dense(type, *shape, tokens, 2) for tokens in (1, 8, 64)] for shape in ROUNDING_SHAPES])
 
 
 def any_threads(type):

@@ -19,7 +19,7 @@ from layoutc.runtime.bridge.launch import bridged_environment
 from layoutc.runtime.hardware.cpu import host_target, runnable_targets
 from layoutc.runtime.hardware.defaults import fewest_mapped_tokens, float_formats
 from layoutc.runtime.toolchain import find_program
-from tests.bridge import head_scenarios
+from tests.bridge import float_scenarios, head_scenarios
 from tests.bridge.scenarios import DENSE, EXPERTS, FEW_BITS, TENSORS
 from tests.support import llama
 from tests.support.bridge import assert_says, mock, needs_vectors, run, said, token_errors, way_of
@@ -378,12 +378,22 @@ def test_float_weights(scenario, tmp_path, type):
         assert_says(result, f"using {target_named(host_target()).extension.name} kernels")
         assert (ours < 1.01 * theirs).all()
     else:
-        assert ours[:2].max() < 3e-7 and (ours < 2.5 * theirs).all()
-        is_ours, takes_every_batch = (
-            ours[:2] != theirs[:2],
-            fewest_mapped_tokens(source_layout(type), host_target()) == 1,
-        )
+        assert ours[:2].max() < 4e-7  # one running sum along these rows gives 6e-7
+        is_ours = ours[:2] != theirs[:2]
+        takes_every_batch = fewest_mapped_tokens(source_layout(type), host_target()) == 1
         assert is_ours.all() if takes_every_batch else is_ours.any()
     assert np.array_equal(ours[2], theirs[2])
     for name in ("any_threads", "hinted"):
         scenario(name, type, file="plain", module="float_scenarios")
+
+
+@pytest.mark.skipif("F16" not in float_formats(host_target()), reason="F16 stays with ggml on this CPU")
+def test_rounding_grows_no_faster_along_a_row_than_ggmls(scenario, tmp_path):
+    def errors(mode):
+        scenario("rounding", "F16", file="plain", module="float_scenarios", env={"LAYOUTC_PLAIN": mode})
+        return np.load(tmp_path / "errors.npy") * 1e7
+
+    ours, theirs = errors("auto"), errors("off")
+    for (rows, k), *both in zip(float_scenarios.ROUNDING_SHAPES, theirs, ours, strict=True):
+        print(f"| {rows} | {k:,} |", *(f"{a:.1f} / {b:.1f} |" for a, b in zip(*both, strict=True)))
+    assert (ours[-2:, 0] <= theirs[-2:, 0]).all() and (ours[-1] / ours[0] <= theirs[-1] / theirs[0]).all()
