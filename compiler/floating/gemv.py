@@ -1,5 +1,6 @@
 """For a few tokens. Weights are converted as they are read, in several long streams."""
 
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from itertools import product
 
@@ -10,7 +11,7 @@ from layoutc.compiler.floating.plan import JOB, FloatPlan, K, activations, resul
 from layoutc.compiler.floating.tiles import Columns
 from layoutc.compiler.ir.body import Body, indices
 from layoutc.compiler.ir.graph import Graph
-from layoutc.compiler.ir.nodes import Address, Do, Function, Index, Value, Variable, apply, minimum
+from layoutc.compiler.ir.nodes import Address, Do, Function, Index, Node, Value, Variable, apply, minimum
 from layoutc.compiler.ir.sequence import Sequencer
 from layoutc.compiler.operators.code import Code, add, inputs, outputs
 from layoutc.compiler.vector.access import ACCESS, chosen
@@ -77,13 +78,13 @@ class _Microkernel:
         code, span = self.code, _SPAN_OF_ONE if len(self.tokens) == 1 else _SPAN_OF_SEVERAL
         totals = {(n, t): accumulator(f"total_r{n}_t{t}") for n, t in product(range(self.plan.streams), self.tokens)}
         with code.loop("first", 0, K, span, unroll=1) as loop:
-            for place, chains in self._sum_span(loop.counter, minimum(loop.counter + span, K)).items():
-                loop.reduce(totals[place], apply("zero_floats"), add(totals[place], reduce(add, chains)))
+            for key, chains in self._sum_span(loop.counter, minimum(loop.counter + span, K)).items():
+                loop.reduce(totals[key], apply("zero_floats"), add(totals[key], reduce(add, chains)))
         for (n, token), total in totals.items():
             place = Address(self.ys[token], self.rows[n] * 4)
             code.do("write_float", place, apply("first_float", code.sum_of_lanes(total)))
 
-    def _sum_span(self, first: Index, end: Index) -> dict[tuple[int, int], list[Variable]]:
+    def _sum_span(self, first: Index, end: Index) -> Mapping[tuple[int, int], Sequence[Node]]:
         """By stream and token. A single token has two chains, which hide the multiply-add's latency."""
         code, dot, places = self.code, self.plan.gemv.dot, product(range(self.plan.streams), self.tokens)
         offsets = range(0, PIECE * self.plan.gemv.value_bytes, self.isa.vector_bytes)
