@@ -366,19 +366,24 @@ def test_a_head_that_cannot_be_split_says_so(scenario, tmp_path):
     assert_says(result, "leaves the head exact", "iq4_nl")
 
 
-@pytest.mark.parametrize("type", float_formats(host_target()))
-def test_float_weights(scenario, tmp_path, type):
-    def errors(mode):
-        result = scenario("errors", type, file="plain", module="float_scenarios", env={"LAYOUTC_PLAIN": mode})
+@pytest.fixture
+def float_errors(scenario, tmp_path):
+    def measure(name, type, mode):
+        result = scenario(name, type, file="plain", module="float_scenarios", env={"LAYOUTC_PLAIN": mode})
         return np.load(tmp_path / "errors.npy"), result
 
-    (ours, result), (theirs, _) = errors("auto"), errors("off")
+    return measure
+
+
+@pytest.mark.parametrize("type", float_formats(host_target()))
+def test_float_weights(scenario, float_errors, type):
+    (ours, result), (theirs, _) = float_errors("errors", type, "auto"), float_errors("errors", type, "off")
     assert_says(result, f"kernels for {type.lower()}")
     if ours[0].max() > 1e-4:  # this CPU has a dot instruction for them, which rounds activations as ggml does
         assert_says(result, f"using {target_named(host_target()).extension.name} kernels")
         assert (ours < 1.01 * theirs).all()
     else:
-        assert ours[:2].max() < 4e-7  # one running sum along these rows gives 6e-7
+        assert ours[:2].max() < 3e-7 and (ours < 2.5 * theirs).all()
         is_ours = ours[:2] != theirs[:2]
         takes_every_batch = fewest_mapped_tokens(source_layout(type), host_target()) == 1
         assert is_ours.all() if takes_every_batch else is_ours.any()
@@ -388,12 +393,8 @@ def test_float_weights(scenario, tmp_path, type):
 
 
 @pytest.mark.skipif("F16" not in float_formats(host_target()), reason="F16 stays with ggml on this CPU")
-def test_rounding_grows_no_faster_along_a_row_than_ggmls(scenario, tmp_path):
-    def errors(mode):
-        scenario("rounding", "F16", file="plain", module="float_scenarios", env={"LAYOUTC_PLAIN": mode})
-        return np.load(tmp_path / "errors.npy") * 1e7
-
-    ours, theirs = errors("auto"), errors("off")
+def test_rounding_grows_no_faster_along_a_row_than_ggmls(float_errors):
+    ours, theirs = (float_errors("rounding", "F16", mode)[0] * 1e7 for mode in ("auto", "off"))
     for (rows, k), *both in zip(float_scenarios.ROUNDING_SHAPES, theirs, ours, strict=True):
         print(f"| {rows} | {k:,} |", *(f"{a:.1f} / {b:.1f} |" for a, b in zip(*both, strict=True)))
     assert (ours[-2:, 0] <= theirs[-2:, 0]).all() and (ours[-1] / ours[0] <= theirs[-1] / theirs[0]).all()

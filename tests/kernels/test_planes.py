@@ -1,6 +1,5 @@
 """The kernels of layouts with bit planes, and of their high planes."""
 
-import gguf
 import numpy as np
 import pytest
 
@@ -9,6 +8,7 @@ from layoutc.compiler.ir.checker import check
 from layoutc.compiler.language import interleave
 from layoutc.compiler.language.builtin import source_layout
 from layoutc.compiler.planes import coarse_layout, variance_layout
+from layoutc.compiler.reference import random_blocks
 from layoutc.compiler.targets import TARGET_NAMES
 from layoutc.runtime.check import check_kernels
 from layoutc.runtime.hardware.defaults import head_formats, head_layout
@@ -68,9 +68,7 @@ def test_a_stack_of_matrices_is_refused():
 
 def test_a_slice_of_planes_is_refused_unless_it_was_packed_by_itself():
     kernels = build(last_layout("layout thin = interleave Q4_0 rows 2 chunk 4 high 3;"))
-    blocks = gguf.quantize(
-        np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32), gguf.GGMLQuantizationType.Q4_0
-    )
+    blocks = random_blocks(kernels.layout, 8, 64, np.random.default_rng(0))
     packed, x = kernels.pack(blocks), np.ones((1, 64), np.float32)
     for use in (kernels.unpack, kernels.dequantize, lambda part: kernels.matmul(part, x)):
         with pytest.raises(ValueError, match="pack it by itself"):
