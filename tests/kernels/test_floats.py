@@ -35,6 +35,7 @@ TURNS = [
     ("avx-vnni", "F16", "clang"),
     ("avx2", "BF16", "gcc"),
     ("portable", "F16:4:1", "gcc"),
+    ("portable", "F16", "gcc"),
 ]
 
 
@@ -64,6 +65,8 @@ def test_on_every_target(target, name, compiler):
             each(machine)
         case = Case(machine.layout, 64 + odd_rows(machine), 608, 35)
         case.run(machine, token_counts=(*range(1, 10), 23, 24, 31))
+        for k in (1024, 1120):  # gemv's sums end with a whole span, and with part of one
+            Case(machine.layout, odd_rows(machine), k, 3).run(machine, token_counts=(1, 2, 3))
         y = check_batches(machine, case)
         rounds = "matmul_rounded" in machine.text.source
         assert rounds == (target not in ("neon", "avx2", "portable") and name != "F32")
