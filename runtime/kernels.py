@@ -1,10 +1,11 @@
 """Generated C on numpy arrays, through cffi. Every call releases the GIL, and any object may be shared by threads."""
 
 import operator
+import threading
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from cffi import FFI
@@ -33,19 +34,39 @@ class ArrayError(LayoutcError, ValueError):
     """An array of the wrong type or shape."""
 
 
+class _PackedMatrices:
+    """Where `pack` has written. Bit planes span a whole matrix, so only those very bytes are a matrix again."""
+
+    def __init__(self) -> None:
+        self._extents: dict[int, list[range]] = {}  # by the id of the array that owns them, the latest first
+        self._lock = threading.Lock()
+
+    def add(self, packed: Bytes) -> None:
+        owner, new = _owner(packed), _extent(packed)
+        with self._lock:
+            if id(owner) not in self._extents:
+                weakref.finalize(owner, self._extents.pop, id(owner))
+            earlier = self._extents.get(id(owner), [])
+            self._extents[id(owner)] = [new, *(old for old in earlier if old.start < new.start or old.stop > new.stop)]
+
+    def is_cut_by(self, array: Bytes) -> bool:
+        given = _extent(array)
+        extents = self._extents.get(id(_owner(array)), [])
+        return given != next((each for each in extents if each.start < given.stop and given.start < each.stop), given)
+
+
 class Repacker:
     """Moves weights between a layout and its source. This class does so with numpy; its subclasses call C."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self._in_planes: WeakValueDictionary[int, Bytes] = WeakValueDictionary()  # what `pack` has made, by its id
+        self._in_planes = _PackedMatrices()
 
     def pack(self, blocks: Bytes, out: Bytes | None = None) -> Bytes:
         """uint8 [rows, bytes per row] to the same shape, interleaved. More leading axes (experts) are allowed."""
         packed = self._repack("pack", blocks, out)
         if self.layout.low_bits:
-            self._in_planes.pop(id(packed.base), None)  # a slice of it is being packed by itself
-            self._in_planes[id(packed)] = packed
+            self._in_planes.add(packed)
         return packed
 
     def unpack(self, packed: Bytes, out: Bytes | None = None) -> Bytes:
@@ -81,9 +102,8 @@ class Repacker:
         return self._weights(packed)
 
     def _refuse_slice_of_planes(self, packed: Bytes) -> None:
-        whole = self._in_planes.get(id(np.asarray(packed).base))
-        if whole is not None and whole.shape != np.shape(packed):
-            raise self._error("a slice of a packed matrix holds the wrong parts of its bit planes; pack it by itself")
+        if self.layout.low_bits and self._in_planes.is_cut_by(np.asarray(packed)):
+            raise self._error("these rows hold the wrong parts of their bit planes; pack them by themselves, with out=")
 
     def _output(
         self, out: NDArray[Any] | None, shape: tuple[int, ...], dtype: type[np.generic], *inputs: NDArray[Any]
@@ -195,6 +215,14 @@ def repacker(layout: Layout) -> Repacker:
 def aligned_bytes(size: int) -> Bytes:
     spacious = np.empty(size + ACT_ALIGNMENT, np.uint8)
     return spacious[-spacious.ctypes.data % ACT_ALIGNMENT :][:size]
+
+
+def _owner(array: NDArray[Any]) -> NDArray[Any]:
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+def _extent(array: NDArray[Any]) -> range:
+    return range(array.ctypes.data, array.ctypes.data + array.nbytes)
 
 
 def _describe(array: NDArray[Any]) -> str:

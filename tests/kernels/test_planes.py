@@ -71,8 +71,24 @@ def test_a_slice_of_planes_is_refused_unless_it_was_packed_by_itself():
     blocks = random_blocks(kernels.layout, 8, 64, np.random.default_rng(0))
     packed, x = kernels.pack(blocks), np.ones((1, 64), np.float32)
     for use in (kernels.unpack, kernels.dequantize, lambda part: kernels.matmul(part, x)):
-        with pytest.raises(ValueError, match="pack it by itself"):
+        with pytest.raises(ValueError, match="pack them by themselves"):
             use(packed[:4])
     expected = kernels.matmul(packed[:], x)
     kernels.pack(blocks[4:], out=packed[4:])
     assert np.array_equal(kernels.matmul(packed[4:], x), expected[:, 4:])
+    for spoilt in (packed, packed[:4], packed[2:6]):
+        with pytest.raises(ValueError, match="pack them by themselves"):
+            kernels.matmul(spoilt, x)
+    assert np.array_equal(kernels.matmul(kernels.pack(blocks, out=packed), x), expected)
+
+
+def test_each_matrix_that_is_packed_into_a_stack_stays_whole():
+    kernels = build(last_layout("layout thin = interleave Q4_0 rows 2 chunk 4 high 3;"))
+    blocks = random_blocks(kernels.layout, 8, 64, np.random.default_rng(0)).reshape(2, 4, -1)
+    stack = np.empty_like(blocks)
+    for expert, packed in zip(blocks, stack, strict=True):
+        kernels.pack(expert, out=packed)
+    assert np.array_equal([kernels.unpack(packed) for packed in stack], blocks)
+    for cut in (stack[0, :2], stack[1, 2:], stack[1, ::-1], stack.reshape(8, -1)):
+        with pytest.raises(ValueError, match="pack them by themselves"):
+            kernels.unpack(cut)
