@@ -1,8 +1,6 @@
 """What --fast gains on modelled Arm cores, and what it costs in accuracy. benchmarks.models times it here."""
 
 import re
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +10,7 @@ import click
 from benchmarks import arm, peer_files
 from benchmarks.timing import heading, machine, main, table
 from layoutc.errors import LayoutcError
+from layoutc.measure.bench_llama import LABELS, LAYOUTC, PLAIN, RUNTIME_REPACK, Contender
 from layoutc.measure.choices import formats
 from layoutc.measure.cycles import modeller
 from layoutc.measure.cycles_kernel import Work
@@ -27,7 +26,6 @@ GEMM = Work("matmul", 128)
 FLOOR = 0.75  # of the peak. The aim is 0.9
 MODELS, CONTEXT = ("smollm2-1.7b", "granite-moe", "gpt2"), 512
 _FIGURES = (r"Mean +KLD: +(\S+ ± +\S+)", r"Mean PPL\(Q\) +: +(\S+)", r"Same top p: +(\S+)")
-_RUN = (sys.executable, "-m", "layoutc", "run")
 
 
 def share_of_peak(name: str, core: str, fast: bool) -> float:
@@ -43,13 +41,9 @@ def _modelled_row(name: str) -> Iterator[str]:
         yield from (f"{exact:.1%}", f"{fast:.1%}" + " **missed**" * (fast < FLOOR), f"{fast / exact:.2f}x")
 
 
-def _perplexity(prefix: Sequence[str], model: Path, *options: object) -> str:
-    program = peer_files.program("llama-perplexity")
-    command = [*prefix, program, "-m", model, "-c", CONTEXT, "-b", CONTEXT, "-t", usable_cpus(), *options]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        raise LayoutcError(f"{program} failed on {model}:\n{done.stderr[-1000:]}")
-    return done.stdout + done.stderr
+def _perplexity(contender: Contender, *options: object) -> str:
+    work = map(str, ("-c", CONTEXT, "-b", CONTEXT, *options))
+    return contender.perplexity(peer_files.program("llama-perplexity"), *work)
 
 
 def _figure(pattern: str, output: str) -> str:
@@ -62,11 +56,16 @@ def _accuracy_rows(name: str, chunks: int) -> Iterator[list[str]]:
     plain, text = peer_files.model(name), peer_files.source_dir() / "docs/build.md"
     with scratch_folder(plain) as folder:
         rewritten, base = rewrite(plain, folder).paths[0], ("--kl-divergence-base", Path(folder, "logits"))
-        output = _perplexity((), plain, *base, "-f", text, "--chunks", chunks, "--no-repack")
-        yield [name, "llama.cpp, --repack 0", "", _figure(r"Final estimate: PPL = (\S+)", output), ""]
-        ways = {"llama.cpp, repack at load": ((), plain), "layoutc": ((*_RUN, "--"), rewritten)}
-        for label, (prefix, model) in {**ways, "layoutc, --fast": ((*_RUN, "--fast", "--"), rewritten)}.items():
-            output = _perplexity(prefix, model, *base, "--kl-divergence")
+        threads = usable_cpus()
+        output = _perplexity(Contender(PLAIN, plain, threads), *base, "-f", text, "--chunks", chunks)
+        yield [name, LABELS[PLAIN], "", _figure(r"Final estimate: PPL = (\S+)", output), ""]
+        ways = {
+            LABELS[RUNTIME_REPACK]: Contender(RUNTIME_REPACK, plain, threads),
+            "layoutc": Contender(LAYOUTC, rewritten, threads),
+            "layoutc, --fast": Contender(LAYOUTC, rewritten, threads, {"LAYOUTC_FAST": "1"}),
+        }
+        for label, contender in ways.items():
+            output = _perplexity(contender, *base, "--kl-divergence")
             if "--fast changes nothing" in output:
                 raise LayoutcError("--fast rounds nothing on this CPU. Measure it on one with VNNI or SDOT.")
             yield ["", label, *(_figure(pattern, output) for pattern in _FIGURES)]

@@ -26,6 +26,9 @@ _SETTINGS = {PLAIN: ("--repack", "0"), NO_FLASH: ("-fa", "0")}
 _NO_DEBUGGER = {"GGML_NO_BACKTRACE": "1"}  # else ggml starts gdb when it aborts, whose output buries the cause
 _OVERRIDES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # variables that stand for options
 _UNDER_LAYOUTC = (sys.executable, "-m", "layoutc", "run", "--")
+_TRIES = 4
+# Each way in which llama-perplexity ends: with divergences, with a perplexity or none, or with too little text.
+_PERPLEXITY_ENDS = "Same top p *:|Final estimate|negative standard deviation|tokenizes to only"
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,13 @@ class Contender:
         return run
 
     def perplexity(self, program: Path, *work: str) -> str:
-        return self._run(program, "perplexity", *work, *self._repacking).output
+        return self._run_until(_PERPLEXITY_ENDS, program, "perplexity", *work, *self._repacking).output
 
     def batched(self, batched_bench: Path, widths: Sequence[int], steps: int) -> dict[int, float]:
         """Tokens a second when each step decodes several sequences, as a server does."""
         work = ["-c", "512", "-npp", "2", "-ntg", str(steps), "-npl", ",".join(map(str, widths))]
-        run = self._run(batched_bench, "batched-bench", *work, *self._repacking, "--output-format", "jsonl")
+        last = f'"pl": {widths[-1]},'
+        run = self._run_until(last, batched_bench, "batched-bench", *work, *self._repacking, "--output-format", "jsonl")
         return {record["pl"]: record["speed_tg"] for record in run.records}
 
     @property
@@ -107,6 +111,14 @@ class Contender:
         # With -ngl 0 a GPU still takes work, and the bridge refuses it. Builds without -dev have nothing better.
         cpu_only = ("-dev", "none") if b"--device" in _usage(program, tool) else ("-ngl", "0")
         return [*words, "-m", str(self.model), "-t", str(self.threads), *cpu_only, *arguments]
+
+    def _run_until(self, last_line: str, program: Path, tool: str, *arguments: str) -> Run:
+        """All but llama-bench print from a thread that they do not wait for, so a busy machine can lose their end."""
+        for _ in range(_TRIES):
+            run = self._run(program, tool, *arguments)
+            if re.search(last_line, run.output):
+                break
+        return run
 
     def _run(self, program: Path, tool: str, *arguments: str) -> Run:
         done = run_metered(self.command(program, tool, *arguments), self.whole_environment)

@@ -17,7 +17,6 @@ _FEWEST_SCORED = 100  # llama-perplexity gives no statistics for fewer
 _MOST_BYTES = 64 << 20
 _LONG_TOKEN = 16  # characters: no more of a text than this allows for is tokenised
 _LONGEST_QUOTE = 200
-_TRIES = 4
 _FOLDERS = re.compile(r"""[^\s'"]*/(.*/)?""")  # to the last slash, since their names may hold spaces
 _LABELS = {"kl_divergence": "Mean +KLD", "same_top_token_percent": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
 
@@ -115,12 +114,7 @@ class Scorer:
         return replace(answers, head_tokens=chunks * _scored(chunk), head=head)
 
     def _divergence(self, name: str, chunk: int, *work: object) -> str:
-        """llama-perplexity does not wait for the thread that prints, so a busy machine can lose its last lines."""
-        for _ in range(_TRIES):
-            output = self._run(name, self.contenders[name], chunk, *work, "--kl-divergence")
-            if all(re.search(rf"{label} *:", output) for label in _LABELS.values()):
-                break
-        return output
+        return self._run(name, self.contenders[name], chunk, *work, "--kl-divergence")
 
     def _reference(self, chunk: int) -> str:
         plain = replace(next(iter(self.contenders.values())), case=PLAIN)

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.head import price
 from tests.support import llama
-from tests.support.bridge import LAYOUTC_RUN, assert_says, driver, logits, needs_vectors, run, said
+from tests.support.bridge import LAYOUTC_RUN, assert_says, driver, logits, mock, needs_vectors, run, said
 
 pytestmark = [pytest.mark.llama, pytest.mark.models, needs_vectors]
 ON = {"LAYOUTC_FAST_HEAD": 1}
@@ -44,8 +44,9 @@ def test_a_prompt_stays_exact_and_any_form_gives_the_same_steps(tmp_path, smollm
 
 def test_greedy_text_is_the_same(smollm2, build):
     work = llama.program("llama-completion", build), "-m", smollm2.rewritten, "-p", "Once upon", "-n", 48, "--temp", 0
-    exact = run(*LAYOUTC_RUN, *work, "-no-cnv", bridged=False)
-    fast = run(*LAYOUTC_RUN[:-1], "--fast-head", "--", *work, "-no-cnv", bridged=False)
+    env = mock("DRAIN_LOG", bridged=False)
+    exact = run(*LAYOUTC_RUN, *work, "-no-cnv", bridged=False, env=env)
+    fast = run(*LAYOUTC_RUN[:-1], "--fast-head", "--", *work, "-no-cnv", bridged=False, env=env)
     assert_says(fast, "--fast-head: ")
     assert fast.stdout == exact.stdout and not any("fast-head" in line for line in said(exact))
 

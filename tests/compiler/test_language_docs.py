@@ -10,6 +10,7 @@ from layoutc.compiler.language import limits, parse
 from layoutc.compiler.language.builtin import builtin_layouts, source_layouts
 from layoutc.rewriter.model import open_model
 from tests.support import llama
+from tests.support.bridge import mock
 from tests.support.folders import ROOT
 
 REFERENCE = (ROOT / "docs/language.md").read_text("utf-8")
@@ -52,6 +53,7 @@ def test_the_tutorial_ends_with_a_new_layout_running_in_llama_cpp(cli, tmp_path)
         (tmp_path / name).write_text(text)
     (tmp_path / "model.gguf").symlink_to(llama.model("smollm2-135m"))
     env = {"PATH": f"{llama.program('llama-completion').parent}{os.pathsep}{os.environ['PATH']}"}
+    env |= mock("DRAIN_LOG", bridged=False)
 
     def run(line, status=0):
         program, *arguments = shlex.split(line)

@@ -75,3 +75,18 @@ def test_ggml_starts_no_debugger_when_it_aborts(tmp_path, llama_bench, monkeypat
     program.write_text('#!/bin/sh\necho "${GGML_NO_BACKTRACE:+no }debugger" >&2; exit 134')
     with pytest.raises(LayoutcError, match="no debugger"):
         Contender(RUNTIME_REPACK, tmp_path / "model.gguf", 1).speeds(program, 8, 2)
+
+
+LOSES_A_LINE_ONCE = """#!/bin/sh
+[ "$1" = --help ] && exit
+echo '{"pl": 2, "speed_tg": 20}'
+[ -e "$0.ran" ] && echo '{"pl": 8, "speed_tg": 80}'
+touch "$0.ran"
+"""
+
+
+def test_a_batched_run_that_loses_its_last_line_is_repeated(tmp_path):
+    program = tmp_path / "llama-batched-bench"
+    program.write_text(LOSES_A_LINE_ONCE)
+    program.chmod(0o755)
+    assert Contender(RUNTIME_REPACK, tmp_path / "model.gguf", 1).batched(program, (2, 8), 4) == {2: 20, 8: 80}

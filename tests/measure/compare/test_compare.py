@@ -43,11 +43,12 @@ fails = os.environ["FAILS"] in words
 if fails and how == "aborts":
     print("/home/some one/src/vocab.cpp:12: no `tokenizer`", file=sys.stderr)
     sys.exit(134 if "GGML_NO_BACKTRACE" in os.environ else "#0 wait4 ()\\n[Inferior 1 (process 7) detached]")
+if fails and how.startswith("is cut short") and not os.path.exists(sys.argv[0] + ".once"):
+    sys.exit(open(sys.argv[0] + ".once", "w").close())
+if how == "is cut short of text":
+    sys.exit(print("tokenizes to only 9 tokens"))
 print("perplexity over 1 chunks")
-if how == "is cut short":
-    if "--kl-divergence" in sys.argv and not os.path.exists(sys.argv[0] + ".once"):
-        sys.exit(open(sys.argv[0] + ".once", "w").close())
-    fails = False
+fails = fails and how != "is cut short"
 for label in () if fails and how == "is mute" else ("Mean KLD", "Same top p", "Mean PPL(Q)"):
     print(label, ":", "nan" if fails else 1, "± 0")
 """
@@ -123,10 +124,16 @@ def test_the_speeds_outlast_a_failure_of_llama_perplexity(with_perplexity, tmp_p
 
 
 @pytest.mark.slow
-def test_a_run_that_loses_its_last_lines_is_repeated(with_perplexity, folder, tmp_path):
-    with_perplexity("is cut short", "")
+@pytest.mark.parametrize("run", ["--no-repack", ".layoutc.gguf"])
+def test_a_run_that_loses_its_last_lines_is_repeated(with_perplexity, folder, tmp_path, run):
+    with_perplexity("is cut short", run)
     assert (folder / "llama-perplexity.once").exists()
     assert json.loads((tmp_path / "result.json").read_text())["answers"]["kl_divergence"]["default"]["mean"] == 1
+
+
+@pytest.mark.slow
+def test_a_short_text_is_refused_though_a_run_loses_the_line_that_says_so(with_perplexity):
+    assert "at least 256 tokens, not 9" in with_perplexity("is cut short of text", "--no-repack", status=1).stderr
 
 
 @pytest.mark.slow
