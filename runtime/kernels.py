@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cffi import FFI
@@ -34,11 +34,20 @@ class ArrayError(LayoutcError, ValueError):
     """An array of the wrong type or shape."""
 
 
+class _Extent(NamedTuple):
+    """An array's place in memory."""
+
+    start: int
+    stop: int
+    shape: tuple[int, ...]
+    is_contiguous: bool
+
+
 class _PackedMatrices:
     """Where `pack` has written. Bit planes span a whole matrix, so only those very bytes are a matrix again."""
 
     def __init__(self) -> None:
-        self._extents: dict[int, list[range]] = {}  # by the id of the array that owns them, the latest first
+        self._extents: dict[int, list[_Extent]] = {}  # by the id of the array that owns them, the latest first
         self._lock = threading.Lock()
 
     def add(self, packed: Bytes) -> None:
@@ -65,7 +74,7 @@ class Repacker:
     def pack(self, blocks: Bytes, out: Bytes | None = None) -> Bytes:
         """uint8 [rows, bytes per row] to the same shape, interleaved. More leading axes (experts) are allowed."""
         packed = self._repack("pack", blocks, out)
-        if self.layout.low_bits:
+        if self.layout.low_bits and packed.size:
             self._in_planes.add(packed)
         return packed
 
@@ -102,7 +111,8 @@ class Repacker:
         return self._weights(packed)
 
     def _refuse_slice_of_planes(self, packed: Bytes) -> None:
-        if self.layout.low_bits and self._in_planes.is_cut_by(np.asarray(packed)):
+        packed = np.asarray(packed)
+        if self.layout.low_bits and packed.ndim == 2 and packed.size and self._in_planes.is_cut_by(packed):
             raise self._error("these rows hold the wrong parts of their bit planes; pack them by themselves, with out=")
 
     def _output(
@@ -221,8 +231,10 @@ def _owner(array: NDArray[Any]) -> NDArray[Any]:
     return _owner(array.base) if isinstance(array.base, np.ndarray) else array
 
 
-def _extent(array: NDArray[Any]) -> range:
-    return range(array.ctypes.data, array.ctypes.data + array.nbytes)
+def _extent(array: NDArray[Any]) -> _Extent:
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(min(reach, 0) for reach in reaches)
+    return _Extent(start, start + sum(map(abs, reaches)) + array.itemsize, array.shape, array.flags.c_contiguous)
 
 
 def _describe(array: NDArray[Any]) -> str:

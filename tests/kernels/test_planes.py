@@ -89,6 +89,9 @@ def test_each_matrix_that_is_packed_into_a_stack_stays_whole():
     for expert, packed in zip(blocks, stack, strict=True):
         kernels.pack(expert, out=packed)
     assert np.array_equal([kernels.unpack(packed) for packed in stack], blocks)
-    for cut in (stack[0, :2], stack[1, 2:], stack[1, ::-1], stack.reshape(8, -1)):
+    with pytest.raises(ValueError, match="one matrix at a time"):
+        kernels.unpack(stack)
+    rows = stack.reshape(8, -1)
+    for cut in (stack[0, :2], stack[1, 2:], stack[1, ::-1], stack[0].reshape(2, -1), rows, rows[::2]):
         with pytest.raises(ValueError, match="pack them by themselves"):
             kernels.unpack(cut)
