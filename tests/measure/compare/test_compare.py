@@ -48,6 +48,10 @@ if fails and how.startswith("is cut short") and not os.path.exists(sys.argv[0] +
 if how == "is cut short of text":
     sys.exit(print("tokenizes to only 9 tokens"))
 print("perplexity over 1 chunks")
+if "--kl-divergence" not in sys.argv:
+    with open(sys.argv[0] + ".references", "a") as references:
+        print(words, file=references)
+    sys.exit(print("Final estimate: PPL = 1"))
 fails = fails and how != "is cut short"
 for label in () if fails and how == "is mute" else ("Mean KLD", "Same top p", "Mean PPL(Q)"):
     print(label, ":", "nan" if fails else 1, "± 0")
@@ -128,6 +132,7 @@ def test_the_speeds_outlast_a_failure_of_llama_perplexity(with_perplexity, tmp_p
 def test_a_run_that_loses_its_last_lines_is_repeated(with_perplexity, folder, tmp_path, run):
     with_perplexity("is cut short", run)
     assert (folder / "llama-perplexity.once").exists()
+    assert (folder / "llama-perplexity.references").read_text().count("--no-repack") == 1
     assert json.loads((tmp_path / "result.json").read_text())["answers"]["kl_divergence"]["default"]["mean"] == 1
 
 
