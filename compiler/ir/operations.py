@@ -155,7 +155,7 @@ _SOURCES = (
     _declare("load(p: input) ints", "a register of bytes", lambda size, p: p.read(size)),
     _declare(
         "load_again(p: input) ints",
-        "a register of bytes, where a C compiler would keep a copy of it in another",
+        "a register of bytes, where a C compiler would keep a copy of it in another, or pair its load with the next",
         lambda size, p: p.read(size),
     ),
     _declare("load_two(p q: input) ints", "each 128-bit lane from its own address", _plain(_lanes128)),

@@ -9,6 +9,12 @@ from layoutc.compiler.targets.target import ArmFeature, Dot, FloatTarget, Target
 _PRELUDE = """\
 #include <arm_neon.h>
 
+#if defined(__GNUC__) && !defined(__clang__)
+/* gcc's default order puts each load and each dot right before its use, which stalls an in-order core. */
+#pragma GCC optimize("no-schedule-fusion")
+#pragma GCC target("tune=cortex-a72")
+#endif
+
 typedef int32x4_t ints;
 typedef float32x4_t floats;
 typedef int16x8x2_t narrow;

@@ -133,12 +133,14 @@ def _finish(lanes: Lanes, results: Registers, terms: Registers, last: _LastScale
     lanes.begin("the activations' scale")
 
     def added(acc: Accumulator) -> Value:
-        value = terms[acc]
+        value, so_far = terms[acc], results.get(acc) or sum_variable(lanes, acc)
+        if not last.powers:
+            return lanes.add_times_tokens(acc, so_far, value, lanes.plan.activations.scale(last.activations_k))
         scale: Node = _activation_scale(lanes, acc, last.activations_k)
         for factor, k in last.powers:
             value = build("float_multiply", value, scale)
             scale = lanes.of_rows(lanes.factors.half_power(factor, acc.vector, k), acc)
-        return build("float_multiply_add", results.get(acc) or sum_variable(lanes, acc), value, scale)
+        return build("float_multiply_add", so_far, value, scale)
 
     return {acc: added(acc) for acc in lanes.accumulators}
 

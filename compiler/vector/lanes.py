@@ -203,6 +203,13 @@ class Lanes:
         """From the activations' word at `offset`, the token of each of the accumulator's sums."""
         return self._repeated(acc, offset, 4 * self.dot.tokens)
 
+    def add_times_tokens(self, acc: Accumulator, total: Node, value: Node, offset: int) -> Value:
+        """`total` plus `value` times the activations' float at `offset`."""
+        if self.dot.tokens == 1 and "float_multiply_add_lane" in self.plan.isa.spellings:
+            four = self.build("as_floats", self._aligned_load(acc, offset))
+            return self.build("float_multiply_add_lane", total, value, four, offset % LANE128 // 4)
+        return self.build("float_multiply_add", total, value, self.build("as_floats", self.of_tokens(acc, offset)))
+
     def by_token(self, sums: Mapping[Accumulator, Node]) -> dict[tuple[int, int], Node]:
         """Registers with one row in each lane, by token and vector."""
         rows = {}

@@ -44,7 +44,7 @@ class Lowered:
 
 
 def lower_plan(plan: KernelPlan) -> Lowered:
-    panel = split(lower_block(plan, plan.gemm), plan.isa.vector_bytes)
+    panel = split(lower_block(plan, plan.gemm), plan.isa)
     if panel.block_bytes > MOST_PANEL_BYTES:
         raise TooLarge("its unpacked blocks would not fit a thread's stack")
     return Lowered(plan, tuple(lower_block(plan, kernel) for kernel in (*plan.gemvs, *plan.other_gemvs)), panel)
@@ -91,7 +91,7 @@ def _rerolled(body: Body, plan: KernelPlan, block: BlockGraph) -> tuple[BlockGra
     """Fetches make long code. With scales and signs unpacked beforehand, its phases may differ only in addresses."""
     if not (plan.fetches and plan.isa.slow_decoder):
         return None
-    panel = split(block, plan.isa.vector_bytes, keeps_fetches=True)
+    panel = split(block, plan.isa, keeps_fetches=True)
     sequence = Sequencer([*panel.fill, *panel.multiply.values], _FETCHING_PERIODS)
     if panel.block_bytes > MOST_PANEL_BYTES or not any(isinstance(each, Loop) for each in sequence.statements):
         return None

@@ -6,6 +6,7 @@ from layoutc.compiler.ir.graph import inputs
 from layoutc.compiler.ir.nodes import READS_TOKENS, READS_WEIGHTS, Address, Expression, Value, Variable
 from layoutc.compiler.ir.operations import OPERATIONS
 from layoutc.compiler.ir.types import Type
+from layoutc.compiler.targets.target import VectorIsa
 from layoutc.compiler.vector.block import BlockGraph
 
 TO_PANEL = Variable("panel", Type.OUTPUT, READS_WEIGHTS)
@@ -19,7 +20,7 @@ class Panel:
     block_bytes: int
 
 
-def split(block: BlockGraph, vector_bytes: int, keeps_fetches: bool = False) -> Panel:
+def split(block: BlockGraph, isa: VectorIsa, keeps_fetches: bool = False) -> Panel:
     """With `keeps_fetches` both halves serve one function, and the panel holds only scales and signs."""
     late: dict[Value, None] = {}
     for value in block.values:
@@ -28,9 +29,11 @@ def split(block: BlockGraph, vector_bytes: int, keeps_fetches: bool = False) -> 
             late[value] = None
     early = dict.fromkeys(value for value in block.values if value.reads and value not in late)
     handed_over = dict.fromkeys(each for value in late for each in inputs(value) if each in early)
-    offsets = {value: number * vector_bytes for number, value in enumerate(handed_over)}
-    multiply = _multiply(block, list(late), offsets, TO_PANEL if keeps_fetches else FROM_PANEL)
-    return Panel(_fill(list(early), offsets), multiply, len(offsets) * vector_bytes)
+    offsets = {value: number * isa.vector_bytes for number, value in enumerate(handed_over)}
+    # A C compiler would pair plain loads, and an in-order core waits for a pair.
+    load = "load_again" if "load_again" in isa.spellings else "load"
+    multiply = _multiply(block, list(late), offsets, TO_PANEL if keeps_fetches else FROM_PANEL, load)
+    return Panel(_fill(list(early), offsets), multiply, len(offsets) * isa.vector_bytes)
 
 
 def _fill(early: list[Value], offsets: dict[Value, int]) -> list[Value]:
@@ -43,7 +46,9 @@ def _fill(early: list[Value], offsets: dict[Value, int]) -> list[Value]:
     return values
 
 
-def _multiply(block: BlockGraph, late: list[Value], offsets: dict[Value, int], panel: Variable) -> BlockGraph:
+def _multiply(
+    block: BlockGraph, late: list[Value], offsets: dict[Value, int], panel: Variable, load: str
+) -> BlockGraph:
     copies: dict[Value, Value] = {}
     values = []
     for value in late:
@@ -51,9 +56,7 @@ def _multiply(block: BlockGraph, late: list[Value], offsets: dict[Value, int], p
             # A multiply-add overwrites its sum, and a load takes no issue slot of a vector pipe, as a copy would.
             is_lost = value.operation.name == "float_multiply_add" and each is value.arguments[0]
             if each in offsets and (is_lost or each not in copies):
-                values.append(
-                    _on_weights("load_again" if is_lost else "load", value.phase, Address(panel, offsets[each]))
-                )
+                values.append(_on_weights(load, value.phase, Address(panel, offsets[each])))
                 if _is_float(each):
                     values.append(_on_weights("as_floats", value.phase, values[-1]))
                 copies[each] = values[-1]

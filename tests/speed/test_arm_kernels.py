@@ -44,6 +44,14 @@ def test_gcc_stays_close_to_clang(target, type_name):
         assert gcc / clang <= arm.GCC_ALLOWANCE, arm.KERNEL_NAMES[work]
 
 
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K"])
+def test_gemm_does_not_stall_an_in_order_core(type_name):
+    core, target = "cortex-a55", "neon-dotprod"
+    models = (arm.modelled(default_layout(formats()[type_name], target), target, cc) for cc in ("clang", "gcc"))
+    clang, gcc = (model.unit_cycles(GEMM, [core])[core] for model in models)
+    assert clang <= core_named(core).repacked(type_name).gemm and gcc / clang <= arm.GCC_ALLOWANCE
+
+
 @pytest.mark.parametrize(("target", "type_name"), JUDGED)
 def test_the_cost_table_describes_todays_kernels(target, type_name):
     core, layout = arm.CORES[target][0], default_layout(formats()[type_name], target)
